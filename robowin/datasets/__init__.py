@@ -1,0 +1,1 @@
+"""Tables presented as PyTorch datasets of windows."""

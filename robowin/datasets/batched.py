@@ -1,0 +1,58 @@
+"""Indexing that behaves like a list's, over a read that takes a whole batch."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from robowin.transforms.batching import Batch, Step, run_as_batch, run_as_samples
+from robowin.windows.planner import Ints
+
+
+class BatchedDataset(Dataset[Any], ABC):
+    """A map-style dataset whose every access is one `read` followed by `steps`."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: Ints) -> Batch:
+        """The batch at indices in `[0, len)`, before `steps`."""
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return ()
+
+    @property
+    @abstractmethod
+    def decodes(self) -> bool:
+        """Whether reading decodes pictures, which threads speed up. Other reads are quickest inline."""
+
+    def get_batch(self, indices: Iterable[int]) -> Any:
+        """The samples at `indices`, collated: tensors gain a first axis, and anything else is a list."""
+        return run_as_batch(self.steps, self.read(checked_indices(indices, len(self))))
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        return run_as_samples(self.steps, self.read(checked_indices(indices, len(self))))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self.__getitems__(range(len(self))[index])
+        return self.__getitems__([operator.index(index)])[0]
+
+
+def checked_indices(indices: Iterable[int], length: int) -> Ints:
+    """`indices` as int64 `[B]` in `[0, length)`. Negative ones count from the end."""
+    given = np.asarray(indices if hasattr(indices, "__getitem__") else list(indices))
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise TypeError(f"Indices must be a flat sequence of integers, not {indices!r}.")
+    found = given.astype(np.int64, copy=False)
+    # Seen as unsigned, a negative index is huge, so one comparison clears the usual batch.
+    if found.size and found.view(np.uint64).max() >= length:
+        if (outside := (given < -length) | (given >= length)).any():
+            raise IndexError(f"Index {given[outside][0]} is out of range for {length} samples.")
+        return found % length
+    return found

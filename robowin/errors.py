@@ -1,0 +1,38 @@
+"""What is wrong with a dataset, as a value and as an exception."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+SKIP_REMEDY = 'Restore the file, or pass on_damage="skip" to leave those episodes out.'
+
+
+@dataclass(frozen=True)
+class Damage:
+    """One fault: where it is, the ids of the episodes that it spoils, and what to do."""
+
+    file: str
+    episodes: tuple[int | str, ...]
+    cause: str
+    remedy: str = SKIP_REMEDY
+
+    def __str__(self) -> str:
+        noun = "episode" if len(self.episodes) == 1 else "episodes"
+        spoiled = f" ({noun} {abridged(self.episodes)})" if self.episodes else ""
+        return f"{self.file}{spoiled}: {self.cause}. {self.remedy}"
+
+
+class DatasetError(ValueError):
+    """A damaged or unreadable dataset. Takes a message, or one or more `Damage`."""
+
+    @property
+    def damage(self) -> list[Damage]:
+        return [found for found in self.args if isinstance(found, Damage)]
+
+    def __str__(self) -> str:
+        return abridged(self.args, limit=5, separator="\n")
+
+
+def abridged(items: Sequence[object], limit: int = 20, separator: str = ", ") -> str:
+    """The items joined for a message, with a count in place of those past `limit`."""
+    shown = separator.join(map(str, items[:limit]))
+    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"

@@ -1,0 +1,1 @@
+"""Noise coupling for flow policies."""

@@ -1,0 +1,1 @@
+"""Order, sharding, resume and prefetch."""

@@ -1,0 +1,1 @@
+"""Decoding, encoding, resizing and caching of camera frames."""

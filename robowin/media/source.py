@@ -1,0 +1,56 @@
+"""What a camera's storage must offer: decoded frames for rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robowin.windows.planner import Ints
+
+# A frame, as an array [C, H, W] or as its C planes. Either may be a strided view: it is copied once, later.
+Planes = NDArray[Any] | Sequence[NDArray[Any]]
+
+
+class Layout(NamedTuple):
+    """The `(C, H, W)` and dtype of every frame of a camera."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+
+class Job(NamedTuple):
+    """Rows that are cheapest to decode together.
+
+    `run(neighbours)` yields `(row, frame)` for each; if asked, also for other rows that come at little cost.
+    """
+
+    rows: list[int]
+    run: Callable[[bool], Iterator[tuple[int, Planes]]]
+
+
+class FrameSource(Protocol):
+    """One camera's stored frames. Any thread may read it, and it pickles for workers."""
+
+    def __len__(self) -> int:
+        """The number of rows."""
+
+    @property
+    def layout(self) -> Layout:
+        """Found from the data on first use. A frame of another layout raises `DatasetError` when decoded."""
+
+    def jobs(self, rows: list[int]) -> Iterable[Job]:
+        """Divide distinct `rows` among jobs."""
+
+    def origin(self, row: int) -> tuple[str, int]:
+        """A name for the version of the file behind `row` and for how it decodes, and the frame's number there.
+
+        It keys the disk cache, so it must not depend on which episodes were chosen.
+        """
+
+    def cells(self, rows: Ints) -> list[Any] | None:
+        """The encoded cells at `rows`, or None where frames are not stored one by one."""

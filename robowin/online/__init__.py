@@ -1,0 +1,1 @@
+"""Windows over live streams, buffers and replay."""

@@ -1,0 +1,121 @@
+"""Files pinned at the version that a table was opened on."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, Protocol, Self
+
+import pyarrow as pa
+
+from robowin.errors import Damage, DatasetError
+from robowin.storage.processes import after_fork
+
+MAX_OPEN_FILES = 64
+
+
+class SourceFile(Protocol):
+    """One version of a file. It pickles, and any thread may read it."""
+
+    @property
+    def path(self) -> str:
+        """Its path or URI, for messages."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def identity(self) -> str:
+        """Text that differs between any two versions of any two files."""
+
+    def open(self) -> BinaryIO:
+        """A seekable handle for the caller to close."""
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """Announce the `(offset, size)` ranges that are about to be read."""
+
+    def verify(self) -> None:
+        """Raise `DatasetError` if the file has changed. Call it after reading, before using the bytes."""
+
+
+class Folder(Protocol):
+    """A dataset's files, by POSIX paths relative to it. It pickles."""
+
+    @property
+    def path(self) -> str: ...
+
+    def names(self, prefix: str) -> list[str]:
+        """The sorted paths of all files below the subfolder `prefix`; none if it is absent."""
+
+    def pin(self, names: Sequence[str]) -> list[SourceFile]:
+        """The files as they are now. Ask only for those needed, and together: this may download them."""
+
+
+@dataclass(frozen=True, slots=True)
+class LocalFile:
+    path: str
+    size: int
+    modified_ns: int
+    # Only the identity uses this: it tells a rewrite that kept size and date, but a chmod moves it too.
+    changed_ns: int
+
+    @classmethod
+    def pin(cls, path: str | os.PathLike[str]) -> Self:
+        status = os.stat(path)
+        return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.path}:{self.size}:{self.modified_ns}:{self.changed_ns}"
+
+    def open(self) -> BinaryIO:
+        self.verify()
+        return Path(self.path).open("rb")
+
+    def read(self, offset: int, size: int) -> bytes:
+        return _handle(self).read_at(size, offset)
+
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """Local reads are quick enough unannounced."""
+
+    def verify(self) -> None:
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            raise changed(self.path, "removed") from None
+        if status.st_size != self.size or status.st_mtime_ns != self.modified_ns:
+            raise changed(self.path)
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    path: str
+
+    def names(self, prefix: str) -> list[str]:
+        found: list[str] = []
+        for folder, _, files in os.walk(Path(self.path, prefix), followlinks=True):
+            inside = Path(folder).relative_to(self.path).as_posix()
+            found.extend(f"{inside}/{name}".removeprefix("./") for name in files)
+        return sorted(found)
+
+    def pin(self, names: Sequence[str]) -> list[SourceFile]:
+        return [LocalFile.pin(f"{self.path}/{name}") for name in names]
+
+
+def changed(path: str, how: str = "changed") -> DatasetError:
+    return DatasetError(
+        Damage(path, (), f"the file was {how} after the dataset was opened", "Open it again.")
+    )
+
+
+@lru_cache(MAX_OPEN_FILES)
+def _handle(file: LocalFile) -> pa.NativeFile:
+    # Arrow's read_at has no file position, so threads share a handle. It closes with its last user.
+    file.verify()
+    return pa.OSFile(file.path)
+
+
+after_fork(_handle.cache_clear)

@@ -1,0 +1,16 @@
+"""What happens to handles when a worker process starts."""
+
+import os
+from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Run `reset` in every forked child, to drop the parent's handles and locks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+def pickling_for_worker() -> bool:
+    """Whether this pickle goes straight to a starting process, which can inherit descriptors."""
+    return os.name == "posix" and get_spawning_popen() is not None

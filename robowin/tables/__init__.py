@@ -1,0 +1,1 @@
+"""Frame tables: episodes of rows, whatever stores them."""

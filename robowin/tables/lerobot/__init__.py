@@ -1,0 +1,1 @@
+"""LeRobot's formats, read and written."""

@@ -1,0 +1,129 @@
+"""The frame table: episodes, and columns that open on demand."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+import xxhash
+
+from robowin.errors import Damage, abridged
+from robowin.storage.processes import after_fork, pickling_for_worker
+from robowin.tables.columns import Column, Kind
+from robowin.windows.episodes import Episodes
+
+
+class Storage(Protocol):
+    """Where a table's columns come from: what a file format implements. Its pickle holds no payload from files."""
+
+    @property
+    def kinds(self) -> Mapping[str, Kind]:
+        """Every column, in order, known without reading it."""
+
+    @property
+    def identity(self) -> str:
+        """Text that changes with the stored data."""
+
+    def open(self, names: Sequence[str]) -> dict[str, Column]:
+        """Load and check these columns, in one pass. Cameras are made ready but not decoded."""
+
+    def verify(self, row: int) -> None:
+        """Raise `DatasetError` if the file that holds `row` has changed. Runs on every read, so is quick."""
+
+
+class FrameTable(Protocol):
+    """Anything that can show its frames as a `Table`. A table that grows, such as replay, shows its present."""
+
+    def snapshot(self) -> "Table": ...
+
+
+class _OpenColumns(dict[str, Column]):
+    """Shared by a table's selections and by workers. Any other pickle leaves them out, to be opened again."""
+
+    lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OpenColumns, (dict(self) if pickling_for_worker() else {},)
+
+
+after_fork(lambda: setattr(_OpenColumns, "lock", threading.RLock()))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """An unchanging set of episodes. `damage` lists what `on_damage="skip"` left out."""
+
+    episodes: Episodes
+    storage: Storage
+    fps: float | None = None
+    group_key: str = "episode_index"
+    order_key: str = "frame_index"
+    damage: tuple[Damage, ...] = ()
+    _opened: _OpenColumns = field(default_factory=_OpenColumns)
+
+    def __len__(self) -> int:
+        return self.episodes.num_frames
+
+    def __repr__(self) -> str:
+        return f"Table({len(self.episodes)} episodes, {len(self)} frames, columns={self.column_names})"
+
+    def snapshot(self) -> Self:
+        return self
+
+    @property
+    def kinds(self) -> Mapping[str, Kind]:
+        return self.storage.kinds
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self.kinds)
+
+    @property
+    def snapshot_id(self) -> str:
+        """Names this version of the data and this choice of episodes. It survives pickling."""
+        chosen = (self.storage.identity, self.episodes.ids.tolist(), self.episodes.lengths.tolist())
+        return xxhash.xxh3_128_hexdigest(repr(chosen).encode())
+
+    @property
+    def skipped_episodes(self) -> list[int | str]:
+        return sorted({episode for found in self.damage for episode in found.episodes})
+
+    def open(self, names: Iterable[str]) -> dict[str, Column]:
+        """The named columns, each loaded once. Their rows are those of `episodes`, not `range(len(table))`."""
+        names = list(names)
+        self.check_names("columns", names)
+        with _OpenColumns.lock:
+            if missing := [name for name in names if name not in self._opened]:
+                self._opened.update(self.storage.open(missing))
+        return {name: self._opened[name] for name in names}
+
+    def check_names(self, argument: str, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in self.kinds]:
+            raise ValueError(f"{argument} names unknown columns {unknown}. Choose from {self.column_names}.")
+
+    def select(self, episodes: Iterable[int | str]) -> Self:
+        """The episodes with these ids, in storage order."""
+        wanted, ids = set(map(_plain, episodes)), self.episodes.ids.tolist()
+        if unknown := sorted(wanted.difference(ids), key=str):
+            raise ValueError(f"episodes names unknown episodes {unknown}. Choose from {abridged(ids)}.")
+        return replace(
+            self, episodes=self.episodes.take(np.array([id_ in wanted for id_ in ids], dtype=bool))
+        )
+
+    def split(self, validation_share: float, seed: int = 0) -> tuple[Self, Self]:
+        """`(train, validation)`, divided at random by episode. Neither is empty."""
+        count = len(self.episodes)
+        if not 0 < validation_share < 1:
+            raise ValueError(f"The validation share must lie between 0 and 1, not {validation_share!r}.")
+        if count < 2:
+            raise ValueError(f"A split by episode needs two episodes or more, and the table has {count}.")
+        # RandomState's stream is frozen, so a NumPy upgrade never moves episodes across the split.
+        ranks = np.random.RandomState(seed).permutation(count)
+        held_out = ranks < min(max(round(count * validation_share), 1), count - 1)
+        train, validation = self.episodes.take(~held_out), self.episodes.take(held_out)
+        return replace(self, episodes=train), replace(self, episodes=validation)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,85 @@
+"""Samples and batches, and running a chain of callables over either."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from robowin.transforms import draws
+
+Sample = dict[str, Any]
+Batch = dict[str, Any]
+Step = Callable[[Any], Any]
+
+
+class BatchStep(Protocol):
+    """A callable on one sample that can also take a whole batch, with the same result."""
+
+    def __call__(self, sample: Any, /) -> Any: ...
+
+    def apply_batch(self, batch: Any, /) -> Any: ...
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stack the tensors of mappings or tuples. Any other value becomes one list entry a sample."""
+    if not samples:
+        return {}
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: _stacked([sample[key] for sample in samples]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_stacked(list(values)) for values in zip(*samples, strict=True))
+    return _stacked(list(samples))
+
+
+def uncollate(batch: Any) -> list[Any]:
+    """The inverse of `collate`."""
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, values, strict=True)) for values in _by_sample(batch.values())]
+    return _by_sample(batch) if isinstance(batch, tuple) else _unstacked(batch)
+
+
+def run_as_batch(steps: Sequence[Step], batch: Any) -> Any:
+    """`batch` after `steps`. Leading `BatchStep`s run once; from the first other step on, each sees a sample."""
+    batch, rest = _run_leading(steps, batch)
+    return collate(_run_each(rest, uncollate(batch))) if rest else batch
+
+
+def run_as_samples(steps: Sequence[Step], batch: Any) -> list[Any]:
+    """The same as `run_as_batch`, as samples, which need not be alike."""
+    batch, rest = _run_leading(steps, batch)
+    return _run_each(rest, uncollate(batch)) if rest else uncollate(batch)
+
+
+def _run_leading(steps: Sequence[Any], batch: Any) -> tuple[Any, Sequence[Step]]:
+    for done, step in enumerate(steps):
+        if not hasattr(step, "apply_batch"):
+            return batch, steps[done:]
+        batch = step.apply_batch(batch)
+    return batch, ()
+
+
+def _run_each(steps: Sequence[Step], samples: list[Any]) -> list[Any]:
+    for position in range(len(samples)):
+        with draws.only([position]):
+            for step in steps:
+                samples[position] = step(samples[position])
+    return samples
+
+
+def _stacked(values: list[Any]) -> Any:
+    return torch.stack(values) if isinstance(values[0], torch.Tensor) else values
+
+
+def _by_sample(columns: Any) -> list[tuple[Any, ...]]:
+    return list(zip(*map(_unstacked, columns), strict=True))
+
+
+def _unstacked(values: Any) -> list[Any]:
+    if not isinstance(values, torch.Tensor):
+        return list(values)
+    if values.dtype == torch.bfloat16 or values.requires_grad or not values.is_cpu:
+        return list(torch.unbind_copy(values))
+    # Unlike a torch view, each of these has a storage of its own, so saving one does not save the batch.
+    array = values.numpy()
+    return [torch.from_numpy(array[position, ...]) for position in range(len(array))]

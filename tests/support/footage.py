@@ -1,0 +1,66 @@
+"""Frames that show their own number, through any lossy codec, and videos of them."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+BITS = 12
+QUIET = {"libx265": {"x265-params": "log-level=none"}}
+
+
+def numbered_frame(number, height=32, width=48):
+    """uint8 `[H, W, 3]`: the number's bits as a 3 by 4 grid of light and dark cells, tinted."""
+    bits = ((number >> np.arange(BITS)) & 1).reshape(3, 4)
+    grid = bits[np.arange(height) * 3 // height][:, np.arange(width) * 4 // width]
+    return (grid[..., None] * 170 + np.array([60, 35, 15])).astype(np.uint8)
+
+
+def shown_numbers(frames):
+    """The numbers that frames `[..., 3, H, W]` show, uint8 or in [0, 1], as an int or nested lists."""
+    frames = np.asarray(frames)
+    green = frames[..., 1, :, :] / (255 if frames.dtype == np.uint8 else 1)
+    height, width = green.shape[-2:]
+    centres = green[..., (2 * np.arange(3) + 1) * height // 6, :][..., (2 * np.arange(4) + 1) * width // 8]
+    return ((centres > 0.47).reshape(*green.shape[:-2], BITS) @ (1 << np.arange(BITS))).tolist()
+
+
+def encoded(frame, format="PNG"):
+    buffer = io.BytesIO()
+    Image.fromarray(frame).save(buffer, format)
+    return buffer.getvalue()
+
+
+def write_video(
+    path,
+    frames,
+    *,
+    codec="libx264",
+    fps=10,
+    gop=2,
+    pix_fmt="yuv420p",
+    first_pts=0,
+    options=None,
+    muxer=None,
+    **tags,
+):
+    """Encode RGB arrays `[H, W, 3]`, or numbers as numbered frames. `tags` are set on the codec context."""
+    frames = [frame if np.ndim(frame) else numbered_frame(frame) for frame in frames]
+    rate = Fraction(fps).limit_denominator(1001)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=muxer or {}) as container:
+        stream = container.add_stream(
+            codec, rate, options={"g": str(gop), **QUIET.get(codec, {}), **(options or {})}
+        )
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt = pix_fmt
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+        for position, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts, frame.time_base = first_pts + position, 1 / rate
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
