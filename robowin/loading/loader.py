@@ -1,0 +1,200 @@
+"""The loader: an order, workers that read ahead, and a position that can be saved."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+
+from robowin.loading.batching import Batching, find_rank
+from robowin.loading.devices import Transfer, check_device, open_transfer
+from robowin.loading.fingerprint import fingerprint
+from robowin.loading.orders import BatchSource, Order, OwnOrder, SamplerOrder, SourceOrder
+from robowin.loading.processes import read_in_processes
+from robowin.loading.reading import BatchReader, Collate, decodes
+from robowin.loading.state import Position, from_state, to_state
+from robowin.loading.streams import StreamOrder, is_stream
+from robowin.loading.threads import ThreadMap, default_workers
+from robowin.windows.offsets import check_count
+
+
+class Loader:
+    """Batches of a robowin dataset, any torch dataset, a list or a stream. Each loop over it is one epoch.
+
+    Tensors gain a first axis of `batch_size`. The batches depend on `seed`, the epoch and the rank, and never
+    on the workers. `num_workers=0` reads inline, and None uses threads only where they help. `rank` and
+    `world_size` default to those of `torch.distributed`; a `sampler` is never sharded again. With `pin_memory`
+    or `device`, batches are pinned or copied ahead of use.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        num_workers: int | None = None,
+        workers: Literal["thread", "process"] = "thread",
+        collate_fn: Collate | None = None,
+        sampler: Iterable[Any] | BatchSource | None = None,
+        stream_shuffle_size: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pin_memory: bool = False,
+        device: torch.device | str | int | None = None,
+        multiprocessing_context: Any = None,
+    ) -> None:
+        check_count("seed", seed, least=0)
+        check_count("stream_shuffle_size", stream_shuffle_size, least=0)
+        _check_workers(num_workers, workers, multiprocessing_context)
+        if collate_fn is not None and not callable(collate_fn):
+            raise ValueError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
+        find_rank(rank, world_size)
+        self.dataset, self.sampler, self.collate_fn = data, sampler, collate_fn
+        self.batch_size, self.drop_last, self.seed = (
+            _batch_size(batch_size, sampler),
+            bool(drop_last),
+            int(seed),
+        )
+        self.pin_memory, self.device = pin_memory, check_device(device)
+        self._order = _choose_order(data, bool(shuffle), self.seed, sampler, stream_shuffle_size)
+        self.workers = "thread" if is_stream(data) else workers
+        self.num_workers = self._useful_workers() if num_workers is None else num_workers
+        self._ranks, self._context = (rank, world_size), multiprocessing_context
+        self._position = Position()
+        self._fingerprints: dict[int | None, str | None] = {}
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, which is the same on every rank."""
+        return self._order.steps(self._batching())
+
+    def __iter__(self) -> Iterator[Any]:
+        self._position = self._position.for_new_loop()
+        return self._run_epoch(self._position)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop that epoch. A state just loaded for the same epoch keeps its place."""
+        check_count("epoch", epoch, least=0)
+        if self._position.in_use or self._position.epoch != epoch:
+            self._position = Position(int(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered, as plain values. One rank's state serves every rank."""
+        return to_state(self._position, self._settings())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop go on from `state`. One from other data or another order is a `ValueError`."""
+        self._position = from_state(state, self._settings())
+
+    def _run_epoch(self, position: Position) -> Iterator[Any]:
+        def count(batch: Any) -> Any:
+            position.step += 1
+            return batch
+
+        with ExitStack() as workers:
+            batches = self._start(position, workers)
+            position.in_use = True
+            # No variable here holds a batch, so its memory is recycled as soon as the caller drops it.
+            yield from map(count, batches)
+        if self._position is position:
+            self._position = Position(position.epoch + 1)
+
+    def _start(self, position: Position, workers: ExitStack) -> Iterator[Any]:
+        batching, transfer = self._batching(), self._transfer()
+        requests = self._order.requests(batching, position)
+        reader = BatchReader(self.dataset, self.collate_fn, (self.seed, position.epoch))
+        if self.workers == "process" and self.num_workers:
+            batches = workers.enter_context(
+                read_in_processes(reader, requests, self.num_workers, batching.rank, self._context)
+            )
+            if transfer:
+                batches = workers.enter_context(ThreadMap(transfer.send, batches, 1))
+        else:
+            work = (lambda request: transfer.send(reader.read(request))) if transfer else reader.read
+            if self.num_workers:
+                batches = workers.enter_context(ThreadMap(work, requests, self.num_workers))
+            else:
+                batches = map(work, requests)
+        return map(transfer.receive, batches) if transfer else batches
+
+    def _batching(self) -> Batching:
+        # Looked up on use, since a loader may be made before the process group.
+        return Batching(self.batch_size, self.drop_last, *find_rank(*self._ranks))
+
+    def _transfer(self) -> Transfer | None:
+        return open_transfer(self.device, self.pin_memory)
+
+    def _useful_workers(self) -> int:
+        if self.workers == "process" or decodes(self.dataset):
+            return default_workers()
+        to_gpu = self.device.type == "cuda" if self.device else self.pin_memory and torch.cuda.is_available()
+        return int(to_gpu)
+
+    def _settings(self) -> dict[str, Any]:
+        length = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        if length not in self._fingerprints:
+            self._fingerprints = {length: fingerprint(self.dataset)}
+        return {
+            "seed": self.seed,
+            "batch_size": self.batch_size,
+            "drop_last": self.drop_last,
+            "world_size": self._batching().world_size,
+            "order": self._order.name,
+            "data_length": length,
+            "data_fingerprint": self._fingerprints[length],
+        }
+
+
+def _check_workers(num_workers: int | None, workers: str, context: Any) -> None:
+    if num_workers is not None:
+        check_count("num_workers", num_workers, least=0)
+    if workers not in ("thread", "process"):
+        raise ValueError(f'workers must be "thread" or "process", not {workers!r}.')
+    if context is not None and workers != "process":
+        raise ValueError(f'multiprocessing_context={context!r} applies only with workers="process".')
+
+
+def _batch_size(given: int, sampler: Any) -> int:
+    check_count("batch_size", given)
+    if not isinstance(sampler, BatchSource):
+        return int(given)
+    if given not in (1, sampler.batch_size):
+        raise ValueError(f"batch_size={given} differs from the sampler's {sampler.batch_size}. Leave it out.")
+    return int(sampler.batch_size)
+
+
+def _choose_order(data: Any, shuffle: bool, seed: int, sampler: Any, stream_shuffle_size: int) -> Order:
+    if is_stream(data):
+        _check_stream(data, shuffle, sampler)
+        return StreamOrder(data, stream_shuffle_size, seed)
+    if stream_shuffle_size:
+        raise ValueError(
+            f"stream_shuffle_size={stream_shuffle_size} is for streams, and this data has indices. Use shuffle=True."
+        )
+    if isinstance(data, str | bytes) or (sampler is None and not isinstance(data, Sized)):
+        raise TypeError(f"data must be a dataset with a length, a list or a stream, not {data!r}.")
+    if sampler is None:
+        return OwnOrder(data, shuffle, seed)
+    if shuffle:
+        raise ValueError("shuffle=True does not apply with a sampler, which sets the order. Leave one out.")
+    if isinstance(sampler, BatchSource):
+        return SourceOrder(data, sampler)
+    if not isinstance(sampler, Iterable):
+        raise ValueError(f"sampler must be an iterable of indices, not {sampler!r}.")
+    return SamplerOrder(sampler)
+
+
+def _check_stream(data: Any, shuffle: bool, sampler: Any) -> None:
+    if not isinstance(data, Iterable):
+        raise TypeError(f"data must be a dataset, a list or a stream, not {data!r}.")
+    if shuffle:
+        raise ValueError("shuffle=True needs indices, and this data is a stream. Use stream_shuffle_size.")
+    if sampler is not None:
+        raise ValueError("sampler needs indices, and this data is a stream. Leave it out.")

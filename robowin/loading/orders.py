@@ -1,0 +1,155 @@
+"""Which samples make up each batch of an epoch."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+
+from robowin.loading.batching import Batching
+from robowin.loading.fingerprint import digest
+from robowin.loading.state import Position
+
+OPENING_LENGTH = 64
+
+
+@dataclass(slots=True)
+class Request:
+    """One batch to make: its `indices [B]`, a stream's `samples` at them, and `extras` to add to it."""
+
+    indices: Any
+    samples: list[Any] | None = None
+    extras: Mapping[str, torch.Tensor] | None = None
+
+
+class Order(Protocol):
+    @property
+    def name(self) -> str:
+        """What must be the same for a saved position to mean the same batch."""
+
+    def steps(self, batching: Batching) -> int:
+        """The number of batches in an epoch."""
+
+    def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
+        """The batches from `start` to the end of its epoch."""
+
+
+@runtime_checkable
+class BatchSource(Protocol):
+    """A sampler of whole batches: endless, already sharded, and a pure function of the step.
+
+    It may also have a `world_size`, which shortens the epoch, and a `seed`, which a saved state must match.
+    """
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def batch_at(self, step: int) -> tuple[Any, Mapping[str, torch.Tensor]]:
+        """Indices `[B]`, and tensors `[B, ...]` to add to the batch read at them."""
+
+
+@dataclass(frozen=True)
+class OwnOrder:
+    """Every index once an epoch, as a pure function of seed, epoch, step and rank."""
+
+    data: Sized
+    shuffle: bool
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"shuffle={self.shuffle}"
+
+    def steps(self, batching: Batching) -> int:
+        return batching.steps(len(self.data))
+
+    def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
+        indices, size = batching.share(len(self.data)), batching.size
+        if self.shuffle:
+            indices = frozen_random(self.seed, start.epoch).permutation(len(self.data))[indices]
+        return (Request(indices[at : at + size]) for at in range(start.step * size, len(indices), size))
+
+
+@dataclass(frozen=True)
+class SourceOrder:
+    """A `BatchSource`'s batches. An epoch is about as many samples as the data has, and steps run on."""
+
+    data: Sized
+    source: BatchSource
+
+    @property
+    def name(self) -> str:
+        seed, world_size = getattr(self.source, "seed", None), getattr(self.source, "world_size", 1)
+        return f"{type(self.source).__name__}(seed={seed}, world_size={world_size})"
+
+    def steps(self, batching: Batching) -> int:
+        world_size = getattr(self.source, "world_size", 1)
+        return replace(batching, drop_last=False, world_size=world_size).steps(len(self.data))
+
+    def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
+        steps = self.steps(batching)
+        batches = map(
+            self.source.batch_at, range(start.epoch * steps + start.step, (start.epoch + 1) * steps)
+        )
+        return (
+            Request(torch.as_tensor(indices).numpy(force=True), extras=extras) for indices, extras in batches
+        )
+
+
+class EpochRelay:
+    """Passes the epoch to a sampler or stream that has `set_epoch`, unless its owner just did."""
+
+    def __init__(self, target: Any) -> None:
+        self._target, self._last_seen = target, 0
+
+    def announce(self, epoch: int) -> None:
+        if hasattr(self._target, "set_epoch") and self._seen() == self._last_seen:
+            self._target.set_epoch(epoch)
+        self._last_seen = self._seen()
+
+    def _seen(self) -> int:
+        return int(getattr(self._target, "epoch", 0))
+
+
+class SamplerOrder:
+    """A user's indices, as given: they are this rank's share already."""
+
+    name = "sampler"
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self._relay = sampler, EpochRelay(sampler)
+
+    def steps(self, batching: Batching) -> int:
+        return Batching(batching.size, batching.drop_last).steps(len(self._sampler))
+
+    def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
+        self._relay.announce(start.epoch)
+        indices = iter(self._sampler.tolist() if hasattr(self._sampler, "tolist") else self._sampler)
+        # Drawn on the caller's thread, as torch's samplers take their seed from global state at this point.
+        opening = list(islice(indices, OPENING_LENGTH))
+        _check_opening(start, digest(opening), batching.rank)
+        remaining = islice(chain(opening, indices), start.step * batching.size, None)
+        least = batching.size if batching.drop_last else 1
+        return (Request(chunk) for chunk in chunks(remaining, batching.size) if len(chunk) >= least)
+
+
+def _check_opening(start: Position, opening: str, rank: int) -> None:
+    if start.step and start.opened_on == rank and start.opening != opening:
+        raise ValueError(
+            f"sampler gives other indices for epoch {start.epoch} than when the state was saved, so it cannot "
+            f"resume. Give it a set_epoch that fixes its order, or call set_epoch({start.epoch + 1}) to move on."
+        )
+    start.opening, start.opened_on = opening, rank
+
+
+def frozen_random(*key: int) -> np.random.RandomState:
+    """A private generator. Unlike `default_rng`, NumPy never changes its stream, so states outlive upgrades."""
+    return np.random.RandomState(np.random.PCG64(key))
+
+
+def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    """Lists of `size` items, of which the last may be shorter."""
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])

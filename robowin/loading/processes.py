@@ -1,0 +1,79 @@
+"""Whole batches read in torch's worker processes."""
+
+import pickle
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from robowin.loading.orders import Request, frozen_random
+from robowin.loading.reading import BatchReader, with_extras
+from robowin.loading.threads import Failure, unwrap
+
+
+@contextmanager
+def read_in_processes(
+    reader: BatchReader, requests: Iterator[Request], count: int, rank: int, context: Any
+) -> Iterator[Iterator[Any]]:
+    """The batches of `requests`, in order, from `count` processes that end with the block."""
+    # Extras wait here, as they may be on a GPU, which a forked worker cannot use.
+    waiting: deque[Request] = deque()
+
+    def send(request: Request) -> Any:
+        waiting.append(request)
+        return request.indices
+
+    def receive(outcome: Any) -> Any:
+        extras = waiting.popleft().extras
+        return with_extras(unwrap(outcome), extras) if extras else unwrap(outcome)
+
+    # DataLoader seeds its workers from this. Given none, it would draw from the global generator.
+    generator = torch.Generator().manual_seed(int(frozen_random(*reader.key, rank).randint(2**31)))
+    outcomes: Any = iter(
+        DataLoader(
+            _Batches(reader),
+            batch_size=None,
+            sampler=map(send, requests),
+            num_workers=count,
+            collate_fn=_unchanged,
+            generator=generator,
+            multiprocessing_context=context,
+        )
+    )
+    try:
+        yield map(receive, outcomes)
+    finally:
+        # torch has no public way to do this, and a traceback would keep the workers alive.
+        outcomes._shutdown_workers()
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[Any]):
+    reader: BatchReader
+
+    def __getitem__(self, indices: Any) -> Any:
+        try:
+            return self.reader.read(Request(indices))
+        except Exception as error:
+            # Left to torch, an exception keeps only its type and text, and a DatasetError loses its damage.
+            if not _pickles(error):
+                raise
+            error.add_note(f"In a worker process:\n{traceback.format_exc()}")
+            return Failure(error, error.__cause__ if _pickles(error.__cause__) else None)
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

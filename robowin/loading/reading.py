@@ -1,0 +1,72 @@
+"""From a request to a collated batch, by the quickest way that the data offers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset, default_collate
+
+from robowin.loading.orders import Request
+from robowin.transforms import draws
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class BatchReader:
+    """Reads one epoch's requests, on any thread or process. `key` seeds the samples' augmentations."""
+
+    data: Any
+    collate_fn: Collate | None
+    key: tuple[int, int]
+
+    def read(self, request: Request) -> Any:
+        try:
+            with draws.seeded(self.key, request.indices):
+                if request.samples is None:
+                    batch = _read(self.data, request.indices, self.collate_fn)
+                else:
+                    batch = (self.collate_fn or default_collate)(request.samples)
+        except StopIteration as error:  # It would pass for the end of the epoch.
+            raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
+        return with_extras(batch, request.extras) if request.extras else batch
+
+
+def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
+    if collate_fn is None and hasattr(type(data), "get_batch"):
+        return data.get_batch(indices)
+    indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
+    # A subclass of Subset may change the samples, so it is read like any other dataset.
+    if type(data) is Subset:
+        return _read(data.dataset, [data.indices[index] for index in indices], collate_fn)
+    return (collate_fn or default_collate)(_samples(data, indices))
+
+
+def _samples(data: Any, indices: list[Any]) -> list[Any]:
+    if getattr(type(data), "__getitems__", None):
+        return data.__getitems__(indices)
+    samples = []
+    for position, index in enumerate(indices):
+        with draws.only([position]):
+            samples.append(data[index])
+    return samples
+
+
+def with_extras(batch: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"sampler adds {list(extras)} to each batch, which must be a dict, not a {type(batch).__name__}."
+        )
+    if taken := [key for key in extras if key in batch]:
+        raise ValueError(f"sampler adds {taken} to each batch, but the data has those keys. Rename them.")
+    return {**batch, **extras}
+
+
+def decodes(data: Any) -> bool:
+    """Whether `data` says that it decodes pictures, and so gains from threads and is safe on them."""
+    if isinstance(data, Subset):
+        return decodes(data.dataset)
+    if isinstance(data, ConcatDataset):
+        return any(map(decodes, data.datasets))
+    return bool(getattr(data, "decodes", False))
