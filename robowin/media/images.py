@@ -1,0 +1,128 @@
+"""Still images, from their encoded bytes to pixels."""
+
+import io
+import sys
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+# Pillow knows more formats, but some of them run an outside program.
+FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")
+MAX_PIXELS = 8192 * 8192
+# Pillow lends its memory only for a picture that lies in one of its 16 MiB blocks.
+MAX_LENT_PIXELS = 4_000_000
+
+# For each EXIF orientation: whether to transpose, and then the step along the rows and along the columns.
+ORIENTATIONS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16B", "I;16L")
+CONVERTED_MODES = {"1": "L", "PA": "RGBA"}
+PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+FFMPEG_DTYPES = {"rgb24": "u1", "rgba": "u1", "ya16be": ">u2", "rgb48be": ">u2", "rgba64be": ">u2"}
+FFMPEG_DTYPES |= {"rgb48le": "<u2", "rgba64le": "<u2"}
+
+
+class BgrEncoded(bytes):
+    """An encoded image whose red and blue are exchanged, as when OpenCV is given an RGB array to encode."""
+
+
+class ImageTooLarge(ValueError, OSError):
+    """An image of more than `MAX_PIXELS`."""
+
+
+def decode_image(data: bytes) -> NDArray[Any]:
+    """The upright pixels `[C, H, W]`, perhaps as a read-only view. Raises `OSError` for undecodable bytes.
+
+    They are uint8, or deeper as stored. Grey has one channel, palette and CMYK become RGB, and alpha is kept
+    where it is a stored channel.
+    """
+    try:
+        pixels = _decode(data)
+    except Image.UnidentifiedImageError:
+        raise OSError(f"The {len(data)} bytes are not an image in any of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise ImageTooLarge(f"The image is past the limit of {MAX_PIXELS:,} pixels") from None
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # Decoders report damage as SyntaxError, struct.error, EOFError and more.
+        raise OSError(f"The image cannot be decoded ({error})") from error
+    return exchange_red_and_blue(pixels) if isinstance(data, BgrEncoded) else pixels
+
+
+def exchange_red_and_blue(pixels: NDArray[Any]) -> NDArray[Any]:
+    """RGB `[C, H, W]` as BGR, or the reverse. Grey and alpha stay as they are."""
+    if len(pixels) == 4:
+        return pixels[[2, 1, 0, 3]]
+    return pixels[::-1] if len(pixels) == 3 else pixels
+
+
+def _decode(data: bytes) -> NDArray[Any]:
+    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise ImageTooLarge(
+            f"The image is {image.width}x{image.height}, past the limit of {MAX_PIXELS:,} pixels"
+        )
+    channels = _channels_for_ffmpeg(image, data)
+    pixels = _by_ffmpeg(str(image.format), data)[:channels] if channels else _by_pillow(image)
+    transposed, row_step, column_step = ORIENTATIONS.get(_orientation(image, data), (False, 1, 1))
+    upright = (pixels.swapaxes(1, 2) if transposed else pixels)[:, ::row_step, ::column_step]
+    return upright.astype(upright.dtype.newbyteorder("="), copy=False)
+
+
+def _channels_for_ffmpeg(image: Any, data: bytes) -> int:
+    """How many channels to take from FFmpeg, or 0 for Pillow, which is slower on PNG and cuts deep colour."""
+    if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
+        return PNG_CHANNELS[data[25]]
+    if image.format == "TIFF" and image.mode in ("RGB", "RGBA"):
+        return len(image.mode) if max(image.tag_v2[ExifTags.Base.BitsPerSample]) > 8 else 0
+    return 0
+
+
+def _by_ffmpeg(image_format: str, data: bytes) -> NDArray[Any]:
+    import av
+
+    decoder: Any = av.CodecContext.create(image_format.lower(), "r")
+    decoder.thread_count, decoder.options = 1, {"err_detect": "crccheck+explode"}
+    (frame,) = decoder.decode(av.Packet(data))
+    plane, dtype = frame.planes[0], np.dtype(FFMPEG_DTYPES[frame.format.name])
+    channels = len(frame.format.components)
+    strides = (dtype.itemsize, plane.line_size, channels * dtype.itemsize)
+    return np.ndarray((channels, frame.height, frame.width), dtype, plane, strides=strides)
+
+
+def _by_pillow(image: Image.Image) -> NDArray[Any]:
+    if image.mode not in KEPT_MODES:
+        image.info.pop("transparency", None)
+        image = image.convert(CONVERTED_MODES.get(image.mode, "RGB"))
+    if image.mode == "RGB" and image.width * image.height <= MAX_LENT_PIXELS and sys.byteorder == "little":
+        return _planar(image)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _planar(image: Image.Image) -> NDArray[np.uint8]:
+    """Pillow keeps a pixel in four bytes. Narrowing those words is far quicker than copying every fourth byte."""
+    words = np.frombuffer(pa.array(image).values.buffers()[1], np.uint32).reshape(image.height, image.width)
+    planes = np.empty((3, *words.shape), np.uint8)
+    planes[0] = words
+    for channel in (1, 2):
+        np.right_shift(words, 8 * channel, out=planes[channel], casting="unsafe")
+    return planes
+
+
+def _orientation(image: Image.Image, data: bytes) -> Any:
+    # A PNG's own getexif decodes the whole picture, in case the tag comes after it.
+    skip_ahead = image.format == "PNG" and b"eXIf" not in data
+    try:
+        return (Image.Image.getexif(image) if skip_ahead else image.getexif()).get(ExifTags.Base.Orientation)
+    except SyntaxError:  # Broken metadata does not spoil the picture.
+        return None

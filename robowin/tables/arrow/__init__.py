@@ -1,0 +1,1 @@
+"""Arrow data, from Parquet files or from memory, as columns."""

@@ -1,0 +1,155 @@
+"""Columns loaded from Parquet files, in one pass and in bounded memory."""
+
+from bisect import bisect_left
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import DTypeLike
+
+from robowin.errors import Damage, DatasetError
+from robowin.media.image_source import ImageSource
+from robowin.storage.files import SourceFile
+from robowin.tables.arrow.building import BATCH_BYTES, BATCH_ROWS, Fault, Piece, build_columns
+from robowin.tables.arrow.kinds import kind_of
+from robowin.tables.columns import Column, Kind
+from robowin.tables.parts import Part, RowMap, as_array
+from robowin.windows.episodes import Episodes
+from robowin.windows.planner import Ints
+
+__all__ = ["Flaw", "Part", "image_source", "kind_of", "load_columns", "opened", "read_schema", "read_small"]
+
+READ_BUFFER_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Flaw:
+    """The cells of `column` at the table's `rows`, which ascend and come from `file`, are unusable."""
+
+    column: str
+    file: str
+    rows: Ints
+    cause: str
+
+
+def load_columns(
+    parts: Sequence[Part],
+    num_rows: int,
+    kinds: Mapping[str, Kind],
+    dtypes: Mapping[str, DTypeLike] | None = None,
+) -> tuple[dict[str, Column], list[Flaw]]:
+    """The columns `kinds`, of `num_rows` each, and their flaws. Only a file that has changed raises.
+
+    A numeric column is an `ArrayColumn`, cast to its entry in `dtypes`, with zeros where it is flawed. The
+    others hold Python cells, with None there. A camera's cells are its encoded bytes.
+    """
+    unread: dict[tuple[str, int], Flaw] = {}
+
+    def stream(names: Sequence[str]) -> Iterator[Piece]:
+        for position, part in enumerate(parts):
+            causes = yield from _read_part(part, names)
+            for name, cause in causes.items():
+                unread[name, position] = Flaw(name, part.file.path, np.sort(as_array(part.table_rows)), cause)
+
+    columns, faults = build_columns(stream, num_rows, kinds, dtypes or {})
+    return columns, [*unread.values(), *_by_file(faults, parts)]
+
+
+def image_source(name: str, column: Column, parts: Sequence[Part], episodes: Episodes) -> ImageSource:
+    """The frames of a camera column that `load_columns` made from `parts`, for the table's `episodes`."""
+    return ImageSource(name, column, RowMap(parts), episodes)
+
+
+def read_schema(file: SourceFile) -> pa.Schema:
+    with opened(file) as parquet:
+        return parquet.schema_arrow
+
+
+def read_small(file: SourceFile, names: Sequence[str] | None = None) -> pa.Table:
+    """Those of the columns `names` that the file has, or all, read whole."""
+    with opened(file) as parquet:
+        return _only(parquet.read(names, use_threads=False), names)
+
+
+@contextmanager
+def opened(file: SourceFile) -> Iterator[pq.ParquetFile]:
+    """The file, with a failure to read it, or a change in it meanwhile, raised as `DatasetError`."""
+    try:
+        with file.open() as handle:
+            yield pq.ParquetFile(
+                handle, buffer_size=READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, UnicodeDecodeError) as error:
+        file.verify()
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise DatasetError(Damage(file.path, (), f"the file cannot be read as Parquet ({reason})")) from error
+    file.verify()
+
+
+def _read_part(part: Part, names: Sequence[str]) -> Generator[Piece, None, dict[str, str]]:
+    """Yields the part's cells, and returns why any column could not be read."""
+    if not len(part.source_rows):
+        return {}
+    try:
+        with opened(part.file) as parquet:
+            held = set(parquet.schema_arrow.names)
+            stored = [name for name in names if name in held]
+            if part.source_rows[-1] >= parquet.metadata.num_rows:
+                return dict.fromkeys(names, f"the file has only {parquet.metadata.num_rows} rows")
+            yield from _pieces(parquet, part, stored) if stored else ()
+    except DatasetError as error:
+        part.file.verify()
+        return dict.fromkeys(names, error.damage[0].cause)
+    rows, absent = part.table_rows, [name for name in names if name not in held]
+    if constants := {
+        name: pa.repeat(part.constants[name], len(rows)) for name in absent if name in part.constants
+    }:
+        yield Piece(as_array(rows), pa.record_batch(constants))
+    return {name: f"column {name!r} is absent" for name in absent if name not in constants}
+
+
+def _pieces(parquet: pq.ParquetFile, part: Part, names: Sequence[str]) -> Iterator[Piece]:
+    end = 0
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        start, end = end, end + group.num_rows
+        stop = bisect_left(part.source_rows, end)
+        done = bisect_left(part.source_rows, start, hi=stop)
+        if done == stop:
+            continue
+        size = min(max(BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), BATCH_ROWS)
+        for batch in parquet.iter_batches(size, [number], names, use_threads=False):
+            reached = bisect_left(part.source_rows, start + len(batch), done, stop)
+            wanted = (
+                batch
+                if reached - done == len(batch)
+                else batch.take(as_array(part.source_rows[done:reached]) - start)
+            )
+            if reached > done:
+                yield Piece(as_array(part.table_rows[done:reached]), _only(wanted, names))
+            start, done = start + len(batch), reached
+            if done == stop:
+                break
+
+
+def _only(read: pa.Table, names: Sequence[str] | None) -> pa.Table:
+    # Arrow takes a name as a prefix too, so asking for "a.b" also brings a struct "a".
+    found = read.schema.names
+    return (
+        read if names is None or set(found) <= set(names) else read.select([n for n in found if n in names])
+    )
+
+
+def _by_file(faults: Sequence[Fault], parts: Sequence[Part]) -> Iterator[Flaw]:
+    grouped: dict[tuple[str, str], list[Ints]] = {}
+    for column, rows, problem in faults:
+        grouped.setdefault((column, problem), []).append(rows)
+    row_map = RowMap(parts if faults else ())
+    for (column, problem), pieces in grouped.items():
+        rows = np.sort(np.concatenate(pieces))
+        owners = row_map.parts_of(rows)
+        for owner in np.unique(owners):
+            yield Flaw(column, parts[owner].file.path, rows[owners == owner], f"column {column!r} {problem}")
