@@ -1,54 +1,49 @@
-"""The `cache` option, and what every decoded-frame cache can do."""
+"""The `cache` option, and the cache that it gives a camera."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+import re
+from numbers import Integral
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
+from robowin.media.budget import Budget, auto_budget
+from robowin.media.disk_cache import DiskCache
+from robowin.media.frame_cache import CacheInfo, FrameCache
+from robowin.media.memory_cache import MemoryCache
+from robowin.media.source import FrameSource
 
-from robowin.media.source import FrameSource, Layout
-from robowin.windows.planner import Ints
+__all__ = ["CacheInfo", "CacheOption", "CachePlace", "cache_place", "open_cache", "parse_size"]
 
-CacheOption = bool | int | str | Path | None
+CacheOption = bool | int | str | os.PathLike[str] | None
+CachePlace = Budget | Path | None
 
-
-@dataclass(frozen=True)
-class CacheInfo:
-    """The bytes and frames held, and how many requested frames were found or had to be decoded."""
-
-    size_bytes: int = 0
-    frames: int = 0
-    hits: int = 0
-    misses: int = 0
-
-    @property
-    def hit_rate(self) -> float:
-        return self.hits / max(self.hits + self.misses, 1)
-
-    def __add__(self, other: "CacheInfo") -> "CacheInfo":
-        return CacheInfo(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values())))
+SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-class NoCache:
-    def fetch(self, rows: Ints, frames: NDArray[Any]) -> Iterable[int]:
-        return range(len(rows))
-
-    def copy(self, row: int, frame: NDArray[Any]) -> bool:
-        return False
-
-    def has_room(self, layout: Layout) -> bool:
-        return False
-
-    def put(self, row: int, frame: NDArray[Any]) -> None: ...
-
-    def info(self) -> CacheInfo:
-        return CacheInfo()
-
-
-def parse_cache(option: CacheOption) -> CacheOption:
-    return option
+def cache_place(option: CacheOption) -> CachePlace:
+    """A budget of memory, a folder, or None for no cache."""
+    if isinstance(option, os.PathLike):
+        return Path(option).expanduser().absolute()
+    if option is True or option == "auto":
+        return auto_budget()
+    size = parse_size(option) if isinstance(option, str) else option or 0
+    if not isinstance(size, Integral) or size < 0:
+        raise ValueError(
+            f'cache takes "auto", False, a byte count, a size such as "8GB", or a pathlib.Path for a cache on '
+            f"disk, not {option!r}."
+        )
+    return Budget(int(size)) if size else None
 
 
-def open_cache(option: CacheOption, source: FrameSource, recipe: str) -> NoCache:
-    return NoCache()
+def parse_size(text: str) -> int | None:
+    """The bytes in `"8GB"` or `"512 MiB"`, or None if it is no size."""
+    if not (match := SIZE.fullmatch(text)):
+        return None
+    number, prefix, binary = match.groups("")
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix.lower()))
+
+
+def open_cache(place: CachePlace, source: FrameSource) -> FrameCache:
+    # Both kinds write at offsets into sparse files, which Windows lacks.
+    if place is None or not hasattr(os, "pwritev"):
+        return FrameCache(source)
+    return DiskCache(source, place) if isinstance(place, Path) else MemoryCache(source, place)

@@ -1,49 +1,50 @@
 """A camera column: stored frames, decoded, adjusted and cached."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from robowin.media.adjusted import AdjustedSource, Adjustment
 from robowin.media.buffers import empty
-from robowin.media.cache import CacheInfo, CacheOption, open_cache, parse_cache
+from robowin.media.cache import CacheInfo, CacheOption, CachePlace, cache_place, open_cache
 from robowin.media.resize import Resize
-from robowin.media.source import FrameSource, Job, Layout, Planes
+from robowin.media.source import FrameSource, Job, Layout, paint
 from robowin.windows.planner import Ints
 
-# A frozen dataclass from one frame [C, H, W] to another. Its repr is part of the disk cache's key.
-Adjustment = Callable[[NDArray[Any]], NDArray[Any]]
 Size = Sequence[int] | Resize
 ImageSize = Size | Mapping[str, Size] | None
 
 
 class Camera:
-    """A column whose cells are frames `[C, H, W]`."""
+    """A column whose cells are frames `[C, H, W]`: those of `source`, after `adjustments`."""
 
     def __init__(
-        self, source: FrameSource, adjustments: Sequence[Adjustment], cache: CacheOption, is_depth: bool
+        self, source: FrameSource, adjustments: Sequence[Adjustment], place: CachePlace, is_depth: bool
     ) -> None:
         self.source, self.adjustments, self.is_depth = source, tuple(adjustments), is_depth
-        self._cache = open_cache(cache, source, repr(self.adjustments))
+        self._frames = AdjustedSource(source, self.adjustments) if adjustments else source
+        self.cache = open_cache(place, self._frames)
 
     @cached_property
     def layout(self) -> Layout:
-        blank = self._adjusted(np.zeros(*self.source.layout))
-        return Layout(np.shape(blank), blank[0].dtype)
+        return self._frames.layout
 
-    def take(self, rows: Ints) -> NDArray[Any]:
-        """Frames `[*rows.shape, C, H, W]`. A row that is asked for twice is decoded once."""
-        frames = empty((rows.size, *self.layout.shape), self.layout.dtype)
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Frames `[*rows.shape, C, H, W]`. A row that is asked for twice is decoded once.
+
+        They are written into `out [rows.size, C, H, W]`, if that is given.
+        """
+        frames = empty((rows.size, *self.layout.shape), self.layout.dtype) if out is None else out
         wanted = rows.ravel()
         places: dict[int, list[int]] = {}
-        for place in self._cache.fetch(wanted, frames):
+        for place in self.cache.fetch(wanted, frames):
             places.setdefault(wanted.item(place), []).append(place)
-        if places:
-            for job in self.source.jobs(list(places)):
-                self._decode(job, places, frames)
+        jobs = self._frames.jobs(list(places)) if places else ()
+        decoded = sum(self._decode(job, places, frames) for job in jobs)
+        self.cache.count(hits=rows.size - decoded, misses=decoded)
         return frames.reshape(*rows.shape, *self.layout.shape)
 
     def cells(self, rows: Ints) -> list[Any]:
@@ -52,28 +53,24 @@ class Camera:
         return list(self.take(rows)) if encoded is None else encoded
 
     def cache_info(self) -> CacheInfo:
-        return self._cache.info()
+        return self.cache.info()
 
-    def _decode(self, job: Job, places: dict[int, list[int]], frames: NDArray[Any]) -> None:
-        cache = self._cache
+    def _decode(self, job: Job, places: dict[int, list[int]], frames: NDArray[Any]) -> int:
+        """Fill and remove the `places` of the job's rows. Returns how many of them it had to decode."""
+        cache, decoded = self.cache, 0
         # Another worker may have decoded this group of pictures since the batch began.
         if all(cache.copy(row, frames[place]) for row in job.rows for place in places.get(row, ())):
-            return
-        keeping = cache.has_room(self.layout)
+            return decoded
+        keeping = cache.has_room()
         for row, planes in job.run(keeping):
-            first, *repeats = places.pop(row, (None,))
-            frame = empty(*self.layout) if first is None else frames[first]
-            for channel, plane in enumerate(self._adjusted(planes)):
-                frame[channel] = plane
-            for place in repeats:
-                frames[place] = frame
+            if own := places.pop(row, None):
+                decoded += len(own)
+                paint(frames[own[0]], planes)
+                for place in own[1:]:
+                    frames[place] = frames[own[0]]
             if keeping:
-                cache.put(row, frame)
-
-    def _adjusted(self, planes: Planes) -> Planes:
-        for adjust in self.adjustments:
-            planes = adjust(np.asarray(planes))
-        return planes
+                cache.put(row, planes)
+        return decoded
 
 
 @dataclass(frozen=True)
@@ -84,9 +81,17 @@ class CameraOptions:
     cache: CacheOption = "auto"
 
     def __post_init__(self) -> None:
-        parse_cache(self.cache)
+        cache_place(self.cache)
         for size in self.image_size.values() if isinstance(self.image_size, Mapping) else [self.image_size]:
             _as_resize(size)
+
+    @cached_property
+    def _place(self) -> CachePlace:
+        """Made once, so that the cameras share one budget."""
+        return cache_place(self.cache)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CameraOptions, (self.image_size, self.cache)
 
     def check_names(self, cameras: Collection[str]) -> None:
         if isinstance(self.image_size, Mapping) and (unknown := set(self.image_size) - set(cameras)):
@@ -110,7 +115,7 @@ class CameraOptions:
         """The camera `name`, whose frames pass through `adjustments`, the resize, and then the cache."""
         if resize := self.resize(name):
             adjustments = [*adjustments, replace(resize, depth=is_depth or resize.depth)]
-        return Camera(source, adjustments, self.cache, is_depth)
+        return Camera(source, adjustments, self._place, is_depth)
 
 
 def _as_resize(size: Any) -> Resize | None:

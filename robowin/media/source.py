@@ -1,6 +1,7 @@
 """What a camera's storage must offer: decoded frames for rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,8 +9,8 @@ from numpy.typing import NDArray
 
 from robowin.windows.planner import Ints
 
-# A frame, as an array [C, H, W] or as its C planes. Either may be a strided view: it is copied once, later.
-Planes = NDArray[Any] | Sequence[NDArray[Any]]
+# A frame, as an array [C, H, W] or anything else that yields its C planes. They may be strided views.
+Planes = Iterable[NDArray[Any]]
 
 
 class Layout(NamedTuple):
@@ -20,7 +21,7 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Job(NamedTuple):
@@ -54,3 +55,9 @@ class FrameSource(Protocol):
 
     def cells(self, rows: Ints) -> list[Any] | None:
         """The encoded cells at `rows`, or None where frames are not stored one by one."""
+
+
+def paint(frame: NDArray[Any], planes: Planes) -> None:
+    """Copy `planes` into `frame [C, H, W]`."""
+    for channel, plane in enumerate(planes):
+        frame[channel] = plane

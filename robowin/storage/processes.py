@@ -14,3 +14,9 @@ def after_fork(reset: Callable[[], object]) -> None:
 def pickling_for_worker() -> bool:
     """Whether this pickle goes straight to a starting process, which can inherit descriptors."""
     return os.name == "posix" and get_spawning_popen() is not None
+
+
+def local_ranks() -> int:
+    """How many training processes share this machine, as torchrun, Open MPI or Slurm announces it."""
+    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+    return next((max(int(value), 1) for name in names if (value := os.getenv(name, "")).isdigit()), 1)

@@ -39,3 +39,15 @@ class SharedFile:
 
 def _adopt(duplicate: Any) -> SharedFile:
     return SharedFile(duplicate.detach())
+
+
+class SharedCounters:
+    """Integers that workers add to. No lock guards them: one addition in very many is lost, and none can hang."""
+
+    def __init__(self, count: int, file: SharedFile | None = None) -> None:
+        self._file = file or SharedFile.in_memory()
+        os.ftruncate(self._file.descriptor, count * 8)
+        self.values = memoryview(self._file.map(writable=True)).cast("q")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedCounters, (len(self.values), self._file)

@@ -20,6 +20,12 @@ class BatchStep(Protocol):
     def apply_batch(self, batch: Any, /) -> Any: ...
 
 
+class Chain:
+    """A step made of other steps, which run as if they stood in its place."""
+
+    steps: Sequence[Step]
+
+
 def collate(samples: Sequence[Any]) -> Any:
     """Stack the tensors of mappings or tuples. Any other value becomes one list entry a sample."""
     if not samples:
@@ -52,6 +58,7 @@ def run_as_samples(steps: Sequence[Step], batch: Any) -> list[Any]:
 
 
 def _run_leading(steps: Sequence[Any], batch: Any) -> tuple[Any, Sequence[Step]]:
+    steps = [inner for step in steps for inner in (step.steps if isinstance(step, Chain) else [step])]
     for done, step in enumerate(steps):
         if not hasattr(step, "apply_batch"):
             return batch, steps[done:]

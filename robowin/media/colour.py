@@ -1,0 +1,81 @@
+"""Decoded video frames as RGB planes, by the frame's own colour range and matrix."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+from numpy.typing import DTypeLike, NDArray
+
+from robowin.media.source import Planes
+
+Conversion = Callable[[av.VideoFrame], av.VideoFrame]
+# Pixel format, width, height, colour matrix and colour range.
+Kind = tuple[str, int, int, int, int]
+
+MAX_CONVERSIONS = 32
+# From version 17, PyAV starts threads for each conversion, and those do not survive a fork.
+ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.conversion = lru_cache(MAX_CONVERSIONS)(_conversion)
+
+
+def rgb_planes(frame: av.VideoFrame) -> Planes:
+    """uint8 `[3, H, W]`, exactly as FFmpeg's conversion to `rgb24` gives it."""
+    kind = (frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
+    planar = _planar_is_exact(kind)
+    return _planes(_this_thread.conversion(kind, planar)(frame), planar)
+
+
+def depth_codes(frame: av.VideoFrame) -> Planes:
+    """uint16 `[1, H, W]`: the twelve-bit codes of a depth video."""
+    return [plane_view(frame.reformat(format="gray12le", **ONE_THREAD).planes[0], "<u2")]
+
+
+def plane_view(plane: Any, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+    """A frame's plane as `[H, W]`, without the padding of its lines."""
+    shape, strides = (plane.height, plane.width), (plane.line_size, np.dtype(dtype).itemsize)
+    return np.ndarray(shape, dtype, plane, 0, strides)
+
+
+def _planes(converted: av.VideoFrame, planar: bool) -> Planes:
+    if planar:
+        green, blue, red = converted.planes
+        return [plane_view(red), plane_view(green), plane_view(blue)]
+    plane: Any = converted.planes[0]
+    return np.ndarray((3, plane.height, plane.width), np.uint8, plane, 0, (1, plane.line_size, 3))
+
+
+def _conversion(kind: Kind, planar: bool) -> Conversion:
+    *_, matrix, color_range = kind
+    return partial(
+        VideoReformatter().reformat,
+        format="gbrp" if planar else "rgb24",
+        interpolation=Interpolation.BICUBIC,
+        # RGB has no matrix, but PyAV 15 applies the frame's own only when this one differs from it.
+        dst_colorspace=Colorspace.ITU709 if matrix == Colorspace.FCC else Colorspace.FCC,
+        src_color_range=color_range,
+        dst_color_range=ColorRange.JPEG,
+        **ONE_THREAD,
+    )
+
+
+@lru_cache(256)
+def _planar_is_exact(kind: Kind) -> bool:
+    """Converting straight to planes is five times quicker, but FFmpeg gets it wrong at some widths and depths."""
+    pixel_format, width, height, matrix, color_range = kind
+    noise, random = av.VideoFrame(width, height, pixel_format), np.random.default_rng(0)
+    noise.colorspace, noise.color_range = matrix, color_range
+    for plane in noise.planes:
+        plane.update(random.bytes(plane.buffer_size))
+    quick, sure = (_planes(_conversion(kind, planar)(noise), planar) for planar in (True, False))
+    return np.array_equal(quick, sure)
+
+
+_this_thread = _PerThread()

@@ -1,0 +1,179 @@
+"""Decoding one group of pictures at a time, with decoders that are kept between reads.
+
+Packets go from the file straight to the codec, so there is no demuxer to open, seek or share.
+"""
+
+import threading
+from collections.abc import Collection, Iterator
+from itertools import chain
+from typing import Any
+
+import av
+
+from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex
+from robowin.storage.files import SourceFile
+from robowin.storage.processes import after_fork
+
+MAX_IDLE_DECODERS = 32
+# Below this, each camera of a sample keeps a decoder of its own, and with it its place in the file.
+MIN_IDLE_TO_SHARE = 4
+MAX_WHOLE_GROUP = 1000
+READ_BYTES = 1 << 18
+# Other codecs may remember settings from one file's packets, and apply them to the next file's.
+SELF_CONTAINED_KEYFRAMES = {"av1", "vp8", "vp9", "mjpeg"}
+H264_IDR_UNIT = 5
+
+
+def decode(
+    file: SourceFile, index: VideoIndex, group: range, wanted: Collection[int], whole: bool
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """`(number, frame)` for the `wanted` frames of one group, in order; with `whole`, for the others too."""
+    decoder = _pool.take(file, index.format)
+    first = group.start if whole else min(wanted)
+    last = group[-1] if whole and len(group) <= MAX_WHOLE_GROUP else max(wanted)
+    missing = set(wanted)
+    try:
+        for number, frame in decoder.frames(file, index, group, first):
+            if whole or number in missing:
+                missing.discard(number)
+                yield number, frame
+            if number >= last:
+                break
+    except (av.FFmpegError, BadVideo) as error:
+        # Damage past the wanted frames is reported when those frames are wanted.
+        if missing:
+            reason = error.strerror if isinstance(error, av.FFmpegError) else error
+            raise BadVideo(f"a corrupt packet spoils frame {min(missing)} of the video ({reason})") from error
+        return
+    if missing:
+        raise BadVideo(f"a corrupt packet spoils frame {min(missing)} of the video (it decodes to nothing)")
+    _pool.give_back(decoder)
+
+
+def byte_range(index: VideoIndex, packets: range) -> tuple[int, int]:
+    """The `(offset, size)` in the file that spans `packets`."""
+    start = index.offsets[packets[0]]
+    return start, index.offsets[packets[-1]] + index.sizes[packets[-1]] - start
+
+
+class _Decoder:
+    """A codec context that remembers where it is, so that reading onwards does not start again."""
+
+    def __init__(self, format: VideoFormat) -> None:
+        self.format = format
+        self.file: SourceFile | None = None
+        self._contexts: dict[bool, Any] = {}
+        self._context: Any = None
+        self._ahead = range(0)
+        self._packets: Iterator[av.Packet | None] = iter(())
+        self._decoded: list[av.VideoFrame] = []
+
+    def frames(
+        self, file: SourceFile, index: VideoIndex, group: range, first: int
+    ) -> Iterator[tuple[int, av.VideoFrame]]:
+        """The frames of `group` from `first` on."""
+        if file is not self.file or first not in self._ahead:
+            self._start(file, _read_packets(file, index, group))
+        self._ahead = range(first, group.stop)
+        while frame := self._next_frame(first):
+            number = frame.pts or 0
+            if frame.is_corrupt or number > self._ahead.start:
+                raise BadVideo("a frame is incomplete or absent")
+            if number == self._ahead.start:
+                self._ahead = self._ahead[1:]
+                yield number, frame
+
+    def _start(self, file: SourceFile, packets: Iterator[av.Packet | None]) -> None:
+        keyframe = next(packets)
+        # After an open keyframe, H.264 refers to frames that were never decoded, which is no damage.
+        is_strict = self.format.codec != "h264" or _is_closed_keyframe(memoryview(keyframe or b""))
+        if is_strict not in self._contexts:
+            self._contexts[is_strict] = _new_context(self.format, is_strict)
+        self._context = self._contexts[is_strict]
+        self._context.flush_buffers()
+        self.file, self._packets, self._decoded = file, chain([keyframe], packets), []
+
+    def _next_frame(self, first: int) -> av.VideoFrame | None:
+        if not self._decoded:
+            for packet in self._packets:
+                if self.format.codec == "h264" and packet is not None:
+                    # Frames that nothing refers to, before the wanted one, need no decoding.
+                    self._context.skip_frame = "NONREF" if (packet.pts or 0) < first else "DEFAULT"
+                self._decoded = self._context.decode(packet)
+                if self._decoded:
+                    break
+        return self._decoded.pop(0) if self._decoded else None
+
+
+def _new_context(format: VideoFormat, is_strict: bool) -> Any:
+    context: Any = av.CodecContext.create(format.decoder, "r")
+    # Without "explode", H.264 and HEVC paint over most damage and report little of it.
+    context.options = {"err_detect": "explode" if is_strict else "crccheck", "max_frame_delay": "1"}
+    context.thread_count = 1
+    context.width, context.height = format.width, format.height
+    context.colorspace, context.color_range = format.colorspace, format.color_range
+    if format.extradata:
+        context.extradata = format.extradata
+    return context
+
+
+def _is_closed_keyframe(units: memoryview) -> bool:
+    """Whether an H.264 packet, a chain of units that each follow their length, holds an IDR picture."""
+    while len(units) > 4:
+        if units[4] & 0x1F == H264_IDR_UNIT:
+            return True
+        units = units[4 + int.from_bytes(units[:4]) :]
+    return False
+
+
+def _read_packets(file: SourceFile, index: VideoIndex, group: range) -> Iterator[av.Packet | None]:
+    """The group's packets, stamped with their frames' numbers, and then the None that drains a decoder."""
+    packets = index.packets(group)
+    end, start, data = sum(byte_range(index, packets)), 0, memoryview(b"")
+    for position in packets:
+        number, offset, size = index.frame_of_packet[position], index.offsets[position], index.sizes[position]
+        # In an open group, the frames shown before the keyframe belong to the group before.
+        if number < group.start or not size:
+            continue
+        if not start <= offset <= start + len(data) - size:
+            start, data = offset, memoryview(file.read(offset, max(size, min(end - offset, READ_BYTES))))
+            file.verify()
+        packet = av.Packet(size)
+        packet.update(data[offset - start : offset - start + size])
+        packet.pts = number
+        yield packet
+    yield None
+
+
+class _Pool:
+    """Idle decoders, the most recently used last."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[_Decoder] = []
+
+    def take(self, file: SourceFile, format: VideoFormat) -> _Decoder:
+        with self._lock:
+            fitting = [decoder for decoder in self._idle if decoder.file is file]
+            if (
+                not fitting
+                and format.codec in SELF_CONTAINED_KEYFRAMES
+                and len(self._idle) >= MIN_IDLE_TO_SHARE
+            ):
+                fitting = [decoder for decoder in reversed(self._idle) if decoder.format == format]
+            if fitting:
+                self._idle.remove(fitting[-1])
+                return fitting[-1]
+        return _Decoder(format)
+
+    def give_back(self, decoder: _Decoder) -> None:
+        with self._lock:
+            self._idle.append(decoder)
+            del self._idle[:-MAX_IDLE_DECODERS]
+
+
+_pool = _Pool()
+after_fork(_pool.reset)

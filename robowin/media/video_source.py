@@ -1,0 +1,238 @@
+"""A camera stored as video files."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, Protocol
+
+import av
+import numpy as np
+
+from robowin.errors import Damage, DatasetError
+from robowin.media.alignment import Clips, Misaligned, Seconds, align
+from robowin.media.colour import depth_codes, rgb_planes
+from robowin.media.source import Job, Layout, Planes
+from robowin.media.video_decoder import byte_range, decode
+from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex, read_index
+from robowin.storage.files import SourceFile
+from robowin.windows.planner import Ints
+
+__all__ = ["Clips", "VideoPicture", "VideoSource"]
+
+
+class Timestamps(Protocol):
+    def take(self, rows: Ints) -> Any: ...
+
+
+@dataclass(slots=True)
+class VideoPicture:
+    """A decoded frame, converted only when its planes are asked for."""
+
+    frame: av.VideoFrame
+    convert: Callable[[av.VideoFrame], Planes]
+    quarter_turns: int
+
+    def __iter__(self) -> Iterator[Any]:
+        planes = self.convert(self.frame)
+        return (
+            (np.rot90(plane, self.quarter_turns) for plane in planes) if self.quarter_turns else iter(planes)
+        )
+
+
+class _Reel:
+    """A verified file: for each sound episode of the table in it, by first row, the frame of each row."""
+
+    def __init__(self, index: VideoIndex, frames: dict[int, Sequence[int]], damage: list[Damage]) -> None:
+        self.index, self.frames, self.damage = index, frames, damage
+        self._first_rows = list(frames)
+        self._first_frames = [min(own[0], own[-1]) for own in frames.values()]
+
+    def rows_showing(self, frame: int) -> list[int]:
+        first_row = self._first_rows[bisect_right(self._first_frames, frame) - 1]
+        own = self.frames[first_row]
+        if isinstance(own, range):
+            return [first_row + frame - own.start] if frame in own else []
+        return (first_row + np.flatnonzero(np.asarray(own) == frame)).tolist()
+
+
+class VideoSource:
+    """Frames are uint8 `[3, H, W]`, or uint16 codes `[1, H, W]` for depth.
+
+    A file is indexed, and its episodes aligned with its frames, before the first of them is served.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[SourceFile],
+        clips: Clips,
+        *,
+        fps: float,
+        tolerance_s: float,
+        timestamps: Timestamps | None,
+        is_depth: bool = False,
+    ) -> None:
+        self.files, self.is_depth = files, is_depth
+        self._fps, self._tolerance_s, self._timestamps = fps, tolerance_s, timestamps
+        filmed = np.flatnonzero(clips.lengths > 0)
+        self._clips = clips.take(filmed[np.lexsort((clips.starts_s[filmed], clips.files[filmed]))])
+        chosen = np.flatnonzero(self._clips.first_rows >= 0)
+        self._by_row = self._clips.take(chosen[self._clips.first_rows[chosen].argsort()])
+        self._reels: dict[int, _Reel] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reels": {}}
+
+    def __len__(self) -> int:
+        return int((self._by_row.first_rows + self._by_row.lengths).max(initial=0))
+
+    @cached_property
+    def format(self) -> VideoFormat:
+        """That of the first readable files; of two in three, if they differ in size."""
+        formats = [index.format for index in islice(self._readable_indexes(), 3)]
+        usual_size = Counter(format.shown_size for format in formats).most_common(1)[0][0]
+        return next(format for format in formats if format.shown_size == usual_size)
+
+    @property
+    def layout(self) -> Layout:
+        channels, dtype = (1, np.dtype(np.uint16)) if self.is_depth else (3, np.dtype(np.uint8))
+        return Layout((channels, *self.format.shown_size), dtype)
+
+    def jobs(self, rows: list[int]) -> list[Job]:
+        groups: dict[tuple[int, range], dict[int, list[int]]] = {}
+        for row, (file, frame) in zip(rows, self._locate(rows), strict=True):
+            try:
+                group = self._reels[file].index.group(frame)
+            except BadVideo as error:
+                raise self._error(file, str(error), [row]) from error
+            groups.setdefault((file, group), {}).setdefault(frame, []).append(row)
+        self._prefetch(groups)
+        return [
+            Job([row for same in wanted.values() for row in same], partial(self._run, file, group, wanted))
+            for (file, group), wanted in groups.items()
+        ]
+
+    def origin(self, row: int) -> tuple[str, int]:
+        file, frame = self.locate(row)
+        return f"{self.files[file].identity} av {av.__version__} depth={self.is_depth}", frame
+
+    def cells(self, rows: Ints) -> None:
+        return None
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The position in `files` of the row's file, and the number of its frame there."""
+        return next(self._locate([row]))
+
+    def index(self, file: int) -> VideoIndex:
+        return self._reel(file).index
+
+    def damage(self) -> list[Damage]:
+        """Verify every file, short of decoding it."""
+        found: list[Damage] = []
+        for file in self._used_files():
+            try:
+                found.extend(self._reel(file).damage)
+            except DatasetError as error:
+                found.extend(error.damage)
+        return found
+
+    def _locate(self, rows: list[int]) -> Iterator[tuple[int, int]]:
+        clips = self._by_row
+        for row, clip in zip(rows, (clips.first_rows.searchsorted(rows, "right") - 1).tolist(), strict=True):
+            file, first_row = clips.files.item(clip), clips.first_rows.item(clip)
+            reel = self._reel(file)
+            if first_row not in reel.frames:
+                raise DatasetError(
+                    *(found for found in reel.damage if clips.episodes.item(clip) in found.episodes)
+                )
+            yield file, reel.frames[first_row][row - first_row]
+
+    def _prefetch(self, groups: dict[tuple[int, range], dict[int, list[int]]]) -> None:
+        ranges: dict[int, list[tuple[int, int]]] = {}
+        for file, group in groups:
+            index = self._reels[file].index
+            ranges.setdefault(file, []).append(byte_range(index, index.packets(group)))
+        for file, own in ranges.items():
+            self.files[file].prefetch(own)
+
+    def _run(
+        self, file: int, group: range, wanted: dict[int, list[int]], neighbours: bool
+    ) -> Iterator[tuple[int, VideoPicture]]:
+        reel, convert = self._reels[file], depth_codes if self.is_depth else rgb_planes
+        format = reel.index.format
+        try:
+            for number, frame in decode(self.files[file], reel.index, group, wanted, whole=neighbours):
+                if (frame.width, frame.height) != (format.width, format.height):
+                    raise BadVideo(
+                        f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video"
+                    )
+                picture = VideoPicture(frame, convert, format.quarter_turns)
+                for row in wanted.get(number) or reel.rows_showing(number):
+                    yield row, picture
+        except BadVideo as error:
+            raise self._error(file, str(error), [same[0] for same in wanted.values()]) from error
+
+    def _reel(self, file: int) -> _Reel:
+        if file not in self._reels:
+            index = self._read_index(file)
+            if index.format.shown_size != self.format.shown_size:
+                sizes = ["{1}x{0}".format(*each.shown_size) for each in (index.format, self.format)]
+                raise self._error(file, f"the video is {sizes[0]}, and the camera's others are {sizes[1]}")
+            self._reels[file] = self._aligned(file, index)
+        return self._reels[file]
+
+    def _aligned(self, file: int, index: VideoIndex) -> _Reel:
+        clips = self._clips_in(file)
+        found = align(index.times, clips, partial(self._row_times, clips), self._fps, self._tolerance_s)
+        frames: dict[int, Sequence[int]] = {}
+        spoiled: dict[Misaligned, list[int]] = {}
+        for clip in np.flatnonzero(clips.first_rows >= 0).tolist():
+            if isinstance(own := found[clip], Misaligned):
+                spoiled.setdefault(own, []).append(clips.episodes.item(clip))
+            else:
+                frames[clips.first_rows.item(clip)] = own
+        path = self.files[file].path
+        return _Reel(
+            index, frames, [Damage(path, tuple(ids), why.cause, why.remedy) for why, ids in spoiled.items()]
+        )
+
+    def _row_times(self, clips: Clips, clip: int) -> Seconds:
+        positions = np.arange(clips.lengths[clip])
+        if self._timestamps is None or clips.first_rows[clip] < 0:
+            return positions / self._fps
+        return np.asarray(self._timestamps.take(clips.first_rows[clip] + positions), dtype=np.float64).ravel()
+
+    def _readable_indexes(self) -> Iterator[VideoIndex]:
+        files, damage = self._used_files(), []
+        for file in files:
+            try:
+                yield self._read_index(file)
+            except DatasetError as error:
+                damage.append(error.args[0])
+        if len(damage) == len(files):
+            raise DatasetError(*damage or ["The camera has no episodes, so its frames have no size."])
+
+    def _read_index(self, file: int) -> VideoIndex:
+        try:
+            return read_index(self.files[file])
+        except BadVideo as error:
+            raise self._error(file, str(error)) from error
+
+    def _used_files(self) -> list[int]:
+        return np.unique(self._by_row.files).tolist()
+
+    def _clips_in(self, file: int) -> Clips:
+        return self._clips.take(np.arange(*self._clips.files.searchsorted([file, file + 1])))
+
+    def _error(self, file: int, cause: str, rows: list[int] | None = None) -> DatasetError:
+        """Damage to the episodes of `rows`, or else to all of the table's in `file`."""
+        clips = self._by_row
+        if rows is None:
+            return DatasetError(
+                Damage(self.files[file].path, tuple(clips.episodes[clips.files == file].tolist()), cause)
+            )
+        episodes = np.unique(clips.episodes[clips.first_rows.searchsorted(rows, "right") - 1]).tolist()
+        remedy = "Restore the file, or leave the episode out with `episodes`; `robowin check --deep` finds all such."
+        return DatasetError(Damage(self.files[file].path, tuple(episodes), cause, remedy))
