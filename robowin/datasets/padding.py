@@ -1,0 +1,83 @@
+"""Which of a batch's values are padding, even after an adapter has left their masks behind."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from robowin.datasets.anchored import AnchoredDataset
+from robowin.datasets.batched import BatchedDataset
+from robowin.datasets.mixture import Mixture
+from robowin.transforms.batching import Batch
+from robowin.transforms.names import MASK_SUFFIX
+from robowin.windows.planner import Mask
+
+SHARED_MASK = "is_pad"
+WIDTH_SUFFIX = "_dim_is_pad"
+ABSENT_SUFFIX = "_is_absent"
+
+
+def is_mask(key: str) -> bool:
+    return key == SHARED_MASK or key.endswith((MASK_SUFFIX, ABSENT_SUFFIX))
+
+
+def windowed_keys(dataset: BatchedDataset) -> set[str]:
+    """The keys that have a time axis as they are read."""
+    if isinstance(dataset, Mixture):
+        return {part.rename.get(key, key) for part in dataset.parts for key in windowed_keys(part.dataset)}
+    fields = dataset.reader.fields if isinstance(dataset, AnchoredDataset) else ()
+    return {field.column for field in fields if field.offsets is not None}
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The padding in `outputs`, which a dataset's steps made from the batch `read`."""
+
+    read: Batch
+    outputs: Mapping[str, torch.Tensor]
+    windowed: set[str]
+
+    def of_steps(self, key: str, is_camera: bool) -> Mask:
+        """`[B, T]` if the output `key` has a time axis, or else `[B]`."""
+        shape = tuple(self.outputs[key].shape)
+        mask = self._in_time(key, shape[:-3] if is_camera and len(shape) >= 4 else shape)
+        absent = self._mask(key + ABSENT_SUFFIX)
+        return mask if absent is None else (mask.T | absent).T
+
+    def of_dimensions(self, key: str, kept: Mask) -> Mask | None:
+        """For the steps that are `kept`, the dimensions that a mixture added to fill out the width."""
+        mask, values = self._mask(key + WIDTH_SUFFIX), self.outputs[key]
+        if mask is None or values.shape[-1] != mask.shape[-1] or values.ndim != kept.ndim + 1:
+            return None
+        return mask[kept.nonzero()[0]]
+
+    def _in_time(self, key: str, shape: tuple[int, ...]) -> Mask:
+        read_axes = getattr(self.read.get(key), "ndim", 0)
+        if self.outputs[key].ndim < read_axes:
+            own = self._mask(key + MASK_SUFFIX)
+            return own if own is not None and own.ndim == 1 else np.zeros(shape[:1], bool)
+        is_window = key in self.windowed and read_axes > 0
+        names = [key + MASK_SUFFIX, *([SHARED_MASK] if is_window or len(shape) > 2 else [])]
+        for mask in map(self._mask, names):
+            if mask is not None and mask.shape == shape[: mask.ndim]:
+                return mask
+        if is_window:
+            return np.zeros(shape[:2], bool)
+        return self._by_length(key, shape) if len(shape) > 2 and not read_axes else np.zeros(shape[:1], bool)
+
+    def _by_length(self, key: str, shape: tuple[int, ...]) -> Mask:
+        """A new key without a mask is padded like the windows of its length."""
+        names = [name for name in self.read if name.endswith(MASK_SUFFIX) and not name.endswith(WIDTH_SUFFIX)]
+        fitting = [self.read[name].numpy() for name in names if self.read[name].shape == shape[:2]]
+        if any((mask != fitting[0]).any() for mask in fitting):
+            raise ValueError(
+                f"Which steps of {key!r} are padding cannot be told, as several windows have its length. "
+                f"Have the adapter put out {key + MASK_SUFFIX!r} beside it."
+            )
+        return fitting[0] if fitting else np.zeros(shape[: 2 if shape[1] == 1 else 1], bool)
+
+    def _mask(self, name: str) -> Any:
+        mask = self.outputs.get(name, self.read.get(name))
+        return None if mask is None else mask.cpu().numpy().astype(bool, copy=False)

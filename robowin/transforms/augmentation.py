@@ -1,0 +1,146 @@
+"""Random changes to pictures: one draw for each sample and camera, shared by all frames of its window."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision.transforms.v2 import functional
+
+from robowin.transforms import draws
+from robowin.transforms.arithmetic import empty_tensor
+from robowin.transforms.names import Names, as_names, value_at
+from robowin.transforms.statistics import Floats
+from robowin.windows.offsets import check_count
+
+Range = float | Sequence[float]
+
+# The least, neutral and greatest value that torchvision takes for each adjustment.
+_JITTER_LIMITS = {
+    "brightness": (0.0, 1.0, np.inf),
+    "contrast": (0.0, 1.0, np.inf),
+    "saturation": (0.0, 1.0, np.inf),
+    "hue": (-0.5, 0.0, 0.5),
+}
+# A draw is this many numbers in [0, 1), so cameras of any size can share it.
+_DRAW_SIZE = 2 * len(_JITTER_LIMITS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation(ABC):
+    """Takes pictures `[..., C, H, W]`, uint8 or in [0, 1], either bare or at the keys `cameras` of a sample.
+
+    With `shared`, a sample's cameras all get the same draw.
+    """
+
+    cameras: Names | None = None
+    shared: bool = False
+
+    @abstractmethod
+    def changed(self, pictures: torch.Tensor, draw: Floats) -> torch.Tensor:
+        """One sample's pictures under `draw`, which holds uniform numbers in [0, 1)."""
+
+    def __call__(self, sample: Any) -> Any:
+        if not isinstance(sample, Mapping):
+            return self.apply_batch(torch.as_tensor(sample)[None])[0]
+        batch = self.apply_batch({key: pictures[None] for key, pictures in self._pictures(sample).items()})
+        return {**sample, **{key: pictures[0] for key, pictures in batch.items()}}
+
+    def apply_batch(self, batch: Any) -> Any:
+        if not isinstance(batch, Mapping):
+            return self._augmented({"pictures": batch})["pictures"]
+        return {**batch, **self._augmented(self._pictures(batch))}
+
+    def _pictures(self, sample: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        if self.cameras is None:
+            raise ValueError(f"{type(self).__name__} needs cameras=, to choose among {list(sample)}.")
+        return {
+            key: torch.as_tensor(value_at(sample, key, self)) for key in as_names("cameras", self.cameras)
+        }
+
+    def _augmented(self, cameras: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        for key, pictures in cameras.items():
+            if pictures.ndim < 4:
+                raise ValueError(
+                    f"{key} must be [..., C, H, W] to be augmented, not {list(pictures.shape[1:])}."
+                )
+        first = next(iter(cameras.values()))
+        if not first.numel():
+            return cameras
+        shape = (1 if self.shared else len(cameras), _DRAW_SIZE)
+        drawn = np.stack([generator.random(shape) for generator in draws.generators(len(first))], axis=1)
+        return {key: self._each(cameras[key], drawn[at % len(drawn)]) for at, key in enumerate(cameras)}
+
+    def _each(self, batch: torch.Tensor, drawn: Floats) -> torch.Tensor:
+        changed = map(self.changed, batch, drawn)
+        first = next(changed)
+        result = empty_tensor((len(batch), *first.shape), like=first)
+        result[0] = first
+        for position, pictures in enumerate(changed, 1):
+            result[position] = pictures
+        return result
+
+
+@dataclass(frozen=True)
+class RandomCrop(Augmentation):
+    """Cut out `size`, as `(height, width)`, at a random place, and resize that to `resize_to` if given."""
+
+    size: Sequence[int]
+    resize_to: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for argument, size in (("size", self.size), ("resize_to", self.resize_to or self.size)):
+            if not isinstance(size, Sequence) or len(size) != 2:
+                raise ValueError(f"{argument} takes (height, width), not {size!r}.")
+            for side in size:
+                check_count(f"Each side of {argument}", side)
+
+    def changed(self, pictures: torch.Tensor, draw: Floats) -> torch.Tensor:
+        spare = [side - kept for side, kept in zip(pictures.shape[-2:], self.size, strict=True)]
+        if min(spare) < 0:
+            raise ValueError(
+                f"size is {tuple(self.size)}, and the pictures are only {tuple(pictures.shape[-2:])}. "
+                "Choose a smaller crop."
+            )
+        cut = functional.crop(
+            pictures, int(draw[0] * (spare[0] + 1)), int(draw[1] * (spare[1] + 1)), *self.size
+        )
+        return cut if self.resize_to is None else functional.resize(cut, list(self.resize_to), antialias=True)
+
+
+@dataclass(frozen=True)
+class ColorJitter(Augmentation):
+    """Adjust brightness, contrast, saturation and hue by random amounts, in a random order.
+
+    As in torchvision, each is `(low, high)`, or a number that says how far to stray from no change.
+    """
+
+    brightness: Range = 0.0
+    contrast: Range = 0.0
+    saturation: Range = 0.0
+    hue: Range = 0.0
+
+    def __post_init__(self) -> None:
+        for name in _JITTER_LIMITS:
+            self._range(name)
+
+    def changed(self, pictures: torch.Tensor, draw: Floats) -> torch.Tensor:
+        for _, amount, name in sorted(zip(*draw.reshape(2, -1).tolist(), _JITTER_LIMITS, strict=True)):
+            low, high = self._range(name)
+            if not low == high == _JITTER_LIMITS[name][1]:
+                pictures = getattr(functional, f"adjust_{name}")(pictures, low + amount * (high - low))
+        return pictures
+
+    def _range(self, name: str) -> Sequence[float]:
+        given, (least, neutral, most) = getattr(self, name), _JITTER_LIMITS[name]
+        ends = (
+            (max(neutral - float(given), least), neutral + float(given)) if isinstance(given, Real) else given
+        )
+        if not (isinstance(ends, Sequence) and len(ends) == 2 and least <= ends[0] <= ends[1] <= most):
+            raise ValueError(
+                f"{name} is {given!r}. Give a number, 0 or more, or (low, high), within {least} to {most}."
+            )
+        return ends

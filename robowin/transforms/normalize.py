@@ -1,0 +1,101 @@
+"""Normalization by statistics that the caller supplies."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from robowin.transforms.arithmetic import computed
+from robowin.transforms.names import value_at
+from robowin.transforms.scaling import MODES, Scaling
+from robowin.transforms.statistics import ColumnStats, Statistics, as_statistics
+
+
+class Normalize:
+    """Scale the keys that `modes` names, each dimension on its own. Other keys pass through.
+
+    The mode `"mean_std"` gives mean 0 and std 1. `"min_max"` maps the extremes to -1 and 1, and `"quantiles"`
+    does so for `q01` and `q99`; neither clips. A constant dimension is only centred. Where the quantiles
+    coincide, the extremes stand in.
+
+    Values are tensors on any device, or arrays, `[..., *shape of the statistics]`, so a sample and a batch
+    are alike. Floats keep their dtype, and the rest become float32. uint8 pictures count as [0, 1].
+    """
+
+    def __init__(self, stats: Mapping[str, Mapping[str, Any]], modes: Mapping[str, str]) -> None:
+        if not isinstance(modes, Mapping):
+            raise TypeError(
+                f'modes must map keys to modes, as in {{"action": "mean_std"}}, not be {modes!r}.'
+            )
+        known = as_statistics(stats)
+        self.modes = dict(modes)
+        self.stats = Statistics({key: ColumnStats(known[key].count, **known[key]) for key in modes})
+        self._scalings = {key: _scaling(key, self.stats[key], mode) for key, mode in modes.items()}
+
+    def __repr__(self) -> str:
+        return f"Normalize({self.modes})"
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        return self._mapped(Scaling.forward, sample, self.modes)
+
+    apply_batch = __call__
+
+    def inverse(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Back to the original units. One of the keys is enough, as a policy puts out only its action."""
+        present = [key for key in self.modes if isinstance(sample, Mapping) and key in sample]
+        return self._mapped(Scaling.inverse, sample, present or self.modes)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain lists, numbers and text, which `torch.load(weights_only=True)` accepts."""
+        return self.stats.to_dict() | {"modes": dict(self.modes)}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        return cls(Statistics.from_dict(state), state["modes"])
+
+    def _mapped(self, direction: Callable[..., Any], sample: Mapping[str, Any], keys: Any) -> dict[str, Any]:
+        scaled = {
+            key: computed(partial(_scaled, key, self._scalings[key], direction), value_at(sample, key, self))
+            for key in keys
+        }
+        return {**sample, **scaled}
+
+
+def _scaling(key: str, stats: ColumnStats, mode: str) -> Scaling:
+    if mode not in list(MODES):
+        raise ValueError(f"modes[{key!r}] is {mode!r}. Choose from {list(MODES)}.")
+    try:
+        return MODES[mode](stats)
+    except ValueError as error:
+        raise ValueError(
+            f"The statistics of {key!r} cannot serve for {mode}: {error}. Measure them with compute_stats."
+        ) from None
+
+
+def _scaled(key: str, scaling: Scaling, direction: Callable[..., Any], values: Any) -> Any:
+    shape = scaling.centre.shape
+    is_picture = len(shape) == 3 and shape[1:] == (1, 1)
+    found = tuple(values.shape[-len(shape) :]) if shape else ()
+    if found != shape and not (is_picture and len(found) == 3 and found[0] == shape[0]):
+        raise ValueError(
+            f"{key!r} has shape {list(values.shape)}, and its statistics are for [..., "
+            f"{', '.join(map(str, shape))}]. Use statistics measured on the same dimensions."
+        )
+    dtype = str(values.dtype).removeprefix("torch.") if values.itemsize < 4 else ""
+    floats = _as_floats(values)
+    if is_picture and dtype == "uint8" and scaling.centre.max() <= 1:
+        floats /= 255
+    result = direction(scaling, floats)
+    return _cast(result, values.dtype) if dtype in ("float16", "bfloat16") else result
+
+
+def _as_floats(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values if values.dtype == torch.float64 else values.float()
+    return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+
+
+def _cast(values: Any, dtype: Any) -> Any:
+    return values.to(dtype) if isinstance(values, torch.Tensor) else values.astype(dtype)
