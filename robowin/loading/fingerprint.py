@@ -10,6 +10,7 @@ import xxhash
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from robowin.datasets.anchored import AnchoredDataset
+from robowin.datasets.mixture import Mixture
 from robowin.windows.planner import Ints
 
 PROBES = 64
@@ -30,6 +31,8 @@ def digest(values: list[Any]) -> str:
 def _summary(data: Any) -> list[Any] | None:
     if isinstance(data, AnchoredDataset):
         return list(_describe_windows(data))
+    if isinstance(data, Mixture):
+        return [*(fingerprint(part.dataset) for part in data.parts), *data.counts]
     if isinstance(data, Subset):
         return [fingerprint(data.dataset), fingerprint(data.indices)]
     if isinstance(data, ConcatDataset):
@@ -52,7 +55,7 @@ def _describe_windows(data: AnchoredDataset) -> Iterator[Any]:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """A few of the numbers and texts in `value`. Other objects are left out, as their repr may hold an address."""
+    """A few of the numbers and texts in `value`. Another object's repr might hold an address."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         flat = value.reshape(-1)
         value = flat[_spread(len(flat), NESTED_PROBES)].tolist() if value.ndim else value.item()

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 
 from robowin.loading.batching import Batching, find_rank
-from robowin.loading.devices import Transfer, check_device, open_transfer
+from robowin.loading.devices import check_device, open_transfer
 from robowin.loading.fingerprint import fingerprint
 from robowin.loading.orders import BatchSource, Order, OwnOrder, SamplerOrder, SourceOrder
 from robowin.loading.processes import read_in_processes
-from robowin.loading.reading import BatchReader, Collate, decodes
+from robowin.loading.reading import BatchReader, Collate, at_epoch, decodes
 from robowin.loading.state import Position, from_state, to_state
 from robowin.loading.streams import StreamOrder, is_stream
 from robowin.loading.threads import ThreadMap, default_workers
@@ -23,8 +23,8 @@ class Loader:
 
     Tensors gain a first axis of `batch_size`. The batches depend on `seed`, the epoch and the rank, and never
     on the workers. `num_workers=0` reads inline, and None uses threads only where they help. `rank` and
-    `world_size` default to those of `torch.distributed`; a `sampler` is never sharded again. With `pin_memory`
-    or `device`, batches are pinned or copied ahead of use.
+    `world_size` default to those of `torch.distributed`; a `sampler` is never sharded again. With
+    `pin_memory` or `device`, batches are pinned or copied ahead of use.
     """
 
     def __init__(
@@ -107,9 +107,11 @@ class Loader:
             self._position = Position(position.epoch + 1)
 
     def _start(self, position: Position, workers: ExitStack) -> Iterator[Any]:
-        batching, transfer = self._batching(), self._transfer()
+        batching, transfer = self._batching(), open_transfer(self.device, self.pin_memory)
         requests = self._order.requests(batching, position)
-        reader = BatchReader(self.dataset, self.collate_fn, (self.seed, position.epoch))
+        reader = BatchReader(
+            at_epoch(self.dataset, position.epoch), self.collate_fn, (self.seed, position.epoch)
+        )
         if self.workers == "process" and self.num_workers:
             batches = workers.enter_context(
                 read_in_processes(reader, requests, self.num_workers, batching.rank, self._context)
@@ -127,9 +129,6 @@ class Loader:
     def _batching(self) -> Batching:
         # Looked up on use, since a loader may be made before the process group.
         return Batching(self.batch_size, self.drop_last, *find_rank(*self._ranks))
-
-    def _transfer(self) -> Transfer | None:
-        return open_transfer(self.device, self.pin_memory)
 
     def _useful_workers(self) -> int:
         if self.workers == "process" or decodes(self.dataset):
@@ -176,7 +175,7 @@ def _choose_order(data: Any, shuffle: bool, seed: int, sampler: Any, stream_shuf
         return StreamOrder(data, stream_shuffle_size, seed)
     if stream_shuffle_size:
         raise ValueError(
-            f"stream_shuffle_size={stream_shuffle_size} is for streams, and this data has indices. Use shuffle=True."
+            f"stream_shuffle_size={stream_shuffle_size} applies only to a stream. Use shuffle=True."
         )
     if isinstance(data, str | bytes) or (sampler is None and not isinstance(data, Sized)):
         raise TypeError(f"data must be a dataset with a length, a list or a stream, not {data!r}.")

@@ -40,7 +40,8 @@ class Order(Protocol):
 class BatchSource(Protocol):
     """A sampler of whole batches: endless, already sharded, and a pure function of the step.
 
-    It may also have a `world_size`, which shortens the epoch, and a `seed`, which a saved state must match.
+    It may also have a `world_size`, which shortens the epoch, a `data_length`, which the data must have, and
+    a `state_dict()`, all of which but its `step` a loader's saved state must match.
     """
 
     @property
@@ -79,10 +80,18 @@ class SourceOrder:
     data: Sized
     source: BatchSource
 
+    def __post_init__(self) -> None:
+        if (expected := getattr(self.source, "data_length", len(self.data))) != len(self.data):
+            raise ValueError(
+                f"sampler picks among {expected} samples, and the data has {len(self.data)}. Make the "
+                "sampler from this data, one target a sample."
+            )
+
     @property
     def name(self) -> str:
-        seed, world_size = getattr(self.source, "seed", None), getattr(self.source, "world_size", 1)
-        return f"{type(self.source).__name__}(seed={seed}, world_size={world_size})"
+        state = getattr(self.source, "state_dict", dict)()
+        settings = ", ".join(f"{key}={value!r}" for key, value in state.items() if key != "step")
+        return f"{type(self.source).__name__}({settings})"
 
     def steps(self, batching: Batching) -> int:
         world_size = getattr(self.source, "world_size", 1)
@@ -138,14 +147,15 @@ class SamplerOrder:
 def _check_opening(start: Position, opening: str, rank: int) -> None:
     if start.step and start.opened_on == rank and start.opening != opening:
         raise ValueError(
-            f"sampler gives other indices for epoch {start.epoch} than when the state was saved, so it cannot "
-            f"resume. Give it a set_epoch that fixes its order, or call set_epoch({start.epoch + 1}) to move on."
+            f"sampler gives other indices for epoch {start.epoch} than when the state was saved, so it "
+            "cannot resume. Give it a set_epoch that fixes its order, or move on with the loader's "
+            f"set_epoch({start.epoch + 1})."
         )
     start.opening, start.opened_on = opening, rank
 
 
 def frozen_random(*key: int) -> np.random.RandomState:
-    """A private generator. Unlike `default_rng`, NumPy never changes its stream, so states outlive upgrades."""
+    """A private generator whose stream, unlike `default_rng`'s, no NumPy upgrade will change."""
     return np.random.RandomState(np.random.PCG64(key))
 
 

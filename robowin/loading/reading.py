@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
+from robowin.datasets.mixture import Mixture
 from robowin.loading.orders import Request
 from robowin.transforms import draws
 
@@ -61,6 +62,10 @@ def with_extras(batch: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
     if taken := [key for key in extras if key in batch]:
         raise ValueError(f"sampler adds {taken} to each batch, but the data has those keys. Rename them.")
     return {**batch, **extras}
+
+
+def at_epoch(data: Any, epoch: int) -> Any:
+    return data.at_epoch(epoch) if isinstance(data, Mixture) else data
 
 
 def decodes(data: Any) -> bool:

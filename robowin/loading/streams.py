@@ -17,7 +17,7 @@ def is_stream(data: Any) -> bool:
 
 
 class StreamOrder:
-    """A stream's items through one reader, so that each is delivered once. Every rank reads all, and keeps its share."""
+    """One reader, so that each item comes once. Every rank reads the whole stream and keeps its share."""
 
     def __init__(self, stream: Any, shuffle_size: int, seed: int) -> None:
         self._stream, self._shuffle_size, self._seed = stream, shuffle_size, seed
@@ -33,8 +33,8 @@ class StreamOrder:
     def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
         if self._used_up:
             raise ValueError(
-                f"data is an iterator ({type(self._stream).__name__}) that an earlier epoch used up. For more "
-                "epochs, pass an object whose __iter__ starts again."
+                f"data is an iterator ({type(self._stream).__name__}) that an earlier epoch used up. For "
+                "more epochs, pass an object whose __iter__ starts again."
             )
         self._relay.announce(start.epoch)
         items = self._items()

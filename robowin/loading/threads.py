@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
+from robowin.storage.processes import local_ranks
+
 MAX_DEFAULT_WORKERS = 8
 # A thread cannot be interrupted. One that is stuck, say on a silent stream, is left to end by itself.
 STOP_TIMEOUT_S = 5.0
@@ -19,7 +21,7 @@ _END = object()
 def default_workers() -> int:
     """This process's share of the cores that it may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_DEFAULT_WORKERS))
+    return max(1, min(cores // local_ranks(), MAX_DEFAULT_WORKERS))
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def unwrap(outcome: Any) -> Any:
 
 
 class ThreadMap:
-    """Inside `with`, an iterator of `work(item)`. The threads take turns at `items`, so it need not be thread-safe."""
+    """Inside `with`, an iterator of `work(item)`. The threads take turns to advance `items`."""
 
     def __init__(self, work: Callable[[Any], Any], items: Iterator[Any], threads: int) -> None:
         self._work, self._items = work, items

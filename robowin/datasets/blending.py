@@ -1,0 +1,143 @@
+"""One batch from the batches of datasets whose keys and widths differ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from robowin.media.buffers import empty
+from robowin.transforms.batching import Batch
+from robowin.transforms.names import MASK_SUFFIX
+from robowin.windows.offsets import check_count
+from robowin.windows.planner import Ints, Mask
+
+# For each dataset that a batch draws on: its number, the places `[N]` that it fills, and its own batch.
+Pieces = Sequence[tuple[int, Ints, Batch]]
+
+
+@dataclass(frozen=True, eq=False)
+class _TensorKey:
+    """In dataset `d` the last axis is `widths[d]` long. `blanks[d]` fills in if it lacks the key."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    widths: list[int]
+    blanks: list[bool]
+
+    def joined(self, key: str, pieces: Pieces, size: int) -> torch.Tensor:
+        joined = empty((size, *self.shape), self.dtype)
+        for number, places, batch in pieces:
+            if key not in batch:
+                joined[places] = self.blanks[number]
+            elif self.shape and (width := self.widths[number]) < self.shape[-1]:
+                joined[places, ..., :width], joined[places, ..., width:] = batch[key].numpy(), 0
+            else:
+                joined[places] = batch[key].numpy()
+        return torch.from_numpy(joined)
+
+
+@dataclass(frozen=True, eq=False)
+class _ListKey:
+    example: Any
+
+    def joined(self, key: str, pieces: Pieces, size: int) -> list[Any]:
+        cells: dict[int, Any] = {}
+        for _, places, batch in pieces:
+            values = batch[key] if key in batch else [_blank(self.example) for _ in places]
+            cells.update(zip(places.tolist(), values, strict=True))
+        return [cells[place] for place in range(size)]
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """The form that every batch of a mixture has. Each of `masks` has one row for each dataset."""
+
+    keys: Mapping[str, _TensorKey | _ListKey]
+    masks: Mapping[str, Mask]
+
+    @classmethod
+    def of(cls, examples: Sequence[Batch], widths: Mapping[str, int]) -> Self:
+        """The form that holds `examples`, a batch from each dataset. `widths` widens vectors further."""
+        names = list(dict.fromkeys(key for example in examples for key in example))
+        keys = {key: _common_form(key, examples, widths.get(key)) for key in names}
+        if unknown := [key for key in widths if not isinstance(keys.get(key), _TensorKey)]:
+            raise ValueError(
+                f"widths names {unknown}, which are not tensors of the mixture. Choose from {names}."
+            )
+        masks = {}
+        for key, form in keys.items():
+            absent = np.array([key not in example for example in examples])
+            if absent.any() and not key.endswith(MASK_SUFFIX):
+                masks[f"{key}_is_absent"] = absent
+            if isinstance(form, _TensorKey) and (key in widths or len(set(form.widths) - {0}) > 1):
+                masks[f"{key}_dim_is_pad"] = np.arange(form.shape[-1]) >= np.array(form.widths)[:, None]
+        if taken := [key for key in [*masks, "dataset_index"] if key in keys]:
+            raise ValueError(
+                f"A mixture adds the keys {taken}, which its datasets have already. Rename them."
+            )
+        return cls(keys, masks)
+
+    def joined(self, pieces: Pieces, numbers: Ints) -> Batch:
+        """The batch whose sample `i` comes from dataset `numbers[i]`."""
+        batch = {key: form.joined(key, pieces, len(numbers)) for key, form in self.keys.items()}
+        masks = {key: torch.from_numpy(mask[numbers]) for key, mask in self.masks.items()}
+        return {**batch, **masks, "dataset_index": torch.from_numpy(numbers)}
+
+    def trimmed(self, key: str, values: Any, number: int) -> Any:
+        """`values [..., width]` without the dimensions that are padding for dataset `number`."""
+        is_pad = self.masks.get(f"{key}_dim_is_pad")
+        return values if is_pad is None else values[..., : int((~is_pad[number]).sum())]
+
+
+def _common_form(key: str, examples: Sequence[Batch], width: int | None) -> _TensorKey | _ListKey:
+    found = {number: example[key] for number, example in enumerate(examples) if key in example}
+    if not any(isinstance(values, torch.Tensor) for values in found.values()):
+        return _ListKey(next(iter(found.values()))[0])
+    _check_alike(key, found)
+    cells = {number: values.numpy()[0, ...] for number, values in found.items()}
+    shape = max(cell.shape for cell in cells.values())
+    if width is not None:
+        if len(shape) not in (1, 2):
+            raise ValueError(f"widths pads vectors, and {key!r} has shape {list(shape)}. Leave it out.")
+        check_count(f"widths[{key!r}]", width, least=shape[-1])
+        shape = (*shape[:-1], width)
+    widths = [cells[number].shape[-1] if shape and number in cells else 0 for number in range(len(examples))]
+    # Every step of an absent window is padding.
+    blanks = [key.endswith(MASK_SUFFIX) and key.removesuffix(MASK_SUFFIX) not in batch for batch in examples]
+    return _TensorKey(shape, _common_dtype(list(cells.values())), widths, blanks)
+
+
+def _check_alike(key: str, found: Mapping[int, Any]) -> None:
+    if len({_fixed_traits(key, values) for values in found.values()}) > 1:
+        forms = ", ".join(f"{_described(values)} in dataset {number}" for number, values in found.items())
+        raise ValueError(
+            f"{key!r} is {forms}. Only a vector's width may differ: give the datasets windows of one length, "
+            "and the same image_size and return_uint8, or rename the key in one."
+        )
+
+
+def _fixed_traits(key: str, values: Any) -> Any:
+    """What must be equal in every dataset. Pictures of another dtype are on another scale."""
+    if not isinstance(values, torch.Tensor):
+        return None
+    if values.ndim > 3 or key.endswith(MASK_SUFFIX):
+        return values.shape, values.is_floating_point() or values.dtype
+    return values.shape[:-1]
+
+
+def _described(values: Any) -> str:
+    return f"{values.dtype} {list(values.shape[1:])}" if isinstance(values, torch.Tensor) else "not a tensor"
+
+
+def _common_dtype(cells: list[Any]) -> np.dtype[Any]:
+    # As in torch, integers do not widen floats.
+    return np.result_type(*([cell for cell in cells if cell.dtype.kind == "f"] or cells))
+
+
+def _blank(example: Any) -> Any:
+    """An empty value that collates beside `example`."""
+    if isinstance(example, list):
+        return [_blank(item) for item in example]
+    return type(example)() if isinstance(example, str | bytes | int | float) else None

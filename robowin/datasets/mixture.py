@@ -1,0 +1,206 @@
+"""Several datasets as one, each with its share of the samples."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from robowin.datasets.anchored import AnchoredDataset
+from robowin.datasets.batched import BatchedDataset
+from robowin.datasets.blending import Blend
+from robowin.transforms import draws
+from robowin.transforms.batching import Batch, Step, run_as_batch
+from robowin.transforms.normalize import Normalize
+from robowin.transforms.reshaping import Rename
+from robowin.windows.offsets import check_count
+from robowin.windows.planner import Ints
+
+MAX_DEFAULT_LENGTH = 100_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class MixturePart:
+    """A dataset of a `Mixture`. `normalize` sees its own keys, which `rename` then maps to shared ones."""
+
+    dataset: BatchedDataset
+    rename: Mapping[str, str] = field(default_factory=dict)
+    normalize: Normalize | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dataset, BatchedDataset):
+            raise TypeError(f"A mixture takes WindowDatasets and LeRobotDatasets, not {type(self.dataset)}.")
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [step for step in (self.normalize, self.rename and Rename(self.rename)) if step]
+
+    def read(self, indices: Ints) -> Batch:
+        batch = self.dataset.get_batch(indices)
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"A mixture's datasets must give dicts, not a {type(batch).__name__}. Move the adapter that "
+                "makes it to the Mixture."
+            )
+        return run_as_batch(self.steps, batch)
+
+
+class Mixture(BatchedDataset):
+    """Samples of several datasets, in proportion to `weights`, or else to their lengths. Shuffle to mix them.
+
+    A sample has every dataset's keys, and `dataset_index`, int64. Narrower vectors are padded with zeros, to
+    `widths[key]` if that is given, and `<key>_dim_is_pad`, bool `[width]`, marks the padding. A key that a
+    dataset lacks is zeros, and `<key>_is_absent`, a bool, says so. `adapter` runs on the result.
+
+    An epoch has `length` samples: by default, just enough to hold every sample of every dataset. Windows must
+    cover the same times at each dataset's frame rate, unless `same_times` is false.
+    """
+
+    def __init__(
+        self,
+        datasets: Iterable[BatchedDataset | MixturePart],
+        weights: Sequence[float] | None = None,
+        *,
+        length: int | None = None,
+        widths: Mapping[str, int] | None = None,
+        same_times: bool = True,
+        adapter: Step | None = None,
+    ) -> None:
+        if isinstance(datasets, BatchedDataset | Mapping):
+            raise TypeError(f"datasets must be a list of datasets, not a {type(datasets).__name__}.")
+        self.parts = [part if isinstance(part, MixturePart) else MixturePart(part) for part in datasets]
+        self._sizes = np.array([len(part.dataset) for part in self.parts], dtype=np.int64)
+        if not self.parts or not self._sizes.all():
+            raise ValueError(
+                f"datasets must be one or more, none empty. Their lengths are {self._sizes.tolist()}."
+            )
+        self.counts = _counts(self._sizes, weights, length)
+        self.adapter, self.epoch = adapter, 0
+        self._ends = self.counts.cumsum()
+        self._strides = np.array(list(map(_stride, self._sizes.tolist(), self.counts.tolist())))
+        self._widths = dict(widths or {})
+        self._blend = self._find_blend()
+        if same_times:
+            _check_times(self.parts)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __repr__(self) -> str:
+        return f"Mixture({self.counts.tolist()} samples an epoch, from datasets of {self._sizes.tolist()})"
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return () if self.adapter is None else (self.adapter,)
+
+    @property
+    def decodes(self) -> bool:
+        return any(part.dataset.decodes for part in self.parts)
+
+    def at_epoch(self, epoch: int) -> Self:
+        """This mixture in a later epoch, which `Loader` asks for by itself.
+
+        Each dataset goes on from where the epoch before stopped, so all its samples come equally often.
+        """
+        check_count("epoch", epoch, least=0)
+        later = copy.copy(self)
+        later.epoch = epoch
+        return later
+
+    def with_datasets(self, datasets: Sequence[BatchedDataset]) -> Self:
+        """This mixture over stand-ins for its datasets, which have the same lengths."""
+        other = copy.copy(self)
+        other.parts = [replace(part, dataset=new) for part, new in zip(self.parts, datasets, strict=True)]
+        other._blend = other._find_blend()
+        return other
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """For indices in `[0, len)`: each sample's dataset, and its index there."""
+        numbers = self._ends.searchsorted(indices, side="right")
+        turns = indices - (self._ends - self.counts * (self.epoch + 1))[numbers]
+        sizes = self._sizes[numbers]
+        return numbers, turns % sizes * self._strides[numbers] % sizes
+
+    def read(self, indices: Ints) -> Batch:
+        numbers, within = self.locate(indices)
+        pieces = []
+        for number in set(numbers.tolist()):
+            places = np.flatnonzero(numbers == number)
+            with draws.only(places.tolist()):
+                pieces.append((number, places, self.parts[number].read(within[places])))
+        return self._blend.joined(pieces, numbers)
+
+    def inverse(self, sample: Mapping[str, Any], dataset_index: int) -> dict[str, Any]:
+        """A policy's output, such as `{"action": [..., width]}`, in one dataset's widths, keys and units."""
+        part = self.parts[dataset_index]
+        trimmed = {key: self._blend.trimmed(key, values, dataset_index) for key, values in sample.items()}
+        own = Rename(part.rename).inverse(trimmed)
+        return part.normalize.inverse(own) if part.normalize else own
+
+    def _find_blend(self) -> Blend:
+        return Blend.of([part.read(np.zeros(1, np.int64)) for part in self.parts], self._widths)
+
+
+def _counts(sizes: Ints, weights: Sequence[float] | None, length: int | None) -> Ints:
+    """How many samples each dataset gives in an epoch."""
+    if weights is None and length is None:
+        return sizes.copy()
+    shares = _shares(sizes.tolist() if weights is None else weights, len(sizes))
+    if length is None:
+        needed = (sizes[shares > 0] / shares[shares > 0]).max()
+        if needed > max(MAX_DEFAULT_LENGTH, 2 * sizes.sum()):
+            raise ValueError(
+                f"With weights={weights}, an epoch needs {needed:,.0f} samples to hold every dataset whole. "
+                "Pass a shorter length; later epochs then go on through the rest."
+            )
+        return np.maximum(np.rint(shares * needed).astype(np.int64), sizes * (shares > 0))
+    check_count("length", length)
+    counts = np.diff(np.rint(shares.cumsum() * length).astype(np.int64), prepend=0)
+    if left_out := np.flatnonzero((counts == 0) & (shares > 0)).tolist():
+        raise ValueError(f"length={length} is too short to hold any sample of datasets {left_out}. Raise it.")
+    return counts
+
+
+def _shares(weights: Any, count: int) -> np.ndarray:
+    given = weights.tolist() if hasattr(weights, "tolist") else weights
+    valid = isinstance(given, Sequence) and all(
+        isinstance(w, Real) and 0 <= float(w) < math.inf for w in given
+    )
+    if not valid or len(given) != count or not any(given):
+        raise ValueError(f"weights must be {count} finite numbers, 0 or more and not all 0, not {weights!r}.")
+    return np.array(given, dtype=np.float64) / sum(given)
+
+
+def _stride(size: int, count: int) -> int:
+    """A step that visits each of `size` samples in turn, and spreads any part of a round over them all."""
+    if count % size == 0:
+        return 1
+    golden = round(size * (math.sqrt(5) - 1) / 2)
+    return next(stride for stride in range(golden, 2 * size) if math.gcd(stride, size) == 1)
+
+
+def _check_times(parts: Sequence[MixturePart]) -> None:
+    """Refuse windows of one key whose steps lie at other times, beyond rounding to the nearest frame."""
+    seen: dict[str, tuple[int, float, np.ndarray]] = {}
+    for number, part in enumerate(parts):
+        if not isinstance(part.dataset, AnchoredDataset) or not (fps := part.dataset.table.fps):
+            continue
+        for window in part.dataset.reader.fields:
+            if window.offsets is None:
+                continue
+            key, times = part.rename.get(window.column, window.column), window.offsets / fps
+            first, first_fps, first_times = seen.setdefault(key, (number, fps, times))
+            rounding = 0.5 / fps + 0.5 / first_fps - 1e-9
+            if times.shape != first_times.shape or np.abs(times - first_times).max() > rounding:
+                raise ValueError(
+                    f"The window of {key!r} has {_span(first_times)} in dataset {first}, and {_span(times)} "
+                    f"in dataset {number}. Give both the same delta_timestamps, or pass same_times=False."
+                )
+
+
+def _span(times: np.ndarray) -> str:
+    return f"{len(times)} steps from {times[0]:.3g} s to {times[-1]:.3g} s"
