@@ -56,9 +56,7 @@ def align(
             found.append(Misaligned("it starts on the same video frame as the episode before it"))
         elif len(stretch) == clips.lengths[clip]:
             found.append(stretch)
-        elif (
-            clip and isinstance(found[-1], Misaligned) and len(stretches[clip - 1]) < clips.lengths[clip - 1]
-        ):
+        elif clip and isinstance(found[-1], Misaligned) and len(stretches[clip - 1]) < clips.lengths[clip - 1]:
             found.append(Misaligned("its start in the video lies inside the episode before it"))
         else:
             found.append(_nearest(times, period, stretch, clips.starts_s[clip], row_times(clip), tolerance_s))
@@ -97,9 +95,7 @@ def _nearest(
     if (distances <= tolerance_s + rounding).all():
         return (stretch.start + nearest).data
     worst = distances.max()
-    overrun = (
-        ", so it would run into the next episode's frames" if wanted.max() > own[-1] + period / 2 else ""
-    )
+    overrun = ", so it would run into the next episode's frames" if wanted.max() > own[-1] + period / 2 else ""
     return Misaligned(
         f"{counts}{overrun}; row {distances.argmax()} is {worst:.6f} s from the nearest, and tolerance_s is "
         f"{tolerance_s:g}",

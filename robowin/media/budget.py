@@ -21,18 +21,22 @@ class Budget:
         self._spent = SharedCounters(1)
         self._ceiling, self._checked_at = 0, -RECHECK_S
 
+    @property
+    def spent(self) -> int:
+        return self._spent.values[0]
+
     def allows(self, size: int) -> bool:
         now = time.monotonic()
         if now - self._checked_at >= RECHECK_S:
             self._ceiling, self._checked_at = self.ceiling(), now
-        return self._spent.values[0] + size <= self._ceiling
+        return self.spent + size <= self._ceiling
 
     def spend(self, size: int) -> None:
         self._spent.values[0] += size
 
     def ceiling(self) -> int:
         """The most that may be spent in all, as memory stands now."""
-        spent = self._spent.values[0]
+        spent = self.spent
         available, total = memory()
         share = (available + spent) * AUTO_SHARE / local_ranks() if self.limit is None else self.limit
         return int(min(share, available + spent - min(total * RESERVE_SHARE, MAX_RESERVE_BYTES)))

@@ -55,6 +55,14 @@ class Camera:
     def cache_info(self) -> CacheInfo:
         return self.cache.info()
 
+    def fill_cache(self, rows: Ints) -> None:
+        """Decode those of the distinct `rows` that are not cached yet, while there is room."""
+        cache = self.cache
+        if cache.has_room() and (absent := [row for row in rows.tolist() if cache.slot(row) is None]):
+            for job in self._frames.jobs(absent):
+                for row, planes in job.run(False):
+                    cache.put(row, planes)
+
     def _decode(self, job: Job, places: dict[int, list[int]], frames: NDArray[Any]) -> int:
         """Fill and remove the `places` of the job's rows. Returns how many of them it had to decode."""
         cache, decoded = self.cache, 0
@@ -95,14 +103,10 @@ class CameraOptions:
 
     def check_names(self, cameras: Collection[str]) -> None:
         if isinstance(self.image_size, Mapping) and (unknown := set(self.image_size) - set(cameras)):
-            raise ValueError(
-                f"image_size names unknown cameras {sorted(unknown)}. Choose from {list(cameras)}."
-            )
+            raise ValueError(f"image_size names unknown cameras {sorted(unknown)}. Choose from {list(cameras)}.")
 
     def resize(self, name: str) -> Resize | None:
-        return _as_resize(
-            self.image_size.get(name) if isinstance(self.image_size, Mapping) else self.image_size
-        )
+        return _as_resize(self.image_size.get(name) if isinstance(self.image_size, Mapping) else self.image_size)
 
     def camera(
         self,

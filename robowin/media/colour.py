@@ -75,7 +75,7 @@ def _planar_is_exact(kind: Kind) -> bool:
     for plane in noise.planes:
         plane.update(random.bytes(plane.buffer_size))
     quick, sure = (_planes(_conversion(kind, planar)(noise), planar) for planar in (True, False))
-    return np.array_equal(quick, sure)
+    return all(map(np.array_equal, quick, sure))
 
 
 _this_thread = _PerThread()

@@ -49,11 +49,7 @@ class YuvPacking:
 
     def pack(self, planes: Planes) -> list[NDArray[Any]] | None:
         """None for a frame in another form than the camera's first, which then stays uncached."""
-        if (
-            not isinstance(planes, VideoPicture)
-            or planes.quarter_turns
-            or planes.frame.format.name not in YUV420
-        ):
+        if not isinstance(planes, VideoPicture) or planes.quarter_turns or planes.frame.format.name not in YUV420:
             return None
         tags = np.zeros(TAG_BYTES, np.uint8)
         tags[:2] = planes.frame.colorspace, planes.frame.color_range

@@ -44,9 +44,7 @@ class Resize:
         resized = (_nearest if self.depth else _antialiased)(frames, height, width)
         if (height, width) != (self.height, self.width):
             top, left = (self.height - height) // 2, (self.width - width) // 2
-            resized = functional.pad(
-                resized, (left, self.width - width - left, top, self.height - height - top)
-            )
+            resized = functional.pad(resized, (left, self.width - width - left, top, self.height - height - top))
         return resized.to(pictures.dtype).reshape(*pictures.shape[:-2], self.height, self.width)
 
     def _fitted(self, height: int, width: int) -> tuple[int, int]:

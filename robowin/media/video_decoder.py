@@ -138,7 +138,7 @@ def _read_packets(file: SourceFile, index: VideoIndex, group: range) -> Iterator
         if not start <= offset <= start + len(data) - size:
             start, data = offset, memoryview(file.read(offset, max(size, min(end - offset, READ_BYTES))))
             file.verify()
-        packet = av.Packet(size)
+        packet: Any = av.Packet(size)
         packet.update(data[offset - start : offset - start + size])
         packet.pts = number
         yield packet
@@ -158,11 +158,7 @@ class _Pool:
     def take(self, file: SourceFile, format: VideoFormat) -> _Decoder:
         with self._lock:
             fitting = [decoder for decoder in self._idle if decoder.file is file]
-            if (
-                not fitting
-                and format.codec in SELF_CONTAINED_KEYFRAMES
-                and len(self._idle) >= MIN_IDLE_TO_SHARE
-            ):
+            if not fitting and format.codec in SELF_CONTAINED_KEYFRAMES and len(self._idle) >= MIN_IDLE_TO_SHARE:
                 fitting = [decoder for decoder in reversed(self._idle) if decoder.format == format]
             if fitting:
                 self._idle.remove(fitting[-1])

@@ -5,9 +5,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import cast
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
@@ -79,9 +81,7 @@ class VideoIndex:
         after = bisect_right(self._keyframes, frame)
         if not after:
             raise BadVideo(f"no keyframe comes before frame {frame} of the video")
-        return range(
-            self._keyframes[after - 1], self._keyframes[after] if after < len(self._keyframes) else len(self)
-        )
+        return range(self._keyframes[after - 1], self._keyframes[after] if after < len(self._keyframes) else len(self))
 
     def packets(self, frames: range) -> range:
         """The packets that decode `frames`, which begin at a keyframe."""
@@ -140,9 +140,7 @@ def _probed_format(file: SourceFile) -> VideoFormat:
         if context is None:
             raise BadVideo("PyAV has no decoder for the video's codec")
         if not 0 < context.width * context.height <= MAX_PIXELS:
-            raise BadVideo(
-                f"the video is {context.width}x{context.height}, and the limit is {MAX_PIXELS:,} pixels"
-            )
+            raise BadVideo(f"the video is {context.width}x{context.height}, and the limit is {MAX_PIXELS:,} pixels")
         return VideoFormat(
             context.codec.canonical_name,
             context.width,
@@ -157,6 +155,7 @@ def _probed_format(file: SourceFile) -> VideoFormat:
 
 def _demuxed_packets(file: SourceFile) -> mp4.Packets:
     with open_stream(file) as stream:
+        container = cast(InputContainer, stream.container)
         found = [
             (
                 _payload_offset(file, packet),
@@ -165,7 +164,7 @@ def _demuxed_packets(file: SourceFile) -> mp4.Packets:
                 packet.is_keyframe,
                 not packet.is_discard,
             )
-            for packet in stream.container.demux(stream)
+            for packet in container.demux(stream)
             if packet.size
         ]
         tick_s = float(stream.time_base or 0)
@@ -178,9 +177,7 @@ def _demuxed_packets(file: SourceFile) -> mp4.Packets:
 def _payload_offset(file: SourceFile, packet: av.Packet) -> int:
     # In Matroska, a packet's position is that of a short header before its bytes.
     start = packet.pos or 0
-    skipped = file.read(start, min(packet.size + MAX_BLOCK_HEADER_BYTES, file.size - start)).find(
-        bytes(packet)
-    )
+    skipped = file.read(start, min(packet.size + MAX_BLOCK_HEADER_BYTES, file.size - start)).find(bytes(packet))
     if skipped < 0 or packet.is_corrupt:
         raise BadVideo("the video is truncated, or its packets are not stored whole")
     return start + skipped
@@ -190,7 +187,5 @@ def _compact(values: Ints) -> Sequence[int]:
     steps = np.diff(values)
     if len(steps) and steps[0] > 0 and (steps == steps[0]).all():
         return range(values[0], values[-1] + 1, steps[0])
-    narrowest = np.result_type(
-        np.min_scalar_type(values.min(initial=0)), np.min_scalar_type(values.max(initial=0))
-    )
+    narrowest = np.result_type(np.min_scalar_type(values.min(initial=0)), np.min_scalar_type(values.max(initial=0)))
     return values.astype(narrowest).data

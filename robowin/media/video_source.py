@@ -37,9 +37,7 @@ class VideoPicture:
 
     def __iter__(self) -> Iterator[Any]:
         planes = self.convert(self.frame)
-        return (
-            (np.rot90(plane, self.quarter_turns) for plane in planes) if self.quarter_turns else iter(planes)
-        )
+        return (np.rot90(plane, self.quarter_turns) for plane in planes) if self.quarter_turns else iter(planes)
 
 
 class _Reel:
@@ -144,9 +142,7 @@ class VideoSource:
             file, first_row = clips.files.item(clip), clips.first_rows.item(clip)
             reel = self._reel(file)
             if first_row not in reel.frames:
-                raise DatasetError(
-                    *(found for found in reel.damage if clips.episodes.item(clip) in found.episodes)
-                )
+                raise DatasetError(*(found for found in reel.damage if clips.episodes.item(clip) in found.episodes))
             yield file, reel.frames[first_row][row - first_row]
 
     def _prefetch(self, groups: dict[tuple[int, range], dict[int, list[int]]]) -> None:
@@ -165,9 +161,7 @@ class VideoSource:
         try:
             for number, frame in decode(self.files[file], reel.index, group, wanted, whole=neighbours):
                 if (frame.width, frame.height) != (format.width, format.height):
-                    raise BadVideo(
-                        f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video"
-                    )
+                    raise BadVideo(f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video")
                 picture = VideoPicture(frame, convert, format.quarter_turns)
                 for row in wanted.get(number) or reel.rows_showing(number):
                     yield row, picture
@@ -194,9 +188,7 @@ class VideoSource:
             else:
                 frames[clips.first_rows.item(clip)] = own
         path = self.files[file].path
-        return _Reel(
-            index, frames, [Damage(path, tuple(ids), why.cause, why.remedy) for why, ids in spoiled.items()]
-        )
+        return _Reel(index, frames, [Damage(path, tuple(ids), why.cause, why.remedy) for why, ids in spoiled.items()])
 
     def _row_times(self, clips: Clips, clip: int) -> Seconds:
         positions = np.arange(clips.lengths[clip])

@@ -106,9 +106,7 @@ class LocalFolder:
 
 
 def changed(path: str, how: str = "changed") -> DatasetError:
-    return DatasetError(
-        Damage(path, (), f"the file was {how} after the dataset was opened", "Open it again.")
-    )
+    return DatasetError(Damage(path, (), f"the file was {how} after the dataset was opened", "Open it again."))
 
 
 @lru_cache(MAX_OPEN_FILES)

@@ -28,9 +28,7 @@ def _group_limits() -> Iterator[Memory]:
         for level in (Path(path), *Path(path).parents):
             inside = level.relative_to("/")
             if not controllers:
-                yield from _limits(
-                    CONTROL_GROUPS / inside, ("memory.max", "memory.high"), "memory.current", ""
-                )
+                yield from _limits(CONTROL_GROUPS / inside, ("memory.max", "memory.high"), "memory.current", "")
             elif "memory" in controllers.split(","):
                 folder = CONTROL_GROUPS / "memory" / inside
                 yield from _limits(folder, ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")

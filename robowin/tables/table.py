@@ -107,9 +107,7 @@ class Table:
         wanted, ids = set(map(_plain, episodes)), self.episodes.ids.tolist()
         if unknown := sorted(wanted.difference(ids), key=str):
             raise ValueError(f"episodes names unknown episodes {unknown}. Choose from {abridged(ids)}.")
-        return replace(
-            self, episodes=self.episodes.take(np.array([id_ in wanted for id_ in ids], dtype=bool))
-        )
+        return replace(self, episodes=self.episodes.take(np.array([id_ in wanted for id_ in ids], dtype=bool)))
 
     def split(self, validation_share: float, seed: int = 0) -> tuple[Self, Self]:
         """`(train, validation)`, divided at random by episode. Neither is empty."""

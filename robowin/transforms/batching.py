@@ -86,7 +86,7 @@ def _unstacked(values: Any) -> list[Any]:
     if not isinstance(values, torch.Tensor):
         return list(values)
     if values.dtype == torch.bfloat16 or values.requires_grad or not values.is_cpu:
-        return list(torch.unbind_copy(values))
+        return [value.clone() for value in values]
     # Unlike a torch view, each of these has a storage of its own, so saving one does not save the batch.
     array = values.numpy()
     return [torch.from_numpy(array[position, ...]) for position in range(len(array))]

@@ -41,6 +41,4 @@ class Anchors:
         continues = np.zeros(len(episodes), dtype=bool)
         continues[1:] = (np.diff(episodes) == 0) & (np.diff(positions) == self.stride)
         heads = np.flatnonzero(~continues)
-        return type(self)(
-            episodes[heads], positions[heads], np.diff(heads, append=len(episodes)), self.stride
-        )
+        return type(self)(episodes[heads], positions[heads], np.diff(heads, append=len(episodes)), self.stride)

@@ -37,9 +37,7 @@ class Episodes:
 
     def take(self, chosen: NDArray[Any]) -> Self:
         """The episodes at a mask or at ascending positions. They keep their rows."""
-        return type(self)(
-            self.ids[chosen], self.starts[chosen], self.lengths[chosen], self.first_steps[chosen]
-        )
+        return type(self)(self.ids[chosen], self.starts[chosen], self.lengths[chosen], self.first_steps[chosen])
 
     def rows(self) -> Ints:
         """Every row of every episode, in order."""

@@ -20,9 +20,7 @@ def numbers(path, lengths, **options):
 
 
 def spoiled(path, lengths, **options):
-    return [
-        episode for found in video_source(path, lengths, **options).damage() for episode in found.episodes
-    ]
+    return [episode for found in video_source(path, lengths, **options).damage() for episode in found.episodes]
 
 
 def test_one_frame_a_row_wins_over_timestamps(thirty_frames):

@@ -7,7 +7,7 @@ import pytest
 
 from robowin import DatasetError
 from tests.support.cameras import video_camera, video_source
-from tests.support.footage import shown_numbers, write_video
+from tests.support.footage import X265, shown_numbers, write_video
 
 FRAMES = 60
 CODECS = {
@@ -24,7 +24,7 @@ CODECS = {
     "hevc, open groups": {
         "codec": "libx265",
         "gop": 10,
-        "options": {"x265-params": "log-level=none:open-gop=1:bframes=3:b-adapt=0:scenecut=0"},
+        "options": {"x265-params": f"{X265}:open-gop=1:bframes=3:b-adapt=0:scenecut=0"},
     },
     "mpeg4": {"codec": "mpeg4", "gop": 12},
     "mpeg4, B-frames": {"codec": "mpeg4", "gop": 12, "options": {"bf": "2"}},
@@ -35,9 +35,7 @@ CODECS = {
 def played(path):
     """Every frame, decoded from start to end by PyAV alone."""
     with av.open(str(path)) as container:
-        return np.stack(
-            [frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0)]
-        )
+        return np.stack([frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0)])
 
 
 def noise(count, height, width):
@@ -46,9 +44,7 @@ def noise(count, height, width):
 
 @pytest.fixture(scope="module", params=CODECS)
 def numbered_video(request, tmp_path_factory):
-    return write_video(
-        tmp_path_factory.mktemp("video") / "numbered.mp4", range(FRAMES), **CODECS[request.param]
-    )
+    return write_video(tmp_path_factory.mktemp("video") / "numbered.mp4", range(FRAMES), **CODECS[request.param])
 
 
 @pytest.mark.parametrize("cache", [False, "auto"])
@@ -77,9 +73,7 @@ def test_threads_share_a_camera(numbered_video, cache):
         assert [shown_numbers(frames) for frames in pool.map(camera.take, batches)] == batches.tolist()
 
 
-@pytest.mark.parametrize(
-    ("suffix", "codec"), [(".mkv", "libx264"), (".webm", "libvpx-vp9"), (".avi", "mpeg4")]
-)
+@pytest.mark.parametrize(("suffix", "codec"), [(".mkv", "libx264"), (".webm", "libvpx-vp9"), (".avi", "mpeg4")])
 def test_other_containers(tmp_path, suffix, codec):
     path = write_video(tmp_path / f"video{suffix}", range(20), codec=codec, gop=6)
     assert shown_numbers(video_camera(path, 20).take(np.array([19, 3, 8, 0]))) == [19, 3, 8, 0]
@@ -87,11 +81,7 @@ def test_other_containers(tmp_path, suffix, codec):
 
 def test_frames_hidden_by_an_edit_list_are_not_counted(tmp_path):
     path = write_video(tmp_path / "cut.mp4", range(20), gop=10, first_pts=-3, options={"sc_threshold": "0"})
-    assert (
-        shown_numbers(video_camera(path, 17).take(np.arange(17)))
-        == shown_numbers(played(path))
-        == [*range(3, 20)]
-    )
+    assert shown_numbers(video_camera(path, 17).take(np.arange(17))) == shown_numbers(played(path)) == [*range(3, 20)]
 
 
 COLOURS = [
@@ -153,9 +143,7 @@ def test_a_corrupt_packet_raises_only_for_the_frames_that_need_it(tmp_path, code
         data[packet.pos : packet.pos + packet.size] = b"\xff" * packet.size
     path.write_bytes(data)
     camera = video_camera(path, [6, 6], cache=cache)
-    with pytest.raises(
-        DatasetError, match=rf"video\.mp4 \(episode 1\): a corrupt packet spoils frame {spoiled}"
-    ):
+    with pytest.raises(DatasetError, match=rf"video\.mp4 \(episode 1\): a corrupt packet spoils frame {spoiled}"):
         camera.take(np.array([spoiled]))
     with pytest.raises(DatasetError, match="corrupt"):
         camera.take(np.array([11]))
@@ -177,9 +165,7 @@ def test_a_spoiled_file_gives_right_frames_or_a_dataset_error(tmp_path, muxer):
 def test_an_absurd_frame_count_is_refused(tmp_path):
     data = write_video(tmp_path / "video.mp4", range(4)).read_bytes()
     at = data.index(b"stsz") + 8
-    (path := tmp_path / "absurd.mp4").write_bytes(
-        data[:at] + struct.pack(">2I", 1, 2**32 - 1) + data[at + 8 :]
-    )
+    (path := tmp_path / "absurd.mp4").write_bytes(data[:at] + struct.pack(">2I", 1, 2**32 - 1) + data[at + 8 :])
     assert "claims 4,294,967,295 frames" in video_source(path, 4).damage()[0].cause
 
 

@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 BITS = 12
-QUIET = {"libx265": {"x265-params": "log-level=none"}}
+# The cutree of x265 writes out of bounds on frames under 64 pixels wide.
+X265 = "log-level=none:cutree=0"
+DEFAULT_OPTIONS = {"libx265": {"x265-params": X265}}
 
 
 def numbered_frame(number, height=32, width=48):
@@ -52,7 +54,7 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(
-            codec, rate, options={"g": str(gop), **QUIET.get(codec, {}), **(options or {})}
+            codec, rate, options={"g": str(gop), **DEFAULT_OPTIONS.get(codec, {}), **(options or {})}
         )
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = pix_fmt
