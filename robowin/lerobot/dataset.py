@@ -1,0 +1,217 @@
+"""A drop-in for the read side of LeRobot's `LeRobotDataset`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from robowin.datasets.anchored import AnchoredDataset
+from robowin.lerobot.features import served_features
+from robowin.lerobot.items import camera_steps, item_fields
+from robowin.lerobot.location import Location
+from robowin.lerobot.metadata import LeRobotDatasetMetadata
+from robowin.lerobot.positions import RelativeIndices
+from robowin.lerobot.read_only import Refused
+from robowin.media.cache import CacheOption
+from robowin.media.camera import CameraOptions, ImageSize
+from robowin.tables.lerobot.info import Feature
+from robowin.tables.lerobot.reading import open_lerobot
+from robowin.transforms.batching import Step
+from robowin.windows.anchors import Anchors
+from robowin.windows.offsets import DEFAULT_TOLERANCE_S, offsets_from_frames, offsets_from_seconds
+from robowin.windows.planner import Ints
+
+if TYPE_CHECKING:
+    import datasets
+
+ImageTransform = Callable[[torch.Tensor], Any]
+
+
+class LeRobotDataset(AnchoredDataset):
+    """One item for each frame of a LeRobot dataset of format v2.0, v2.1 or v3.0, equal to LeRobot's own.
+
+    Numbers are float32, int64 or bool tensors of their feature's shape, and 0-d for shape `[1]`. Cameras are
+    float32 `[C, H, W]`: RGB in [0, 1], or uint8 for videos with `return_uint8`, and depth in
+    `depth_output_unit`. `task` is text. A window of T frames adds a first axis, and `<key>_is_pad`, bool
+    `[T]`; only a video's window of one frame stays `[C, H, W]`.
+
+    Beyond LeRobot's arguments: `repo_id` may be a folder; `frame_offsets` gives windows in frames; `columns`
+    names the features to read; `image_size` resizes cameras; `cache` keeps decoded frames; and
+    `on_damage="skip"` leaves damaged episodes out. LeRobot's arguments that choose a decoder or an encoder
+    have no effect.
+    """
+
+    writer = None
+    create, resume, push_to_hub = Refused(), Refused(), Refused()
+    add_frame, save_episode, clear_episode_buffer = Refused(), Refused(), Refused()
+
+    def __init__(
+        self,
+        repo_id: Location,
+        root: Location | None = None,
+        episodes: Iterable[int] | None = None,
+        episode_filter: Callable[[dict[str, Any]], bool] | None = None,
+        image_transforms: ImageTransform | None = None,
+        delta_timestamps: Mapping[str, Iterable[float]] | None = None,
+        tolerance_s: float = DEFAULT_TOLERANCE_S,
+        revision: str | None = None,
+        force_cache_sync: bool = False,
+        download_videos: bool = True,
+        video_backend: str | None = None,
+        return_uint8: bool = False,
+        depth_output_unit: str = "mm",
+        batch_encoding_size: int = 1,
+        rgb_encoder: Any = None,
+        depth_encoder: Any = None,
+        encoder_threads: int | None = None,
+        streaming_encoding: bool = False,
+        encoder_queue_maxsize: int = 30,
+        *,
+        repo_type: str = "dataset",
+        token: str | bool | None = None,
+        video_decoder_cache_size: int | None = None,
+        storage_options: dict[str, Any] | None = None,
+        subfolder: str | None = None,
+        frame_offsets: Mapping[str, Iterable[int]] | None = None,
+        columns: Sequence[str] | None = None,
+        image_size: ImageSize = None,
+        cache: CacheOption = "auto",
+        on_damage: str = "error",
+    ) -> None:
+        cameras = CameraOptions(image_size, cache)
+        self.meta = meta = LeRobotDatasetMetadata(
+            repo_id,
+            root,
+            revision,
+            force_cache_sync,
+            repo_type=repo_type,
+            token=token,
+            subfolder=subfolder,
+            storage_options=storage_options,
+        )
+        meta.rescale_depth_stats(depth_output_unit)
+        self.repo_id, self.root, self.revision = meta.repo_id, meta.root, meta.revision
+        self.delta_timestamps, self.tolerance_s = delta_timestamps, tolerance_s
+        self.depth_output_unit = depth_output_unit
+        windows = _windows(frame_offsets or {}, delta_timestamps or {}, meta.fps, tolerance_s)
+        self.delta_indices = {name: offsets.tolist() for name, offsets in windows.items()} or None
+        self.episodes = _selected(meta, episodes, episode_filter)
+        table = open_lerobot(
+            meta.description,
+            episodes=self.episodes,
+            columns=columns,
+            cameras=cameras,
+            on_damage=on_damage,
+            tolerance_s=tolerance_s,
+            depth_output_unit=depth_output_unit,
+        )
+        table.check_names("frame_offsets", frame_offsets or {})
+        table.check_names("delta_timestamps", delta_timestamps or {})
+        fields = item_fields(table, meta.features, windows, return_uint8)
+        super().__init__(table, fields, Anchors.scheduled(table.episodes.lengths))
+        meta.info.features = served_features(meta.features, table, cameras)
+        if table.damage:
+            self.episodes = table.episodes.ids.tolist()
+        self.image_transforms = image_transforms
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self.repo_id!r}, {self.num_episodes} episodes, "
+            f"{self.num_frames} frames, features={list(self.features)})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "hf_dataset"}
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self._steps
+
+    @property
+    def image_transforms(self) -> ImageTransform | None:
+        """Runs once for each sample and RGB camera, on the whole window."""
+        return self._image_transforms
+
+    @image_transforms.setter
+    def image_transforms(self, transform: ImageTransform | None) -> None:
+        self._steps, self._image_transforms = camera_steps(transform, self.cameras), transform
+
+    def set_image_transforms(self, image_transforms: ImageTransform | None) -> None:
+        self.image_transforms = image_transforms
+
+    def clear_image_transforms(self) -> None:
+        self.image_transforms = None
+
+    @property
+    def fps(self) -> float:
+        return self.meta.fps
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        return self.meta.features
+
+    @property
+    def num_frames(self) -> int:
+        return len(self.table)
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self.table.episodes)
+
+    @cached_property
+    def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
+        """From frame numbers, as `meta.episodes` counts them, to indices here. None without a selection."""
+        if self.episodes is None:
+            return None
+        catalog, selected = self.meta.description.catalog, self.table.episodes
+        return RelativeIndices(catalog.bounds[catalog.ids.searchsorted(selected.ids)], selected.lengths)
+
+    @cached_property
+    def hf_dataset(self) -> "datasets.Dataset":
+        """The selected frames without their videos, copied into a `datasets.Dataset` on first use."""
+        from robowin.lerobot.hf_dataset import as_hf_dataset
+
+        left_out = ("task", *self.meta.video_keys)
+        return as_hf_dataset(self.table, [name for name in self.table.column_names if name not in left_out])
+
+    def select_columns(self, column_names: str | list[str]) -> "datasets.Dataset":
+        return self.hf_dataset.select_columns(column_names)
+
+    def get_raw_item(self, idx: int) -> dict[str, Any]:
+        """One row of `hf_dataset`: no windows, videos or transforms."""
+        return self.hf_dataset[idx]
+
+    def has_pending_frames(self) -> bool:
+        return False
+
+    def finalize(self) -> None:
+        """There is never anything to flush."""
+
+
+def _windows(
+    frames: Mapping[str, Iterable[int]],
+    seconds: Mapping[str, Iterable[float]],
+    fps: float,
+    tolerance_s: float,
+) -> dict[str, Ints]:
+    if both := sorted(frames.keys() & seconds.keys()):
+        raise ValueError(
+            f"frame_offsets and delta_timestamps both give a window for {both}. Keep one of them."
+        )
+    windows = {name: offsets_from_frames(name, offsets) for name, offsets in frames.items()}
+    return windows | {
+        name: offsets_from_seconds(name, times, fps, tolerance_s) for name, times in seconds.items()
+    }
+
+
+def _selected(
+    meta: LeRobotDatasetMetadata,
+    episodes: Iterable[int] | None,
+    keep: Callable[[dict[str, Any]], bool] | None,
+) -> list[int] | None:
+    if keep is None:
+        return None if episodes is None else list(episodes)
+    if matched := meta.filter_episodes(keep, episodes):
+        return matched
+    raise ValueError("episode_filter did not match any episode. It is called with a row of meta.episodes.")

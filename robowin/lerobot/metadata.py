@@ -1,0 +1,218 @@
+"""A drop-in for the read side of LeRobot's `LeRobotDatasetMetadata`."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from robowin.lerobot.location import Location, find_folder
+from robowin.lerobot.read_only import Refused
+from robowin.tables.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
+from robowin.tables.lerobot.description import describe
+from robowin.tables.lerobot.info import Info
+from robowin.tables.lerobot.paths import pointers
+from robowin.tables.lerobot.stats import StoredStats
+
+if TYPE_CHECKING:
+    import datasets
+    import pandas
+
+LANGUAGE_COLUMNS = ("language_persistent", "language_events")
+
+
+class LeRobotDatasetMetadata:
+    """What `meta/` says about a dataset of format v2.0, v2.1 or v3.0. No data or video file is touched.
+
+    Totals are counted from the lists of episodes and tasks, since those in `info.json` are often stale.
+    """
+
+    storage_format = "lerobot"
+    create, save_episode, save_episode_tasks = Refused(), Refused(), Refused()
+    update_video_info, update_chunk_settings = Refused(), Refused()
+
+    def __init__(
+        self,
+        repo_id: Location,
+        root: Location | None = None,
+        revision: str | None = None,
+        force_cache_sync: bool = False,
+        metadata_buffer_size: int = 10,
+        *,
+        repo_type: str = "dataset",
+        token: str | bool | None = None,
+        subfolder: str | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        folder = find_folder(
+            repo_id,
+            root,
+            revision,
+            force_cache_sync=force_cache_sync,
+            repo_type=repo_type,
+            token=token,
+            storage_options=storage_options,
+            subfolder=subfolder,
+        )
+        self.description = description = describe(folder)
+        self.repo_id, self.repo_type, self.subfolder = str(repo_id), repo_type, subfolder
+        self.root, self.revision = Path(folder.path), revision or description.version
+        self.info: Info = replace(
+            copy.deepcopy(description.info),
+            total_episodes=len(description.catalog),
+            total_frames=int(description.catalog.bounds[-1]),
+            total_tasks=len(description.tasks),
+        )
+        self._depth_unit: str | None = None
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self.repo_id!r}, {self.total_episodes} episodes, "
+            f"{self.total_frames} frames, features={list(self.features)})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("episodes", "tasks")}
+
+    @cached_property
+    def episodes(self) -> "datasets.Dataset":
+        """One row an episode, by ascending `episode_index`, with v3.0's columns in every format."""
+        import datasets
+
+        fingerprint = xxhash.xxh3_64_hexdigest(
+            ascii([file.identity for file in self.description.episode_files]).encode()
+        )
+        return datasets.Dataset(self.description.episodes, fingerprint=fingerprint)
+
+    @cached_property
+    def tasks(self) -> "pandas.DataFrame | None":
+        """The column `task_index`, ascending, indexed by the text. None if there are no tasks."""
+        import pandas
+
+        tasks = self.description.tasks
+        texts = pandas.Index(list(tasks.values()), name="task")
+        return pandas.DataFrame({"task_index": list(tasks)}, index=texts) if tasks else None
+
+    @cached_property
+    def stats(self) -> StoredStats | None:
+        """Arrays by feature and then by statistic, the caller's to change. None if none are stored."""
+        if (stored := self.description.stats) is None:
+            return None
+        left_out = self.description.features.keys() - self.features.keys()
+        stats = copy.deepcopy({name: values for name, values in stored.items() if name not in left_out})
+        self._rescale(stats, None, self._depth_unit)
+        return stats
+
+    def rescale_depth_stats(self, output_unit: str) -> None:
+        """Give the statistics of depth cameras in `output_unit`, "m" or "mm"."""
+        check_unit(output_unit)
+        self._rescale(vars(self).get("stats") or {}, self._depth_unit, output_unit)
+        self._depth_unit = output_unit
+
+    def filter_episodes(
+        self, predicate: Callable[[dict[str, Any]], bool], candidates: Iterable[int] | None = None
+    ) -> list[int]:
+        """The ascending ids of those `candidates` whose row of `episodes` satisfies `predicate`."""
+        rows = self.description.episodes
+        if candidates is not None:
+            rows = rows.take(self.description.catalog.positions(candidates))
+        return [row["episode_index"] for row in rows.to_pylist() if predicate(row)]
+
+    def get_task_index(self, task: str) -> int | None:
+        return next((number for number, text in self.description.tasks.items() if text == task), None)
+
+    def get_data_file_path(self, ep_index: int) -> Path:
+        """The data file that the episode points to, relative to `root`."""
+        return self._pointed_file(ep_index, None)
+
+    def get_video_file_path(self, ep_index: int, vid_key: str) -> Path:
+        """The video file that the episode points to, relative to `root`."""
+        return self._pointed_file(ep_index, vid_key)
+
+    def get_chunk_settings(self) -> dict[str, int]:
+        return {
+            name: self.info[name]
+            for name in ("chunks_size", "data_files_size_in_mb", "video_files_size_in_mb")
+        }
+
+    def ensure_readable(self) -> None:
+        """It always is."""
+
+    def finalize(self) -> None:
+        """There is never anything to flush."""
+
+    fps = property(attrgetter("info.fps"))
+    features = property(attrgetter("info.features"))
+    robot_type = property(attrgetter("info.robot_type"))
+    data_path = property(attrgetter("info.data_path"))
+    video_path = property(attrgetter("info.video_path"))
+    total_episodes = property(attrgetter("info.total_episodes"))
+    total_frames = property(attrgetter("info.total_frames"))
+    total_tasks = property(attrgetter("info.total_tasks"))
+    chunks_size = property(attrgetter("info.chunks_size"))
+    data_files_size_in_mb = property(attrgetter("info.data_files_size_in_mb"))
+    video_files_size_in_mb = property(attrgetter("info.video_files_size_in_mb"))
+
+    @property
+    def image_keys(self) -> list[str]:
+        return self._keys("image")
+
+    @property
+    def video_keys(self) -> list[str]:
+        return self._keys("video")
+
+    @property
+    def camera_keys(self) -> list[str]:
+        return self._keys("image", "video")
+
+    @property
+    def depth_keys(self) -> list[str]:
+        return [name for name, feature in self.features.items() if is_depth(feature)]
+
+    @property
+    def has_language_columns(self) -> bool:
+        return any(name in self.features for name in LANGUAGE_COLUMNS)
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return {name: feature.get("names") for name, feature in self.features.items()}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(feature["shape"]) for name, feature in self.features.items()}
+
+    @property
+    def url_root(self) -> str:
+        return "/".join(filter(None, ("hf://datasets", self.repo_id, self.subfolder)))
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The tool schemas that the dataset declares, or else LeRobot's defaults, which need `lerobot`."""
+        if self.info.tools:
+            return copy.deepcopy(self.info.tools)
+        from lerobot.datasets.language import DEFAULT_TOOLS
+
+        return copy.deepcopy(DEFAULT_TOOLS)
+
+    def _keys(self, *dtypes: str) -> list[str]:
+        return [name for name, feature in self.features.items() if feature["dtype"] in dtypes]
+
+    def _pointed_file(self, episode: int, camera: str | None) -> Path:
+        if episode not in self.description.catalog.ids:
+            raise IndexError(f"The dataset has no episode {episode}.")
+        pointed = pointers(self.description, camera)
+        return Path(pointed.names[pointed.files[self.description.catalog.ids.searchsorted(episode)]])
+
+    def _rescale(self, stats: StoredStats, unit: str | None, output_unit: str | None) -> None:
+        """From `unit`, or else the one recorded. Depth whose unit was not recorded stays as it is."""
+        for name in stats.keys() & self.depth_keys:
+            recorded = stored_unit(self.features[name])
+            if recorded and output_unit and (unit or recorded) != output_unit:
+                factor = MM_PER_METRE if output_unit == "mm" else 1 / MM_PER_METRE
+                stats[name] = {
+                    stat: value if stat == "count" else value * factor for stat, value in stats[name].items()
+                }

@@ -1,0 +1,118 @@
+"""A LeRobot dataset of format v2.0, v2.1 or v3.0 as a frame table, read in place."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from robowin.errors import Damage, DatasetError, abridged
+from robowin.media.camera import CameraOptions
+from robowin.storage.files import Folder
+from robowin.tables.lerobot.depth import check_unit
+from robowin.tables.lerobot.description import Description, describe, is_lerobot
+from robowin.tables.lerobot.inventory import Inventory
+from robowin.tables.lerobot.storage import LeRobotStorage
+from robowin.tables.table import Table
+from robowin.windows.offsets import DEFAULT_TOLERANCE_S, check_tolerance
+
+__all__ = ["is_lerobot", "open_lerobot"]
+
+DEFAULT_CAMERAS = CameraOptions()
+
+
+def open_lerobot(
+    folder: Folder | Description,
+    *,
+    episodes: Iterable[int] | None = None,
+    columns: Sequence[str] | None = None,
+    cameras: CameraOptions = DEFAULT_CAMERAS,
+    on_damage: str = "error",
+    tolerance_s: float = DEFAULT_TOLERANCE_S,
+    depth_output_unit: str = "mm",
+) -> Table:
+    """The table of `episodes`, by ascending id. Its `storage.description` is the metadata.
+
+    It has `columns`, or all of them, and always `task` and those that number the frames. It touches no file
+    that these do not need. Rows and the presence of files are checked now, cells when their column is opened,
+    and a video before its first frame is served. With `on_damage="skip"`, all of it is checked now.
+    """
+    if on_damage not in ("error", "skip"):
+        raise ValueError(f'on_damage must be "error" or "skip", not {on_damage!r}.')
+    check_tolerance(tolerance_s)
+    check_unit(depth_output_unit)
+    description = folder if isinstance(folder, Description) else describe(folder)
+    catalog = description.catalog
+    chosen = np.arange(len(catalog)) if episodes is None else catalog.positions(episodes)
+    inventory = Inventory(description, chosen, columns)
+    cameras.check_names(inventory.cameras)
+    table_without = partial(_table, inventory, cameras, tolerance_s, depth_output_unit)
+    if on_damage == "skip":
+        return _skipping(table_without, inventory.damage)
+    # With no `columns` yet, a camera that came without any videos may still be left out, so its error waits.
+    if inventory.damage and (columns is not None or not inventory.lacks_only_whole_cameras):
+        raise DatasetError(*inventory.damage)
+    return table_without([])
+
+
+def _table(
+    inventory: Inventory, cameras: CameraOptions, tolerance_s: float, unit: str, damage: list[Damage]
+) -> Table:
+    episodes, placement = inventory.without(damage)
+    description = inventory.description
+    storage = LeRobotStorage(
+        description,
+        episodes,
+        placement,
+        inventory.kinds,
+        inventory.stored,
+        inventory.videos,
+        cameras,
+        tolerance_s,
+        unit,
+    )
+    if inventory.extras:
+        storage = _without_flawed(storage, inventory.extras)
+    return Table(episodes, storage, description.fps, damage=tuple(damage))
+
+
+def _without_flawed(storage: LeRobotStorage, extras: list[str]) -> LeRobotStorage:
+    """A column that nobody declared or asked for is no reason to refuse a dataset."""
+    flawed = {flaw.column: flaw.cause for flaw in storage.load(extras)[1]}
+    for cause in flawed.values():
+        warnings.warn(f"The undeclared {cause}, and is left out.", stacklevel=4)
+    return replace(storage, kinds={name: kind for name, kind in storage.kinds.items() if name not in flawed})
+
+
+def _skipping(table_without: Callable[[list[Damage]], Table], damage: list[Damage]) -> Table:
+    table = table_without(damage)
+    while found := _verified(table):
+        damage = [*damage, *found]
+        if not all(finding.episodes for finding in found):
+            raise DatasetError(*damage)
+        table = table_without(damage)
+    if damage:
+        skipped = table.skipped_episodes
+        warnings.warn(
+            f"Left out {len(skipped)} damaged episodes: {abridged(skipped, limit=100)}. `table.damage` lists "
+            f"every cause. The first: {damage[0].file}: {damage[0].cause}.",
+            stacklevel=4,
+        )
+    return table
+
+
+def _verified(table: Table) -> list[Damage]:
+    """What opening every column, and then checking every camera's files, finds in the table's episodes."""
+    try:
+        sources = [getattr(column, "source", None) for column in table.open(table.column_names).values()]
+        found = [finding for source in sources if hasattr(source, "damage") for finding in source.damage()]
+    except DatasetError as error:
+        if not error.damage:
+            raise
+        return error.damage
+    ids = set(table.episodes.ids.tolist())
+    narrowed = (
+        replace(finding, episodes=tuple(filter(ids.__contains__, finding.episodes))) for finding in found
+    )
+    return [finding for finding in narrowed if finding.episodes]

@@ -1,0 +1,50 @@
+"""Which columns a dataset has: those declared, those that its data files add, and those derived."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import pyarrow as pa
+
+from robowin.tables.columns import Kind
+from robowin.tables.lerobot.info import Feature
+from robowin.tables.parquet import kind_of
+
+DERIVABLE: dict[str, Kind] = {
+    "frame_index": "numeric",
+    "index": "numeric",
+    "task_index": "numeric",
+    "task": "cells",
+}
+# These say which frame a row is, so every table has them whatever `columns` names.
+BOOKKEEPING = ("timestamp", "episode_index", *DERIVABLE)
+DECLARED_KINDS: dict[str, Kind] = {"video": "camera", "image": "camera", "language": "cells"}
+
+
+def stored_kinds(schemas: Iterable[pa.Schema]) -> dict[str, Kind]:
+    """The columns that all of these data files have, but for the index that pandas adds."""
+    files = [{field.name: kind_of(field.type) for field in schema} for schema in schemas]
+    shared = [name for name in files[0] if all(name in kinds for kinds in files)] if files else []
+    # A file in which a column is all null, or is text by mistake, must not hide that the others have numbers.
+    return {
+        name: next((kinds[name] for kinds in files if kinds[name] != "cells"), "cells")
+        for name in shared
+        if not name.startswith("__index_level_")
+    }
+
+
+def column_kinds(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> dict[str, Kind]:
+    """Every column, the declared ones first. The data decides all kinds but cameras and language."""
+    kinds = {
+        name: DECLARED_KINDS.get(feature["dtype"]) or stored.get(name, "numeric")
+        for name, feature in features.items()
+    }
+    return kinds | {name: kind for name, kind in stored.items() if name not in kinds} | DERIVABLE
+
+
+def chosen_kinds(kinds: Mapping[str, Kind], columns: Sequence[str] | None) -> dict[str, Kind]:
+    if columns is None:
+        return dict(kinds)
+    if isinstance(columns, str):
+        raise ValueError(f"columns must be a list of names, such as [{columns!r}].")
+    if unknown := [name for name in columns if name not in kinds]:
+        raise ValueError(f"columns names unknown columns {unknown}. Choose from {list(kinds)}.")
+    return {name: kind for name, kind in kinds.items() if name in columns or name in BOOKKEEPING}
