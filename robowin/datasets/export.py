@@ -1,0 +1,124 @@
+"""Any frame table as a LeRobot v3.0 dataset."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from functools import cache
+from pathlib import Path
+
+from tqdm import tqdm
+
+from robowin.datasets.measuring import compute_stats
+from robowin.errors import DatasetError
+from robowin.media.camera import CameraOptions
+from robowin.media.encoding import Encoding
+from robowin.storage.locations import open_folder
+from robowin.storage.staging import staged
+from robowin.tables.lerobot.depth import stored_unit
+from robowin.tables.lerobot.description import INFO_NAME
+from robowin.tables.lerobot.info import Feature, Info
+from robowin.tables.lerobot.reading import open_lerobot
+from robowin.tables.lerobot.writer import DatasetWriter, description_of, write_json
+from robowin.tables.lerobot.writer_cameras import CameraForm, CameraPlanner, plain_fps
+from robowin.tables.lerobot.writer_names import feature_names
+from robowin.tables.table import FrameTable, Table
+from robowin.transforms.statistics import Statistics
+from robowin.windows.offsets import check_fps
+
+CAMERA_SAMPLES = 100
+NO_CACHE = CameraOptions(cache=False)
+
+
+def write_lerobot(
+    table: FrameTable,
+    target: str | os.PathLike[str],
+    *,
+    fps: float | None = None,
+    columns: Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    cameras: CameraForm = "auto",
+    encoding: Encoding | None = None,
+    task: str = "",
+    robot_type: str | None = None,
+    dimension_names: Mapping[str, Sequence[str]] | None = None,
+    data_file_mb: float = 100,
+    video_file_mb: float = 200,
+    progress: bool = False,
+) -> Path:
+    """Write `table` to the new folder `target` as LeRobot v3.0, with its statistics, and return the folder.
+
+    Episodes are numbered from 0, and frame `k` is at `k / fps` seconds. `columns` chooses what to write, and
+    `rename` maps old names to new. `task` is the text for a table that has no column of that name.
+
+    With `cameras="auto"`, videos are copied without loss, images keep their bytes, and raw frames are encoded
+    as video. `"video"` also encodes the images, and `"image"` stores every frame losslessly. Given an
+    `encoding`, every colour camera is encoded by it.
+    """
+    table, target = _nonempty(table), Path(target).expanduser().resolve()
+    _check_outside(table, target)
+    rate = _frame_rate(table.fps if fps is None else fps)
+    planner = CameraPlanner(table.episodes, rate, cameras, encoding)
+    names = feature_names(table, columns, rename or {})
+    if min(data_file_mb, video_file_mb) <= 0:
+        raise ValueError(f"data_file_mb and video_file_mb must be above 0, not {data_file_mb} and {video_file_mb}.")
+    with staged(target) as folder:
+        writer = DatasetWriter(table, names, planner, task)
+        info = Info("v3.0", plain_fps(rate), _named(writer.features, dimension_names or {}))
+        info.data_files_size_in_mb, info.video_files_size_in_mb = data_file_mb, video_file_mb  # type: ignore[assignment]
+        if source := description_of(table):
+            info.robot_type, info.tools = source.robot_type, source.info.tools
+        info.robot_type = robot_type or info.robot_type
+        with tqdm(total=writer.num_steps, desc="Writing", unit="frame", disable=not progress or None) as bar:
+            writer.write(folder, info, bar.update)
+        write_json(folder / "meta/stats.json", _measured(folder, info.features).to_lerobot())
+    return target
+
+
+def _nonempty(source: FrameTable) -> Table:
+    if not hasattr(source, "snapshot"):
+        raise TypeError(f"write_lerobot takes a table, not a {type(source).__name__}. Use open_table first.")
+    if not len(table := source.snapshot()):
+        raise ValueError("There is nothing to write: the table has no frames.")
+    return table
+
+
+def _check_outside(table: Table, target: Path) -> None:
+    for folder in target.parents:
+        if (folder / INFO_NAME).is_file():
+            raise ValueError(f"{target} lies inside the dataset {folder}. Choose a target outside it.")
+
+
+def _frame_rate(fps: float | None) -> Fraction:
+    if fps is None:
+        raise ValueError("LeRobot needs a frame rate, and the table has none. Give it with fps.")
+    check_fps(fps)
+    # Video clocks count in whole ticks. This finds 30000/1001 behind 29.97002997.
+    return Fraction(float(fps)).limit_denominator(10_000)
+
+
+def _named(features: dict[str, Feature], names: Mapping[str, Sequence[str]]) -> dict[str, Feature]:
+    for column, given in names.items():
+        if column not in features or len(given) != math.prod(features[column]["shape"]):
+            shapes = {name: feature["shape"] for name, feature in features.items()}
+            raise ValueError(f"dimension_names has {len(given)} names for {column!r}. The shapes are {shapes}.")
+        features[column]["names"] = list(given)
+    return features
+
+
+def _measured(folder: Path, features: Mapping[str, Feature]) -> Statistics:
+    """Measuring what was written, and not the source, also proves that it can be read."""
+    opened = cache(lambda unit: open_lerobot(open_folder(folder), cameras=NO_CACHE, depth_output_unit=unit))
+    stats = Statistics()
+    for name, feature in features.items():
+        if feature["dtype"] in ("string", "language"):
+            continue
+        try:
+            table = opened(stored_unit(feature) or "mm")
+            stats |= compute_stats(table, columns=[name], camera_samples=CAMERA_SAMPLES)
+        except DatasetError as error:
+            if error.damage:
+                raise
+            warnings.warn(f"stats.json leaves out {name!r}. {error}", stacklevel=3)
+    return stats

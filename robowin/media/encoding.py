@@ -1,0 +1,117 @@
+"""Frames to video files and to lossless images."""
+
+import io
+import os
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+import av
+import numpy as np
+from av.video.frame import PictureType
+from av.video.reformatter import ColorRange
+from numpy.typing import NDArray
+from PIL import Image
+
+from robowin.windows.offsets import check_count
+
+# Each codec's encoder, its fixed options, and its default and worst constant rate factor.
+_ENCODERS = {
+    "av1": ("libsvtav1", {"preset": "12"}, 30, 63),
+    "h264": ("libx264", {"bf": "0"}, 23, 51),
+    "hevc": ("libx265", {"x265-params": "bframes=0:open-gop=0:log-level=none"}, 23, 51),
+}
+# SVT-AV1 can crash the process on smaller pictures, and x265 refuses them.
+_MIN_SIDE = 64
+_BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How to encode video. The defaults are LeRobot's.
+
+    `codec` is "av1", "h264" or "hevc". A lower `crf` gives a better picture and a larger file; it defaults
+    to 30 for AV1 and 23 for the others. Random reads slow down as `keyframe_every` grows.
+    """
+
+    codec: str = "av1"
+    keyframe_every: int = 2
+    crf: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.codec not in _ENCODERS:
+            raise ValueError(f"codec is {self.codec!r}. Choose from {list(_ENCODERS)}.")
+        check_count("keyframe_every", self.keyframe_every)
+        if self.crf is not None:
+            check_count("crf", self.crf, least=1)
+            if self.crf > (worst := _ENCODERS[self.codec][3]):
+                raise ValueError(f"crf is {self.crf}, and {self.codec} takes 1 to {worst}.")
+
+    def fitted(self, height: int, width: int) -> Self:
+        """This, or H.264 for the odd and tiny sizes that only its encoder takes."""
+        if min(height, width) >= _MIN_SIDE and height % 2 == width % 2 == 0:
+            return self
+        return replace(self, codec="h264", crf=self.crf and min(self.crf, _ENCODERS["h264"][3]))
+
+
+class VideoEncoder:
+    """One MP4 file being written at a constant frame rate. Use it in a `with` block."""
+
+    def __init__(self, path: Path, height: int, width: int, rate: Fraction, encoding: Encoding) -> None:
+        os.environ.setdefault("SVT_LOG", "1")  # Or it prints its settings for every file.
+        encoding = encoding.fitted(height, width)
+        encoder, options, crf, _ = _ENCODERS[encoding.codec]
+        options = {**options, "g": str(encoding.keyframe_every), "crf": str(encoding.crf or crf)}
+        self._container = av.open(str(path), "w", options={"movflags": "faststart"})
+        self._stream: Any = self._container.add_stream(encoder, rate, options=options)
+        self._stream.height, self._stream.width = height, width
+        self._stream.pix_fmt = pixel_format(height, width)
+        # What PyAV's conversion from RGB produces. Untagged, players guess BT.709 for large pictures.
+        self._stream.codec_context.colorspace = _BT601
+        self._stream.codec_context.color_range = ColorRange.MPEG
+        self._stream.codec_context.thread_type = "AUTO"
+        self._tick = 1 / rate
+        self.num_frames = self.size_bytes = 0
+
+    def add(self, pixels: NDArray[np.uint8], keyframe: bool = False) -> None:
+        """Append a frame `[3, H, W]`."""
+        frame = av.VideoFrame.from_ndarray(_channels_last(pixels), format="rgb24")
+        frame.pts, frame.time_base = self.num_frames, self._tick
+        if keyframe:
+            frame.pict_type = PictureType.I
+        self.num_frames += 1
+        self._encode(frame)
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._stream.encode(frame):
+            self.size_bytes += packet.size
+            self._container.mux(packet)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._container:
+            self._encode(None)
+
+
+def pixel_format(height: int, width: int) -> str:
+    """Colour is kept at half the size, which only even sizes have."""
+    return "yuv444p" if height % 2 or width % 2 else "yuv420p"
+
+
+def encode_image(pixels: NDArray[Any]) -> bytes:
+    """A frame `[C, H, W]` without loss: eight bits as PNG, and a deeper single channel as TIFF."""
+    file = io.BytesIO()
+    if pixels.dtype == np.uint8:
+        Image.fromarray(_channels_last(pixels)).save(file, "PNG", compress_level=1)
+    else:
+        plane = pixels[0] if pixels.dtype == np.uint16 else pixels[0].astype(np.float32)
+        Image.fromarray(plane).save(file, "TIFF", compression="tiff_adobe_deflate")
+    return file.getvalue()
+
+
+def _channels_last(pixels: NDArray[Any]) -> NDArray[Any]:
+    # Stacking planes is several times quicker than copying a transposed view.
+    return pixels[0] if len(pixels) == 1 else np.stack(list(pixels), axis=-1)

@@ -1,0 +1,115 @@
+"""Whether a camera is copied, encoded as video, or stored as images."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from robowin.media.camera import Camera
+from robowin.media.encoding import Encoding, pixel_format
+from robowin.media.video_source import VideoSource
+from robowin.tables.lerobot.depth import ConvertUnit, Dequantize
+from robowin.tables.lerobot.writer_columns import Stored, as_images, camera_feature
+from robowin.tables.lerobot.writer_files import Advance, FileSeries
+from robowin.tables.lerobot.writer_videos import copy_videos, copyable_stretches, encode_videos
+from robowin.windows.episodes import Episodes
+
+CameraForm = Literal["auto", "video", "image"]
+
+
+@dataclass(frozen=True)
+class Filmed:
+    """A camera's entry in `features`, and what writes its files and yields each episode's first frame."""
+
+    feature: dict[str, Any]
+    write: Callable[[FileSeries, Advance], Iterator[int]]
+
+
+@dataclass(frozen=True)
+class CameraPlanner:
+    """Chooses the form that loses least, unless `form` or `encoding` asks for another."""
+
+    episodes: Episodes
+    rate: Fraction
+    form: CameraForm
+    encoding: Encoding | None
+
+    def __post_init__(self) -> None:
+        if self.form not in ("auto", "video", "image"):
+            raise ValueError(f'cameras must be "auto", "video" or "image", not {self.form!r}.')
+        if self.encoding is not None and not isinstance(self.encoding, Encoding):
+            raise TypeError(f"encoding must be a robowin.Encoding, not {self.encoding!r}.")
+        if self.form == "image" and self.encoding:
+            raise ValueError('cameras="image" writes no video, so it takes no encoding. Leave out one of them.')
+
+    def plan(self, name: str, camera: Camera) -> Stored | Filmed:
+        # Each frame is read once, so no cache; and depth images stay in their stored unit.
+        kept = [step for step in camera.adjustments if not isinstance(step, ConvertUnit)]
+        plain = Camera(camera.source, kept, None, camera.is_depth)
+        (channels, *_), dtype = plain.layout
+        if dtype != np.uint8 and channels != 1:
+            raise ValueError(
+                f"Camera {name!r} has {channels} channels of {dtype}, and LeRobot's colour has eight bits. "
+                "Leave it out with columns."
+            )
+        if self.form != "image" and (camera.is_depth or not self.encoding) and (copy := self._copied(name, plain)):
+            return copy
+        is_colour = channels == 3 and not camera.is_depth
+        if (
+            is_colour
+            and self.form != "image"
+            and (self.form == "video" or self.encoding or not self._has_images(plain))
+        ):
+            return self._encoded(plain)
+        return as_images(plain, **_depth_unit(camera))
+
+    def _copied(self, name: str, camera: Camera) -> Filmed | None:
+        source, steps = camera.source, camera.adjustments
+        if not isinstance(source, VideoSource) or not all(isinstance(step, Dequantize) for step in steps):
+            return None
+        if (stretches := copyable_stretches(source, self.episodes)) is None:
+            warnings.warn(
+                f"The video of {name!r} is encoded again: its rows skip or repeat frames, or it is rotated or "
+                'in a codec that MP4 lacks. cameras="image" keeps every pixel.',
+                stacklevel=2,
+            )
+            return None
+        info = self._video_info(camera, source.format.codec, source.format.pixel_format) | _depth_unit(camera)
+        for step in steps:
+            info |= {f"video.{key}": value for key, value in asdict(step).items() if key != "unit"}
+        return Filmed(camera_feature("video", camera, **info), partial(copy_videos, stretches, self.rate))
+
+    def _encoded(self, camera: Camera) -> Filmed:
+        size = camera.layout.shape[1:]
+        encoding = (self.encoding or Encoding()).fitted(*size)
+        info = self._video_info(camera, encoding.codec, pixel_format(*size))
+        info |= {"video.g": encoding.keyframe_every}
+        write = partial(encode_videos, camera, self.episodes, self.rate, encoding)
+        return Filmed(camera_feature("video", camera, **info), write)
+
+    def _has_images(self, camera: Camera) -> bool:
+        cells = camera.source.cells(self.episodes.starts[:1])
+        return cells is not None and isinstance(cells[0], bytes)
+
+    def _video_info(self, camera: Camera, codec: str, pixels: str) -> dict[str, Any]:
+        channels, height, width = camera.layout.shape
+        described = {"height": height, "width": width, "channels": channels, "codec": codec, "pix_fmt": pixels}
+        described["fps"] = plain_fps(self.rate)
+        return {f"video.{key}": value for key, value in described.items()} | {"has_audio": False}
+
+
+def plain_fps(rate: Fraction) -> float:
+    return rate.numerator if rate.denominator == 1 else float(rate)
+
+
+def _depth_unit(camera: Camera) -> dict[str, str]:
+    for step in camera.adjustments:
+        if isinstance(step, Dequantize):
+            return {"depth_unit": step.unit}
+        if isinstance(step, ConvertUnit) and step.stored:
+            return {"depth_unit": step.stored}
+    return {}

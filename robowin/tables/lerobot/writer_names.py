@@ -1,0 +1,43 @@
+"""What a table's columns are called in a LeRobot dataset."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from robowin.tables.table import Table
+
+_USUAL_NAMES = {"actions": "action", "observations/qpos": "observation.state"}
+_OBSERVATIONS = re.compile(r"^(obs|observations?)/")
+_IMAGES = re.compile(r"^(images|rgb_images)/")
+
+
+def feature_names(table: Table, columns: Iterable[str] | None, rename: Mapping[str, str]) -> dict[str, str]:
+    """The new name of each of `columns`. Nested names, as in HDF5, become the ones that policies look for."""
+    # A choice of columns does not cost a frame its task.
+    columns = table.column_names if columns is None else [*columns, *table.kinds.keys() & {"task"}]
+    table.check_names("columns", columns)
+    table.check_names("rename", rename)
+    is_nested = any("/" in name for name in table.kinds)
+    names = {
+        name: rename.get(name, _flattened(name, table.kinds[name] == "camera") if is_nested else name)
+        for name in columns
+    }
+    counts = Counter(names.values())
+    for old, new in names.items():
+        if not isinstance(new, str) or not new.strip(". ") or re.search(r"[/\\\0]", new):
+            raise ValueError(f"LeRobot cannot call column {old!r} {new!r}. Give it a plain name with rename.")
+        if counts[new] > 1:
+            clashing = [name for name in names if names[name] == new]
+            raise ValueError(f"Columns {clashing} would all be called {new!r}. Part them with rename.")
+    return names
+
+
+def _flattened(name: str, is_camera: bool) -> str:
+    if name in _USUAL_NAMES:
+        return _USUAL_NAMES[name]
+    inner, is_observation = _OBSERVATIONS.subn("", name)
+    if is_camera:
+        name = f"observation/images/{_IMAGES.sub('', inner)}"
+    elif is_observation:
+        name = f"observation/{inner}"
+    return name.replace("/", ".")
