@@ -32,12 +32,13 @@ class Origins(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class ImageSource:
-    """The `FrameSource` of the column `name`. Each `stored` cell is an encoded image, or an array `[C, H, W]`."""
+    """The `FrameSource` of the column `name`. Its `stored` cells are `encoded` images, or arrays `[C, H, W]`."""
 
     name: str
     stored: Cells
     origins: Origins
     episodes: Episodes
+    encoded: bool = True
 
     def __len__(self) -> int:
         return int((self.episodes.starts + self.episodes.lengths).max(initial=0))
@@ -55,8 +56,12 @@ class ImageSource:
         _, version, number = self.origins.origin(row)
         return f"{version}:{self.name}", number
 
-    def cells(self, rows: Ints) -> list[Any]:
-        return self.stored.cells(rows)
+    def cells(self, rows: Ints) -> list[Any] | None:
+        if not self.encoded:
+            return None
+        distinct, places = np.unique(rows, return_inverse=True)
+        cells = self.stored.cells(distinct)
+        return [cells[place] for place in places]
 
     def _run(self, row: int, neighbours: bool) -> Iterator[tuple[int, NDArray[Any]]]:
         try:
@@ -82,9 +87,7 @@ class ImageSource:
         spread = np.arange(MAX_LAYOUT_PROBES) * 0.6180339887 % 1 * self.episodes.num_frames
         for frame_number in dict.fromkeys(spread.astype(int).tolist() if len(ends) else ()):
             episode = ends.searchsorted(frame_number, side="right")
-            row = (
-                self.episodes.starts[episode] + self.episodes.lengths[episode] - ends[episode] + frame_number
-            )
+            row = self.episodes.starts[episode] + self.episodes.lengths[episode] - ends[episode] + frame_number
             with suppress(OSError, DatasetError):
                 frame = self._decode(int(row))
                 yield Layout(frame.shape, frame.dtype)

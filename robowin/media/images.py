@@ -69,9 +69,7 @@ def exchange_red_and_blue(pixels: NDArray[Any]) -> NDArray[Any]:
 def _decode(data: bytes) -> NDArray[Any]:
     image = Image.open(io.BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
-        raise ImageTooLarge(
-            f"The image is {image.width}x{image.height}, past the limit of {MAX_PIXELS:,} pixels"
-        )
+        raise ImageTooLarge(f"The image is {image.width}x{image.height}, past the limit of {MAX_PIXELS:,} pixels")
     channels = _channels_for_ffmpeg(image, data)
     pixels = _by_ffmpeg(str(image.format), data)[:channels] if channels else _by_pillow(image)
     transposed, row_step, column_step = ORIENTATIONS.get(_orientation(image, data), (False, 1, 1))

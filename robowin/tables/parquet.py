@@ -104,9 +104,7 @@ def _read_part(part: Part, names: Sequence[str]) -> Generator[Piece, None, dict[
         part.file.verify()
         return dict.fromkeys(names, error.damage[0].cause)
     rows, absent = part.table_rows, [name for name in names if name not in held]
-    if constants := {
-        name: pa.repeat(part.constants[name], len(rows)) for name in absent if name in part.constants
-    }:
+    if constants := {name: pa.repeat(part.constants[name], len(rows)) for name in absent if name in part.constants}:
         yield Piece(as_array(rows), pa.record_batch(constants))
     return {name: f"column {name!r} is absent" for name in absent if name not in constants}
 
@@ -124,9 +122,7 @@ def _pieces(parquet: pq.ParquetFile, part: Part, names: Sequence[str]) -> Iterat
         for batch in parquet.iter_batches(size, [number], names, use_threads=False):
             reached = bisect_left(part.source_rows, start + len(batch), done, stop)
             wanted = (
-                batch
-                if reached - done == len(batch)
-                else batch.take(as_array(part.source_rows[done:reached]) - start)
+                batch if reached - done == len(batch) else batch.take(as_array(part.source_rows[done:reached]) - start)
             )
             if reached > done:
                 yield Piece(as_array(part.table_rows[done:reached]), _only(wanted, names))
@@ -138,9 +134,7 @@ def _pieces(parquet: pq.ParquetFile, part: Part, names: Sequence[str]) -> Iterat
 def _only(read: pa.Table, names: Sequence[str] | None) -> pa.Table:
     # Arrow takes a name as a prefix too, so asking for "a.b" also brings a struct "a".
     found = read.schema.names
-    return (
-        read if names is None or set(found) <= set(names) else read.select([n for n in found if n in names])
-    )
+    return read if names is None or set(found) <= set(names) else read.select([n for n in found if n in names])
 
 
 def _by_file(faults: Sequence[Fault], parts: Sequence[Part]) -> Iterator[Flaw]:

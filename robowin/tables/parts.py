@@ -52,7 +52,7 @@ def as_array(rows: Rows) -> Ints:
 
 def compact(rows: Ints) -> Rows:
     """`rows` as a range, if they are consecutive."""
-    return range(rows[0], rows[-1] + 1) if len(rows) and (np.diff(rows) == 1).all() else rows
+    return range(int(rows[0]), int(rows[-1]) + 1) if len(rows) and (np.diff(rows) == 1).all() else rows
 
 
 def _runs(position: int, part: Part) -> Ints:

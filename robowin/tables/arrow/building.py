@@ -40,9 +40,7 @@ def build_columns(
 ) -> tuple[dict[str, Column], list[Fault]]:
     """The columns `kinds` from `stream(names)`. Without `spills`, cells stay in the batches that bring them."""
     numbers = {name: NumberBuilder(num_rows, dtypes.get(name)) for name in kinds if kinds[name] == "numeric"}
-    builders = {
-        name: numbers.get(name) or CellBuilder(num_rows, kinds[name] == "camera", spills) for name in kinds
-    }
+    builders = {name: numbers.get(name) or CellBuilder(num_rows, kinds[name] == "camera", spills) for name in kinds}
     _fill(builders, stream)
     misled = {
         name: NumberBuilder(num_rows, dtypes.get(name), shape)

@@ -12,6 +12,8 @@ from robowin.tables.arrow.kinds import plain
 from robowin.tables.columns import ArrayColumn, nested_like
 from robowin.windows.planner import Ints
 
+NULL_IMAGE = "has a null image"
+
 
 class CellColumn:
     """Row `r` is the cell at `places[r]` among the `chunks`, counted from 1. Place 0 is a missing cell.
@@ -53,7 +55,7 @@ class CellBuilder:
         if self._is_camera and pa.types.is_struct(array.type):
             array = array.flatten()[array.type.get_field_index("bytes")]
         if self._is_camera and array.null_count:
-            self.faults.append((rows[array.is_null().to_numpy(zero_copy_only=False)], "has a null image"))
+            self.faults.append((rows[array.is_null().to_numpy(zero_copy_only=False)], NULL_IMAGE))
         self._places.values[rows] = np.arange(len(rows)) + (self._count + 1)
         self._count, self._bytes = self._count + len(rows), self._bytes + array.nbytes
         self._chunks.append(array)

@@ -1,8 +1,12 @@
 """What a column is, by its Arrow type."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from robowin.tables.columns import Kind
 
@@ -25,18 +29,26 @@ def is_picture(cell_shape: Sequence[int]) -> bool:
     return len(cell_shape) == 3 and (cell_shape[2] in PICTURE_CHANNELS or cell_shape[0] in PICTURE_CHANNELS)
 
 
+def holds_pictures(stored: pa.DataType) -> bool:
+    """Whether the type alone shows that each cell is a raw frame."""
+    shape = list(getattr(stored, "shape", ()))
+    stored, widths = plain_type(stored), []
+    while is_list(stored):
+        widths.append(getattr(stored, "list_size", None))
+        stored = stored.value_type
+    shape = shape or widths
+    return stored == pa.uint8() and None not in shape and is_picture(shape)
+
+
+def channels_first(frame: NDArray[Any]) -> NDArray[Any]:
+    """A raw frame `[H, W]`, `[H, W, C]` or `[C, H, W]` as a view `[C, H, W]`."""
+    if frame.ndim == 3 and frame.shape[2] not in PICTURE_CHANNELS:
+        return frame
+    return np.atleast_3d(frame).transpose(2, 0, 1)
+
+
 def is_list(stored: pa.DataType) -> bool:
     return pa.types.is_list(stored) or pa.types.is_large_list(stored) or pa.types.is_fixed_size_list(stored)
-
-
-def is_binary(stored: pa.DataType) -> bool:
-    checks = (
-        pa.types.is_binary,
-        pa.types.is_large_binary,
-        pa.types.is_binary_view,
-        pa.types.is_fixed_size_binary,
-    )
-    return any(check(plain_type(stored)) for check in checks)
 
 
 def plain_type(stored: pa.DataType) -> pa.DataType:
@@ -49,14 +61,18 @@ def plain_type(stored: pa.DataType) -> pa.DataType:
 def plain(array: pa.Array) -> pa.Array:
     """The values behind an extension or a dictionary. Tensors become nested lists of their shape."""
     if isinstance(array.type, pa.FixedShapeTensorType) and not array.null_count:
-        tensors = array.to_numpy_ndarray()
-        return nested_lists(pa.array(tensors.ravel()), tensors.shape[1:])
+        return from_numpy(array.to_numpy_ndarray())
     if isinstance(array.type, pa.BaseExtensionType):
         return array.storage
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
-def nested_lists(values: pa.Array, cell_shape: Sequence[int]) -> pa.Array:
-    for width in reversed(cell_shape):
-        values = pa.FixedSizeListArray.from_arrays(values, width)
-    return values
+def from_numpy(values: NDArray[Any]) -> pa.Array:
+    """`values [N, ...]` as Arrow cells, in the same memory where that is possible."""
+    flat = values.astype(values.dtype.newbyteorder("="), copy=False).ravel()
+    # Arrow would cut NumPy's fixed-width bytes at their first zero.
+    array = pa.array(flat.tolist() if flat.dtype.kind in "SU" else flat)
+    for depth in range(values.ndim - 1, 0, -1):
+        cells = pa.list_(array.type, values.shape[depth])
+        array = pa.Array.from_buffers(cells, math.prod(values.shape[:depth]), [None], children=[array])
+    return array

@@ -1,6 +1,7 @@
 """Numeric columns: Arrow's scalars and nested lists as one dense array."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,22 +37,30 @@ class NumberBuilder:
             all_null = array.null_count == len(array)
             self.faults.append((rows, NULL if all_null else f"holds {array.type}, not numbers"))
             return
-        array = plain(array)
-        shapes, null, uneven = _measure(array)
-        self.shapes.update(_counted(shapes[:, ~(null | uneven)] if null.any() or uneven.any() else shapes))
-        if self.shape is None and self.shapes:
-            self.shape = self.shapes.most_common(1)[0][0]
-        fits = _matching(shapes, self.shape) & ~(null | uneven)
-        if not fits.all():
-            self.faults += [(rows[null], NULL), (rows[~(fits | null)], RAGGED)]
-            rows, array = rows[fits], array.filter(fits)
+        values = dense(array)
+        if values is None or self.shape not in (None, values.shape[1:]):
+            rows, values = self._sifted(rows, plain(array))
+        else:
+            self.shape = values.shape[1:]
+            self.shapes[self.shape] += len(rows)
         if len(rows):
-            self._store(rows, _leaves(array).reshape(len(rows), *self.shape or ()))
+            self._store(rows, values)
 
     def finish(self) -> ArrayColumn:
         return self._column or spill.zeroed_column((self._num_rows,), self._dtype or np.float32)
 
-    def _store(self, rows: Ints, values: NDArray[np.generic]) -> None:
+    def _sifted(self, rows: Ints, array: pa.Array) -> tuple[Ints, Any]:
+        """The rows and values of the cells that fit. The rest become faults."""
+        shapes, null, uneven = _measure(array)
+        self.shapes.update(map(tuple, shapes[:, ~(null | uneven)].T.tolist()))
+        if self.shape is None and self.shapes:
+            self.shape = self.shapes.most_common(1)[0][0]
+        fits = _matching(shapes, self.shape) & ~(null | uneven)
+        self.faults += [(rows[null], NULL), (rows[~(fits | null)], RAGGED)]
+        values = dense(array.filter(fits)) if fits.any() else None
+        return rows[fits], values if values is None else values.reshape(len(values), *self.shape or ())
+
+    def _store(self, rows: Ints, values: Any) -> None:
         held = self._column
         dtype = self._dtype or (np.result_type(held.values, values) if held else values.dtype)
         if held is None or held.values.dtype != dtype:
@@ -60,6 +69,19 @@ class NumberBuilder:
                 self._column.values[:] = held.values
         consecutive = (np.diff(rows) == 1).all()
         self.finish().values[slice(rows[0], rows[-1] + 1) if consecutive else rows] = values
+
+
+def dense(array: pa.Array) -> NDArray[Any] | None:
+    """The cells as one array `[N, ...]`, without a copy where Arrow allows. None if any is null or uneven."""
+    array, shape = plain(array), [len(array)]
+    while is_list(array.type) and not array.null_count:
+        fixed = pa.types.is_fixed_size_list(array.type)
+        widths = np.array([array.type.list_size]) if fixed else np.diff(array.offsets.to_numpy())
+        if (widths != widths[:1]).any():
+            return None
+        shape.append(int(widths.max(initial=0)))
+        array = plain(array.flatten())
+    return None if array.null_count else array.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 def _measure(array: pa.Array) -> tuple[Ints, Mask, Mask]:
@@ -78,14 +100,7 @@ def _measure(array: pa.Array) -> tuple[Ints, Mask, Mask]:
         uneven[owners[widths[owners] != lengths]] = True
         shapes.append(widths)
         array = plain(array.flatten())
-        if array.null_count or is_list(array.type):
-            owners = owners.repeat(lengths)
-
-
-def _counted(shapes: Ints) -> dict[Shape, int]:
-    if shapes.shape[1] and (shapes == shapes[:, :1]).all():
-        return {tuple(shapes[:, 0].tolist()): shapes.shape[1]}
-    return Counter(map(tuple, shapes.T.tolist()))
+        owners = owners.repeat(lengths)
 
 
 def _matching(shapes: Ints, shape: Shape | None) -> Mask:
@@ -95,9 +110,3 @@ def _matching(shapes: Ints, shape: Shape | None) -> Mask:
     if shape is None or len(shape) != len(shapes):
         return np.zeros(shapes.shape[1], bool)
     return np.asarray((shapes == np.array(shape)[:, None]).all(axis=0))
-
-
-def _leaves(array: pa.Array) -> NDArray[np.generic]:
-    while is_list(array.type):
-        array = plain(array.flatten())
-    return array.to_numpy(zero_copy_only=False)

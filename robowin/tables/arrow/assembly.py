@@ -1,0 +1,94 @@
+"""From the keys of Arrow data to a table: filter, sort, select and check."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from robowin.errors import Damage, DatasetError
+from robowin.tables.arrow.kinds import holds_pictures, kind_of
+from robowin.tables.arrow.storage import ArrowRows, ArrowStorage
+from robowin.tables.columns import Kind
+from robowin.tables.filters import GAP_REMEDY, filtered_columns, matching_rows
+from robowin.tables.flawed import without_damage
+from robowin.tables.keys import arrange, stored_order
+from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
+from robowin.tables.table import Table
+from robowin.windows.episodes import Episodes
+from robowin.windows.planner import Ints
+
+# Given each stored row's row in the table, or -1 if it has none, the rows in that order.
+Place = Callable[[Ints], ArrowRows]
+
+
+def index_columns(path: str, names: Sequence[str], request: Request) -> list[str]:
+    """Those of a source's columns `names` that opening must read: its keys, and what the filter needs."""
+    if len(set(names)) < len(names):
+        raise DatasetError(Damage(path, (), f"two columns share a name, among {list(names)}", "Rename one."))
+    for argument, key, otherwise in (
+        ("group_key", request.group_key, "if each file is one episode"),
+        ("order_key", request.order_key, "to keep the stored order"),
+    ):
+        if key is not None and key not in names:
+            remedy = f"Choose {argument} from {list(names)}, or pass {argument}=None {otherwise}."
+            raise DatasetError(Damage(path, (), f"there is no column {key!r}", remedy))
+    wanted = {request.group_key, request.order_key, *filtered_columns(request.where, names)}
+    return [name for name in names if name in wanted]
+
+
+def assemble(
+    index: pa.Table, sizes: Sequence[int], types: dict[str, pa.DataType], place: Place, request: Request
+) -> Table:
+    """The table of sources with these `sizes` and column `types`, whose `index_columns` are joined in `index`."""
+    index, keys = _with_keys(index, sizes, types, request)
+    stored: dict[str, Kind] = {
+        name: "camera" if holds_pictures(type_) else kind_of(type_) for name, type_ in types.items()
+    }
+    key_kinds: dict[str, Kind] = {key: kind_of(index[key].type) for key in keys}
+    kinds = key_kinds | request.chosen(key_kinds | stored)
+    pictures = {name for name, type_ in types.items() if holds_pictures(type_)}
+
+    def storage_of(order: Ints, episodes: Episodes) -> ArrowStorage:
+        targets = np.full(len(index), -1)
+        targets[order] = np.arange(len(order))
+        return ArrowStorage(place(targets), episodes, keys, kinds, pictures, request.cameras)
+
+    kept = None if request.where is None else matching_rows(index, request.where, types)
+    order, episodes, breaks = arrange(index if kept is None else index.select(keys).take(kept), *keys)
+    order = order if kept is None else kept[order]
+    storage = storage_of(order, episodes)
+    table = Table(episodes, storage, None, *keys)
+    if request.episodes is not None:
+        filtered_out = set(pc.unique(index[keys[0]]).to_pylist()).difference(episodes.ids.tolist())
+        table = table.select(id_ for id_ in request.episodes if id_ not in filtered_out)
+
+    def packed(table: Table) -> tuple[Table, ArrowStorage]:
+        """`table` over a storage of its own episodes alone, so that no other is ever loaded."""
+        if len(table.episodes) == len(episodes):
+            return table, storage
+        rows = episodes.take(np.isin(episodes.ids, table.episodes.ids)).rows()
+        own = storage_of(
+            order[rows], Episodes.packed(table.episodes.ids, table.episodes.lengths, table.episodes.first_steps)
+        )
+        return Table(own.episodes, own, None, *keys, table.damage), own
+
+    chosen = set(table.episodes.ids.tolist()) if breaks else set()
+    damage = [Damage(storage.origin(row)[0], (id_,), cause, GAP_REMEDY) for id_, row, cause in breaks if id_ in chosen]
+    if request.on_damage == "skip":
+        damage += packed(table)[1].damage()
+    return packed(without_damage(table, damage, request.on_damage))[0]
+
+
+def _with_keys(
+    index: pa.Table, sizes: Sequence[int], types: dict[str, pa.DataType], request: Request
+) -> tuple[pa.Table, tuple[str, str]]:
+    """`index` with the keys that the sources do not store, and the two keys' names."""
+    group_key = request.group_key or ("file_index" if GROUP_KEY in types else GROUP_KEY)
+    order_key = request.order_key or ("row_index" if ORDER_KEY in types else ORDER_KEY)
+    columns = dict(zip(index.column_names, index.columns, strict=True))
+    if request.group_key is None:
+        columns[group_key] = np.arange(len(sizes)).repeat(sizes)
+    if request.order_key is None:
+        columns[order_key] = stored_order(pa.table(columns), group_key)
+    return pa.table(columns), (group_key, order_key)

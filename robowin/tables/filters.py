@@ -1,0 +1,68 @@
+"""The `where` argument: pyarrow's filter forms, over any table."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from robowin.errors import Damage
+from robowin.tables.arrow.kinds import from_numpy
+from robowin.tables.flawed import without_damage
+from robowin.tables.keys import arrange, key_columns
+from robowin.tables.table import Table
+from robowin.windows.episodes import Episodes
+from robowin.windows.planner import Ints
+
+Where = pc.Expression | Sequence[Any] | None
+
+GAP_REMEDY = 'Repair the rows or widen where=, or pass on_damage="skip" to leave that episode out.'
+_ROW = "\0row"
+
+
+def as_expression(where: Where) -> pc.Expression | None:
+    try:
+        return None if where is None else pq.filters_to_expression(where)
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f'where takes a pyarrow expression, or a list of tuples such as [("success", "==", True)], not '
+            f"{where!r} ({error})."
+        ) from None
+
+
+def filtered_columns(where: pc.Expression | None, names: Iterable[str]) -> list[str]:
+    """Those of `names` that `where` may read. An expression does not list its fields, but its text does."""
+    text = "" if where is None else str(where)
+    return [name for name in names if text and re.search(rf"(?<![\w./]){re.escape(name)}(?![\w./])", text)]
+
+
+def matching_rows(frames: pa.Table, where: pc.Expression, names: Iterable[str]) -> Ints:
+    """The rows of `frames`, which holds some of the columns `names`, that pass `where`."""
+    numbered = pa.table([*frames.columns, np.arange(len(frames))], [*frames.column_names, _ROW])
+    try:
+        return np.sort(numbered.filter(where)[_ROW].to_numpy())
+    except pa.ArrowException as error:
+        reason = re.split(r" in |\n", str(error))[0]
+        raise ValueError(f"where={where} cannot be applied: {reason}. The columns are {list(names)}.") from None
+
+
+def narrowed(table: Table, where: pc.Expression, path: str, on_damage: str) -> Table:
+    """The frames of an open table that pass `where`. What is left of each episode must be unbroken."""
+    rows, keys = table.episodes.rows(), (table.group_key, table.order_key)
+    readable = [name for name, kind in table.kinds.items() if kind != "camera"]
+    columns = table.open(filtered_columns(where, readable)) | key_columns(table.episodes, *keys)
+    frames = pa.table({name: _as_arrow(column.take(rows)) for name, column in columns.items()})
+    kept = matching_rows(frames, where, readable)
+    order, found, breaks = arrange(frames.select(keys).take(kept), *keys)
+    starts = rows[kept[order[found.starts]]]
+    episodes = Episodes(found.ids, starts, found.lengths, found.first_steps).take(starts.argsort())
+    damage = [Damage(path, (episode,), cause, GAP_REMEDY) for episode, _, cause in breaks]
+    return without_damage(replace(table, episodes=episodes), damage, on_damage)
+
+
+def _as_arrow(values: Any) -> pa.Array:
+    return from_numpy(values) if isinstance(values, np.ndarray) else pa.array(values)

@@ -1,0 +1,76 @@
+"""From a path, a glob or a list of them to the files of a table."""
+
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from robowin.storage.files import Folder, SourceFile
+from robowin.storage.locations import open_folder
+
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+Location = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+
+def find_files(locations: Sequence[Location], storage_options: Options) -> dict[str, SourceFile]:
+    """The pinned files, in the order of `locations` and then of their names' numbers.
+
+    Each is under its path below the folder that was named or searched, after its position in `locations`.
+    """
+    found: dict[str, tuple[str, SourceFile]] = {}
+    for position, location in enumerate(locations):
+        for name, file in _find(os.fspath(location), storage_options).items():
+            found.setdefault(file.path, (f"{position}/{name}", file))
+    return dict(found.values())
+
+
+def as_folder(location: Location, storage_options: Options) -> Folder | None:
+    try:
+        return open_folder(location, storage_options)
+    except FileNotFoundError:
+        return None
+
+
+def is_hdf5(file: SourceFile) -> bool:
+    if file.path.lower().endswith(PARQUET_SUFFIXES + HDF5_SUFFIXES):
+        return file.path.lower().endswith(HDF5_SUFFIXES)
+    return file.size >= len(HDF5_SIGNATURE) and file.read(0, len(HDF5_SIGNATURE)) == HDF5_SIGNATURE
+
+
+def numeric_order(name: str) -> list[Any]:
+    """A sort key that puts `episode_2` before `episode_10`."""
+    return [int(piece) if position % 2 else piece for position, piece in enumerate(re.split(r"(\d+)", name))]
+
+
+def _find(location: str, storage_options: Options) -> dict[str, SourceFile]:
+    if folder := as_folder(location, storage_options):
+        names = [name for name in _visible(folder) if name.lower().endswith(PARQUET_SUFFIXES + HDF5_SUFFIXES)]
+        return _pinned(folder, names, f"{location} holds no LeRobot dataset, Parquet files or HDF5 files.")
+    parent, name = posixpath.split(location)
+    try:
+        return _pinned(open_folder(parent or ".", storage_options), [name], "")
+    except FileNotFoundError:
+        if not (magic := re.search(r"[*?[]", location)):
+            raise FileNotFoundError(f"There is no file or folder {location}.") from None
+    from fsspec.utils import glob_translate
+
+    base = location[: location.rfind("/", 0, magic.start()) + 1]
+    folder, pattern = open_folder(base or ".", storage_options), re.compile(glob_translate(location[len(base) :]))
+    return _pinned(folder, list(filter(pattern.match, _visible(folder))), f"No file matches {location}.")
+
+
+def _visible(folder: Folder) -> list[str]:
+    """Without what writers leave beside the data, such as `_SUCCESS`, `.crc` files and `_temporary/`."""
+    return [name for name in folder.names("") if not re.search(r"(^|/)[._]", name)]
+
+
+def _pinned(folder: Folder, names: Sequence[str], if_none: str) -> dict[str, SourceFile]:
+    if not names:
+        raise FileNotFoundError(if_none)
+    ordered = sorted(names, key=numeric_order)
+    return dict(zip(ordered, folder.pin(ordered), strict=True))

@@ -1,0 +1,57 @@
+"""Damage in a table: refused, skipped, or kept until a number is asked of it."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robowin.errors import Damage, DatasetError
+from robowin.tables.columns import Column
+from robowin.tables.parquet import Flaw
+from robowin.tables.table import Table
+from robowin.windows.episodes import Episodes
+from robowin.windows.planner import Ints
+
+CELL_REMEDY = 'Repair it, leave the column out, or pass on_damage="skip" to leave those episodes out.'
+
+
+@dataclass(frozen=True, eq=False)
+class FlawedColumn:
+    """A numeric column with nulls. Its `raw` cells hold them as None; its `numbers` refuse those rows."""
+
+    numbers: Column
+    raw: Column
+    flaws: Sequence[Flaw]
+    episodes: Episodes
+
+    def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
+        self.check(rows)
+        return self.numbers.take(rows)
+
+    def cells(self, rows: Ints) -> list[Any]:
+        return self.raw.cells(rows)
+
+    def check(self, rows: Ints) -> None:
+        met = [replace(flaw, rows=np.intersect1d(flaw.rows, rows)) for flaw in self.flaws]
+        if damage := [as_damage(flaw, self.episodes) for flaw in met if len(flaw.rows)]:
+            raise DatasetError(*damage)
+
+
+def as_damage(flaw: Flaw, episodes: Episodes) -> Damage:
+    ids = episodes.ids[np.unique(episodes.owning(flaw.rows))].tolist()
+    return Damage(flaw.file, tuple(ids), f"{flaw.cause}, first at {episodes.describe(flaw.rows[0])}", CELL_REMEDY)
+
+
+def without_damage(table: Table, damage: Sequence[Damage], on_damage: str) -> Table:
+    """Raises for any `damage`, unless `on_damage` is "skip": then its episodes are left out, with a warning."""
+    if not damage:
+        return table
+    if on_damage != "skip":
+        raise DatasetError(*damage)
+    spoiled = {episode for found in damage for episode in found.episodes}
+    sound = table.select(id_ for id_ in table.episodes.ids.tolist() if id_ not in spoiled)
+    warnings.warn(f"Damaged data was left out:\n{DatasetError(*damage)}", stacklevel=2)
+    return replace(sound, damage=(*table.damage, *damage))

@@ -1,0 +1,122 @@
+"""Episodes from a table's group and order keys, and those keys back from the episodes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from robowin.errors import DatasetError
+from robowin.tables.arrow.kinds import plain_type
+from robowin.tables.columns import Column
+from robowin.windows.episodes import Episodes
+from robowin.windows.planner import Ints
+
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+
+
+class Break(NamedTuple):
+    """The first place where an episode's order does not rise by one."""
+
+    episode: int | str
+    row: int
+    cause: str
+
+
+class Arrangement(NamedTuple):
+    """Sorted row `r` is row `order[r]` of the keys."""
+
+    order: Ints
+    episodes: Episodes
+    breaks: list[Break]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupColumn:
+    episodes: Episodes
+
+    def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
+        ids = self.episodes.ids[self.episodes.owning(rows)]
+        return ids.tolist() if ids.dtype == object else ids
+
+    def cells(self, rows: Ints) -> list[Any]:
+        return self.episodes.ids[self.episodes.owning(rows)].tolist()
+
+
+@dataclass(frozen=True, eq=False)
+class OrderColumn:
+    episodes: Episodes
+
+    def take(self, rows: Ints) -> Ints:
+        owners = self.episodes.owning(rows)
+        return rows - self.episodes.starts[owners] + self.episodes.first_steps[owners]
+
+    def cells(self, rows: Ints) -> list[Any]:
+        return self.take(rows).tolist()
+
+
+def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str, Column]:
+    """The two keys, worked out from `episodes`, so that they take no memory."""
+    return {group_key: GroupColumn(episodes), order_key: OrderColumn(episodes)}
+
+
+def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
+    """Sort the rows of `keys` by group and order, into episodes."""
+    groups, labels = _groups(keys, group_key)
+    steps = _integers(keys, order_key, "order_key", "integers")
+    same = groups[1:] == groups[:-1]
+    if ((groups[1:] > groups[:-1]) | (same & (steps[1:] >= steps[:-1]))).all():
+        order = np.arange(len(groups))
+    else:
+        order = np.lexsort((steps, groups))
+        groups, steps = groups[order], steps[order]
+        same = groups[1:] == groups[:-1]
+    starts = np.flatnonzero(np.append(True, ~same)[: len(groups)])
+    ids = groups[starts] if labels is None else labels[groups[starts]]
+    episodes = Episodes.packed(ids, np.diff(starts, append=len(groups)), steps[starts])
+    broken = np.flatnonzero(same & (steps[1:] != steps[:-1] + 1))
+    return Arrangement(order, episodes, list(_breaks(episodes, broken, steps, order_key)))
+
+
+def stored_order(keys: pa.Table, group_key: str) -> Ints:
+    """Each row's number within its group, counted in the order of `keys`."""
+    order, episodes, _ = arrange(pa.table([keys[group_key], np.arange(len(keys))], [group_key, ""]), group_key, "")
+    steps = np.empty_like(order)
+    steps[order] = np.arange(len(order)) - episodes.starts.repeat(episodes.lengths)
+    return steps
+
+
+def _breaks(episodes: Episodes, broken: Ints, steps: Ints, order_key: str) -> Iterator[Break]:
+    owners, firsts = np.unique(episodes.owning(broken), return_index=True)
+    for episode, row in zip(episodes.ids[owners].tolist(), broken[firsts].tolist(), strict=True):
+        step, following = steps[row : row + 2]
+        fault = (
+            f"a duplicate {order_key} {step}"
+            if step == following
+            else f"a gap in {order_key}, from {step} to {following}"
+        )
+        yield Break(episode, row + 1, f"group {episode!r} is not contiguous: it has {fault}")
+
+
+def _groups(keys: pa.Table, name: str) -> tuple[Ints, NDArray[Any] | None]:
+    """Integers that sort as the groups do, and the text that they stand for, if any."""
+    if plain_type(keys[name].type) not in TEXT_TYPES or keys[name].null_count:
+        return _integers(keys, name, "group_key", "integers or strings"), None
+    text = keys[name].cast(plain_type(keys[name].type)).cast(pa.large_string())
+    labels = pc.unique(text).sort()
+    return pc.index_in(text, labels).to_numpy().astype(np.int64), labels.to_numpy(zero_copy_only=False)
+
+
+def _integers(keys: pa.Table, name: str, argument: str, allowed: str) -> Ints:
+    column = keys[name]
+    if column.null_count:
+        raise DatasetError(f"The {argument} {name!r} is null in {column.null_count} rows. Filter them out with where=.")
+    if len(column) and not pa.types.is_integer(plain_type(column.type)):
+        raise DatasetError(f"The {argument} {name!r} must hold {allowed}, not {column.type}. Cast it, or name another.")
+    try:
+        return column.cast(pa.int64()).to_numpy()
+    except pa.ArrowInvalid as error:
+        raise DatasetError(f"The {argument} {name!r} must fit in int64: {error}.") from None

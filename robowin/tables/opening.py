@@ -1,0 +1,121 @@
+"""`open_table`: one door to every format."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from robowin.media.cache import CacheOption
+from robowin.media.camera import CameraOptions, ImageSize
+from robowin.storage.files import Folder
+from robowin.tables.arrow.files import open_parquet
+from robowin.tables.arrow.memory import open_in_memory
+from robowin.tables.filters import Where, as_expression, narrowed
+from robowin.tables.finding import Location, Options, as_folder, find_files, is_hdf5
+from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
+from robowin.tables.table import Table
+from robowin.tables.views import with_cameras
+from robowin.windows.offsets import check_fps
+
+
+def open_table(
+    source: Location | Iterable[Location] | pa.Table | Mapping[str, Any],
+    *,
+    group_key: str | None = GROUP_KEY,
+    order_key: str | None = ORDER_KEY,
+    episodes: Iterable[int | str] | None = None,
+    where: Where = None,
+    fps: float | None = None,
+    image_size: ImageSize = None,
+    cache: CacheOption = "auto",
+    on_damage: str = "error",
+    storage_options: Options = None,
+    columns: Iterable[str] | None = None,
+    cameras: Iterable[str] = (),
+    swap_red_blue: bool | None = None,
+) -> Table:
+    """Index a table of frames, pinned at its present version. No image is read.
+
+    `source` is a LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`; or
+    a dict of arrays. Rows are sorted by `group_key`, integers or strings, and by `order_key`, which must rise
+    by one. With `group_key=None` each file is an episode, and with `order_key=None` rows keep their order.
+
+    `episodes` chooses by id, `columns` by name, and `where` by a pyarrow expression or list of tuples.
+    `cameras` names binary columns that hold encoded images. Cameras are resized to `image_size`,
+    `(height, width)`, and kept in `cache`. `swap_red_blue` overrides the colour order of an HDF5 layout.
+    `on_damage="skip"` leaves out damaged episodes, with a warning, in place of raising `DatasetError`.
+    """
+    if fps is not None:
+        check_fps(fps)
+    request = Request(
+        group_key,
+        order_key,
+        None if episodes is None else _listed("episodes", episodes),
+        as_expression(where),
+        None if columns is None else _listed("columns", columns),
+        _listed("cameras", cameras),
+        CameraOptions(image_size, cache),
+        on_damage,
+        swap_red_blue,
+    )
+    table = _open(source, request, storage_options)
+    return table if fps is None else replace(table, fps=fps)
+
+
+def _open(source: Any, request: Request, storage_options: Options) -> Table:
+    if isinstance(source, Mapping) or hasattr(source, "__arrow_c_stream__"):
+        request.refuse_swap()
+        return open_in_memory(source, request)
+    is_one = isinstance(source, str | os.PathLike)
+    if is_one and (folder := as_folder(source, storage_options)) and _is_lerobot(folder):
+        return _open_lerobot(folder, request)
+    locations = list(source) if isinstance(source, Iterable) and not is_one else [source]
+    if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
+        raise TypeError(
+            "open_table takes a path, a glob, a list of paths, a pyarrow.Table or a dict of arrays, "
+            f"not {reprlib.repr(source)}."
+        )
+    files = find_files(locations, storage_options)
+    formats = {is_hdf5(file) for file in files.values()}
+    if len(formats) > 1:
+        raise ValueError(f'{source} holds both HDF5 and other files. Choose with a glob, such as "*.parquet".')
+    if formats == {True}:
+        from robowin.tables.hdf5.storage import open_hdf5
+
+        return open_hdf5(list(files.values()), request)
+    request.refuse_swap()
+    return open_parquet(files, request)
+
+
+def _is_lerobot(folder: Folder) -> bool:
+    from robowin.tables.lerobot.reading import is_lerobot
+
+    return is_lerobot(folder)
+
+
+def _open_lerobot(folder: Folder, request: Request) -> Table:
+    from robowin.tables.lerobot.reading import open_lerobot
+
+    request.refuse_swap()
+    if (request.group_key, request.order_key) != (GROUP_KEY, ORDER_KEY):
+        raise ValueError(
+            f"A LeRobot dataset's keys are {GROUP_KEY!r} and {ORDER_KEY!r}. Leave out group_key and order_key, "
+            f"or open its Parquet files with the glob {folder.path}/data/**/*.parquet."
+        )
+    table = open_lerobot(
+        folder, episodes=request.episodes, columns=request.columns, cameras=request.cameras, on_damage=request.on_damage
+    )
+    table.check_names("cameras", request.camera_names)
+    if request.where is not None:
+        table = narrowed(table, request.where, folder.path, request.on_damage)
+    return with_cameras(table, request.camera_names)
+
+
+def _listed(argument: str, given: Any) -> list[Any]:
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise ValueError(f"{argument} must be a list, not {given!r}. For one, write [{given!r}].")
+    return list(values)

@@ -1,0 +1,46 @@
+"""What `open_table` was asked for, checked, as every format receives it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow.compute as pc
+
+from robowin.media.camera import CameraOptions
+from robowin.tables.columns import Kind
+
+GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    group_key: str | None
+    order_key: str | None
+    episodes: Sequence[int | str] | None
+    where: pc.Expression | None
+    columns: Sequence[str] | None
+    camera_names: Sequence[str]
+    cameras: CameraOptions
+    on_damage: str
+    swap_red_blue: bool | None
+
+    def __post_init__(self) -> None:
+        if self.on_damage not in ("error", "skip"):
+            raise ValueError(f'on_damage must be "error" or "skip", not {self.on_damage!r}.')
+        if self.group_key is not None and self.group_key == self.order_key:
+            raise ValueError(f"group_key and order_key must name different columns, and both are {self.group_key!r}.")
+
+    def refuse_swap(self) -> None:
+        if self.swap_red_blue:
+            raise ValueError("swap_red_blue applies only to HDF5 files. Leave it out.")
+
+    def chosen(self, stored: Mapping[str, Kind]) -> dict[str, Kind]:
+        """The columns asked for, of those `stored`. Cells named in `cameras` or `image_size` become cameras."""
+        for argument, names in (("columns", self.columns or ()), ("cameras", self.camera_names)):
+            if unknown := [name for name in names if name not in stored]:
+                raise ValueError(f"{argument} names unknown columns {unknown}. Choose from {list(stored)}.")
+        if numeric := [name for name in self.camera_names if stored[name] == "numeric"]:
+            raise ValueError(f"cameras names {numeric}, which hold numbers. Name columns of encoded images.")
+        self.cameras.check_names([name for name, kind in stored.items() if kind != "numeric"])
+        sized = self.cameras.image_size if isinstance(self.cameras.image_size, Mapping) else ()
+        names = stored if self.columns is None else self.columns
+        return {name: "camera" if name in self.camera_names or name in sized else stored[name] for name in names}

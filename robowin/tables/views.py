@@ -1,0 +1,50 @@
+"""A table whose columns of bytes are seen as cameras."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from robowin.media.camera import CameraOptions
+from robowin.media.image_source import ImageSource
+from robowin.tables.columns import Column, Kind
+from robowin.tables.table import Table
+
+
+def with_cameras(table: Table, names: Iterable[str]) -> Table:
+    """`table`, with those of `names` that hold plain cells decoded, resized and cached as its cameras are."""
+    if not (plain := [name for name in names if table.kinds[name] == "cells"]):
+        return table
+    view = _CameraView(table, tuple(plain))
+    return Table(table.episodes, view, table.fps, table.group_key, table.order_key, table.damage)
+
+
+@dataclass(frozen=True, eq=False)
+class _CameraView:
+    table: Table
+    names: tuple[str, ...]
+
+    @cached_property
+    def kinds(self) -> Mapping[str, Kind]:
+        return {name: "camera" if name in self.names else kind for name, kind in self.table.kinds.items()}
+
+    @property
+    def identity(self) -> str:
+        return self.table.storage.identity
+
+    @property
+    def cameras(self) -> CameraOptions:
+        return getattr(self.table.storage, "cameras", None) or CameraOptions()
+
+    def open(self, names: Sequence[str]) -> dict[str, Column]:
+        columns = self.table.open(names)
+        for name in set(names).intersection(self.names):
+            columns[name] = self.cameras.camera(name, ImageSource(name, columns[name], self, self.table.episodes))
+        return columns
+
+    def verify(self, row: int) -> None:
+        self.table.storage.verify(row)
+
+    def origin(self, row: int) -> tuple[str, str, int]:
+        if located := getattr(self.table.storage, "origin", None):
+            return located(row)
+        return "the table", self.table.snapshot_id, row

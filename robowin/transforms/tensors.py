@@ -1,0 +1,51 @@
+"""Column transforms that turn a window's raw cells into a tensor."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from robowin.media.images import decode_image
+from robowin.media.pixels import to_float
+
+
+def to_tensor(values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A window of numbers, or of nested lists of them, as a tensor `[T, ...]`.
+
+    Without `dtype`, it is what `torch.as_tensor` infers: float32, int64 or bool for a list.
+    """
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if tensor.ndim == 0:
+        raise ValueError(f"to_tensor takes a window with a time axis, not the scalar {values!r}. Wrap it in a list.")
+    return tensor
+
+
+def images_to_tensor(values: Iterable[bytes], return_uint8: bool = False) -> torch.Tensor:
+    """A window of encoded images as an upright tensor `[T, C, H, W]`.
+
+    Eight-bit pixels become float32 in [0, 1], or stay uint8 under `return_uint8`. Deeper ones always become
+    float32 in their own units. Grey has one channel, stored alpha is kept, and palette and CMYK become RGB.
+    Raises `OSError` for undecodable bytes, and `ValueError` for a window that is empty or uneven.
+    """
+    check_flag("return_uint8", return_uint8)
+    if isinstance(values, bytes) or not isinstance(values, Iterable):
+        raise ValueError(f"images_to_tensor takes a list of image bytes, not a lone {type(values).__name__}.")
+    frames = [decode_image(_as_bytes(value)) for value in values]
+    if not frames:
+        raise ValueError("The image window is empty; it must hold at least one frame.")
+    if len(shapes := sorted({frame.shape for frame in frames})) > 1:
+        raise ValueError(f"The frames of a window must have the same shape, and these have {shapes}.")
+    keeps_uint8 = return_uint8 and all(frame.dtype == np.uint8 for frame in frames)
+    return torch.from_numpy(np.array(frames if keeps_uint8 else [to_float(frame) for frame in frames]))
+
+
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, True or False, not {value!r}.")
+
+
+def _as_bytes(value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise ValueError(f"An image window must hold encoded image bytes, not {type(value).__name__}.")
+    return value if isinstance(value, bytes) else bytes(value)
