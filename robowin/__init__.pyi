@@ -9,7 +9,7 @@ from .loading.loader import Loader as Loader
 from .media.resize import Resize as Resize
 from .online.history import History as History
 from .online.sliding import sliding_window as sliding_window
-from .tables.lerobot.writer import write_lerobot as write_lerobot
+from .datasets.export import write_lerobot as write_lerobot
 from .tables.opening import open_table as open_table
 from .tables.table import FrameTable as FrameTable
 from .tables.table import Table as Table
@@ -35,3 +35,4 @@ from .online.buffers import GrowingBuffer as GrowingBuffer
 from .online.buffers import RingBuffer as RingBuffer
 from .online.replay import ReplayBuffer as ReplayBuffer
 from .online.stream import WindowStream as WindowStream
+from .media.encoding import Encoding as Encoding

@@ -42,7 +42,7 @@ class AdjustedSource:
         return ((row, self._adjusted(planes)) for row, planes in job.run(neighbours))
 
     def _adjusted(self, planes: Planes) -> NDArray[Any]:
-        frame = planes if isinstance(planes, np.ndarray) else np.stack(list(planes))
+        frame = np.asarray(planes)
         for adjust in self.adjustments:
             frame = adjust(frame)
-        return frame
+        return np.ascontiguousarray(frame)

@@ -26,16 +26,16 @@ class _PerThread(threading.local):
         self.conversion = lru_cache(MAX_CONVERSIONS)(_conversion)
 
 
-def rgb_planes(frame: av.VideoFrame) -> Planes:
-    """uint8 `[3, H, W]`, exactly as FFmpeg's conversion to `rgb24` gives it."""
+def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
+    """uint8 `[3, H, W]`, exactly as FFmpeg's conversion to `rgb24` gives it; on request, a view of just that."""
     kind = (frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
-    planar = _planar_is_exact(kind)
+    planar = not interleaved and _planar_is_exact(kind)
     return _planes(_this_thread.conversion(kind, planar)(frame), planar)
 
 
 def depth_codes(frame: av.VideoFrame) -> Planes:
     """uint16 `[1, H, W]`: the twelve-bit codes of a depth video."""
-    return [plane_view(frame.reformat(format="gray12le", **ONE_THREAD).planes[0], "<u2")]
+    return plane_view(frame.reformat(format="gray12le", **ONE_THREAD).planes[0], "<u2")[None]
 
 
 def plane_view(plane: Any, dtype: DTypeLike = np.uint8) -> NDArray[Any]:

@@ -36,11 +36,14 @@ class Resize:
 
     def __call__(self, pictures: Pictures) -> Pictures:
         if isinstance(pictures, np.ndarray):
-            return self(torch.from_numpy(np.ascontiguousarray(pictures))).numpy()
+            suits_torch = pictures.flags.writeable and min(pictures.strides, default=0) >= 0
+            return self(torch.from_numpy(pictures if suits_torch else pictures.copy("K"))).numpy()
         if pictures.ndim < 3:
             raise ValueError(f"Resize takes [..., C, H, W], not shape {list(pictures.shape)}.")
         height, width = self._fitted(*pictures.shape[-2:])
         frames = pictures.reshape(-1, *pictures.shape[-3:])
+        if frames.stride(1) == 1:
+            frames = frames.contiguous(memory_format=torch.channels_last)
         resized = (_nearest if self.depth else _antialiased)(frames, height, width)
         if (height, width) != (self.height, self.width):
             top, left = (self.height - height) // 2, (self.width - width) // 2

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from robowin.windows.planner import Ints
 
-# A frame, as an array [C, H, W] or anything else that yields its C planes. They may be strided views.
+# A frame, as an array [C, H, W] or an array-like that yields its C planes. They may be strided views.
 Planes = Iterable[NDArray[Any]]
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 import av
 import numpy as np
+from numpy.typing import NDArray
 
 from robowin.errors import Damage, DatasetError
 from robowin.media.alignment import Clips, Misaligned, Seconds, align
 from robowin.media.colour import depth_codes, rgb_planes
-from robowin.media.source import Job, Layout, Planes
+from robowin.media.source import Job, Layout
 from robowin.media.video_decoder import byte_range, decode
 from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex, read_index
 from robowin.storage.files import SourceFile
@@ -32,12 +33,16 @@ class VideoPicture:
     """A decoded frame, converted only when its planes are asked for."""
 
     frame: av.VideoFrame
-    convert: Callable[[av.VideoFrame], Planes]
+    is_depth: bool
     quarter_turns: int
 
     def __iter__(self) -> Iterator[Any]:
-        planes = self.convert(self.frame)
-        return (np.rot90(plane, self.quarter_turns) for plane in planes) if self.quarter_turns else iter(planes)
+        return iter(np.asarray(self) if self.is_depth or self.quarter_turns else rgb_planes(self.frame))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        # Interleaved pixels need no stacking, and resize three times quicker than planes.
+        pixels = depth_codes(self.frame) if self.is_depth else rgb_planes(self.frame, interleaved=True)
+        return np.array(np.rot90(np.asarray(pixels), self.quarter_turns, (1, 2)), dtype, copy=copy)
 
 
 class _Reel:
@@ -156,13 +161,13 @@ class VideoSource:
     def _run(
         self, file: int, group: range, wanted: dict[int, list[int]], neighbours: bool
     ) -> Iterator[tuple[int, VideoPicture]]:
-        reel, convert = self._reels[file], depth_codes if self.is_depth else rgb_planes
+        reel = self._reels[file]
         format = reel.index.format
         try:
             for number, frame in decode(self.files[file], reel.index, group, wanted, whole=neighbours):
                 if (frame.width, frame.height) != (format.width, format.height):
                     raise BadVideo(f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video")
-                picture = VideoPicture(frame, convert, format.quarter_turns)
+                picture = VideoPicture(frame, self.is_depth, format.quarter_turns)
                 for row in wanted.get(number) or reel.rows_showing(number):
                     yield row, picture
         except BadVideo as error:
