@@ -79,8 +79,7 @@ def _checked_columns(survey: Survey, columns: Names | None) -> list[str]:
     names = survey.numeric if columns is None else list(dict.fromkeys(as_names("columns", columns)))
     if unfit := [name for name in names if name not in survey.numeric + survey.cameras]:
         raise ValueError(
-            f"columns names {unfit}, which are absent or not numeric. "
-            f"Choose from {survey.numeric + survey.cameras}."
+            f"columns names {unfit}, which are absent or not numeric. Choose from {survey.numeric + survey.cameras}."
         )
     return names
 
@@ -103,9 +102,7 @@ def _as_pixels(cells: Cells, most: int, generator: np.random.Generator) -> Cells
     total = len(frames) * height * width
     places = np.arange(total) if total <= most else generator.integers(total, size=most)
     pixels = to_float(frames[places // (height * width), :, places % (height * width)])[..., None, None]
-    return Cells(
-        cells.column, pixels, len(frames), lambda at: cells.describe(places[at] * cells.frames // total)
-    )
+    return Cells(cells.column, pixels, len(frames), lambda at: cells.describe(places[at] * cells.frames // total))
 
 
 def _finite_values(cells: Cells) -> NDArray[Any]:

@@ -10,11 +10,11 @@ import torch
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.mixture import Mixture
+from robowin.datasets.window_spec import SHARED_MASK
 from robowin.transforms.batching import Batch
 from robowin.transforms.names import MASK_SUFFIX
 from robowin.windows.planner import Mask
 
-SHARED_MASK = "is_pad"
 WIDTH_SUFFIX = "_dim_is_pad"
 ABSENT_SUFFIX = "_is_absent"
 
@@ -54,12 +54,13 @@ class Padding:
         return mask[kept.nonzero()[0]]
 
     def _in_time(self, key: str, shape: tuple[int, ...]) -> Mask:
-        read_axes = getattr(self.read.get(key), "ndim", 0)
+        read_as = next((name for name, values in self.read.items() if values is self.outputs[key]), key)
+        read_axes = getattr(self.read.get(read_as), "ndim", 0)
         if self.outputs[key].ndim < read_axes:
             own = self._mask(key + MASK_SUFFIX)
             return own if own is not None and own.ndim == 1 else np.zeros(shape[:1], bool)
-        is_window = key in self.windowed and read_axes > 0
-        names = [key + MASK_SUFFIX, *([SHARED_MASK] if is_window or len(shape) > 2 else [])]
+        is_window = read_as in self.windowed and read_axes > 0
+        names = [key + MASK_SUFFIX, read_as + MASK_SUFFIX, *([SHARED_MASK] if is_window or len(shape) > 2 else [])]
         for mask in map(self._mask, names):
             if mask is not None and mask.shape == shape[: mask.ndim]:
                 return mask

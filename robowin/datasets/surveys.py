@@ -111,9 +111,7 @@ class DatasetSurvey:
         for name in names:
             kept = ~padding.of_steps(name, is_camera=name in self.cameras)
             tensor = outputs[name].detach().cpu()
-            values = (
-                tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
-            ).numpy()
+            values = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
             cells = values.reshape(kept.size, *values.shape[kept.ndim :]).compress(kept.ravel(), axis=0)
             describe = partial(self._describe, name, indices, kept)
             yield Cells(name, cells, len(cells), describe, padding.of_dimensions(name, kept))

@@ -41,9 +41,7 @@ class Tally:
 
     def summary(self, quantiles: Sequence[float], ddof: int) -> ColumnStats:
         if len(self) <= ddof:
-            raise ValueError(
-                f"{self.column!r} has {len(self)} values outside the padding: too few for ddof={ddof}."
-            )
+            raise ValueError(f"{self.column!r} has {len(self)} values outside the padding: too few for ddof={ddof}.")
         groups = [_measured(values, quantiles, ddof) for values in self._dimensions()]
         joined = {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
         return ColumnStats(self.frames, **{name: value.reshape(self.shape) for name, value in joined.items()})

@@ -57,16 +57,12 @@ class Augmentation(ABC):
     def _pictures(self, sample: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if self.cameras is None:
             raise ValueError(f"{type(self).__name__} needs cameras=, to choose among {list(sample)}.")
-        return {
-            key: torch.as_tensor(value_at(sample, key, self)) for key in as_names("cameras", self.cameras)
-        }
+        return {key: torch.as_tensor(value_at(sample, key, self)) for key in as_names("cameras", self.cameras)}
 
     def _augmented(self, cameras: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         for key, pictures in cameras.items():
             if pictures.ndim < 4:
-                raise ValueError(
-                    f"{key} must be [..., C, H, W] to be augmented, not {list(pictures.shape[1:])}."
-                )
+                raise ValueError(f"{key} must be [..., C, H, W] to be augmented, not {list(pictures.shape[1:])}.")
         first = next(iter(cameras.values()))
         if not first.numel():
             return cameras
@@ -105,9 +101,7 @@ class RandomCrop(Augmentation):
                 f"size is {tuple(self.size)}, and the pictures are only {tuple(pictures.shape[-2:])}. "
                 "Choose a smaller crop."
             )
-        cut = functional.crop(
-            pictures, int(draw[0] * (spare[0] + 1)), int(draw[1] * (spare[1] + 1)), *self.size
-        )
+        cut = functional.crop(pictures, int(draw[0] * (spare[0] + 1)), int(draw[1] * (spare[1] + 1)), *self.size)
         return cut if self.resize_to is None else functional.resize(cut, list(self.resize_to), antialias=True)
 
 
@@ -136,9 +130,7 @@ class ColorJitter(Augmentation):
 
     def _range(self, name: str) -> Sequence[float]:
         given, (least, neutral, most) = getattr(self, name), _JITTER_LIMITS[name]
-        ends = (
-            (max(neutral - float(given), least), neutral + float(given)) if isinstance(given, Real) else given
-        )
+        ends = (max(neutral - float(given), least), neutral + float(given)) if isinstance(given, Real) else given
         if not (isinstance(ends, Sequence) and len(ends) == 2 and least <= ends[0] <= ends[1] <= most):
             raise ValueError(
                 f"{name} is {given!r}. Give a number, 0 or more, or (low, high), within {least} to {most}."

@@ -26,9 +26,7 @@ class Normalize:
 
     def __init__(self, stats: Mapping[str, Mapping[str, Any]], modes: Mapping[str, str]) -> None:
         if not isinstance(modes, Mapping):
-            raise TypeError(
-                f'modes must map keys to modes, as in {{"action": "mean_std"}}, not be {modes!r}.'
-            )
+            raise TypeError(f'modes must map keys to modes, as in {{"action": "mean_std"}}, not be {modes!r}.')
         known = as_statistics(stats)
         self.modes = dict(modes)
         self.stats = Statistics({key: ColumnStats(known[key].count, **known[key]) for key in modes})

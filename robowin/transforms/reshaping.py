@@ -125,9 +125,7 @@ def _renamed(sample: Mapping[str, Any], names: Mapping[str, str]) -> Sample:
     renamed = {names.get(key, key): value for key, value in sample.items()}
     if len(renamed) < len(sample):
         taken = [names.get(key, key) for key in sample]
-        raise ValueError(
-            f"Rename would give two keys the name {max(taken, key=taken.count)!r}. Choose another."
-        )
+        raise ValueError(f"Rename would give two keys the name {max(taken, key=taken.count)!r}. Choose another.")
     return renamed
 
 

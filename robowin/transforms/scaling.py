@@ -94,9 +94,7 @@ def _quantiles(stats: ColumnStats) -> Scaling:
     # A rarely used gripper's quantiles coincide, and only its extremes tell how far it moves.
     coincide = inner.is_constant | outer.is_constant | (2 * inner.scale <= stats.get("quantile_error", 0))
     outer = outer.unscaled_where(outer.is_constant)
-    return Scaling(
-        np.where(coincide, outer.centre, inner.centre), np.where(coincide, outer.scale, inner.scale)
-    )
+    return Scaling(np.where(coincide, outer.centre, inner.centre), np.where(coincide, outer.scale, inner.scale))
 
 
 MODES: dict[str, Callable[[ColumnStats], Scaling]] = {

@@ -153,8 +153,7 @@ def _parsed(columns: Any) -> dict[str, ColumnStats]:
         except (TypeError, ValueError) as error:
             cause = error if isinstance(values, Mapping) else f"{values!r:.60} is not a mapping"
             raise ValueError(
-                f"In the statistics of {column!r}, {cause}. "
-                'Each column takes the form {"mean": [...], "std": [...]}.'
+                f'In the statistics of {column!r}, {cause}. Each column takes the form {{"mean": [...], "std": [...]}}.'
             ) from None
     return parsed
 
