@@ -63,9 +63,7 @@ class Blend:
         names = list(dict.fromkeys(key for example in examples for key in example))
         keys = {key: _common_form(key, examples, widths.get(key)) for key in names}
         if unknown := [key for key in widths if not isinstance(keys.get(key), _TensorKey)]:
-            raise ValueError(
-                f"widths names {unknown}, which are not tensors of the mixture. Choose from {names}."
-            )
+            raise ValueError(f"widths names {unknown}, which are not tensors of the mixture. Choose from {names}.")
         masks = {}
         for key, form in keys.items():
             absent = np.array([key not in example for example in examples])
@@ -74,9 +72,7 @@ class Blend:
             if isinstance(form, _TensorKey) and (key in widths or len(set(form.widths) - {0}) > 1):
                 masks[f"{key}_dim_is_pad"] = np.arange(form.shape[-1]) >= np.array(form.widths)[:, None]
         if taken := [key for key in [*masks, "dataset_index"] if key in keys]:
-            raise ValueError(
-                f"A mixture adds the keys {taken}, which its datasets have already. Rename them."
-            )
+            raise ValueError(f"A mixture adds the keys {taken}, which its datasets have already. Rename them.")
         return cls(keys, masks)
 
     def joined(self, pieces: Pieces, numbers: Ints) -> Batch:
@@ -93,9 +89,9 @@ class Blend:
 
 def _common_form(key: str, examples: Sequence[Batch], width: int | None) -> _TensorKey | _ListKey:
     found = {number: example[key] for number, example in enumerate(examples) if key in example}
-    if not any(isinstance(values, torch.Tensor) for values in found.values()):
-        return _ListKey(next(iter(found.values()))[0])
     _check_alike(key, found)
+    if not isinstance(first := next(iter(found.values())), torch.Tensor):
+        return _ListKey(first[0])
     cells = {number: values.numpy()[0, ...] for number, values in found.items()}
     shape = max(cell.shape for cell in cells.values())
     if width is not None:
@@ -121,14 +117,16 @@ def _check_alike(key: str, found: Mapping[int, Any]) -> None:
 def _fixed_traits(key: str, values: Any) -> Any:
     """What must be equal in every dataset. Pictures of another dtype are on another scale."""
     if not isinstance(values, torch.Tensor):
-        return None
+        return isinstance(values[0], list)
     if values.ndim > 3 or key.endswith(MASK_SUFFIX):
         return values.shape, values.is_floating_point() or values.dtype
     return values.shape[:-1]
 
 
 def _described(values: Any) -> str:
-    return f"{values.dtype} {list(values.shape[1:])}" if isinstance(values, torch.Tensor) else "not a tensor"
+    if isinstance(values, torch.Tensor):
+        return f"{values.dtype} {list(values.shape[1:])}"
+    return f"a {type(values[0]).__name__}"
 
 
 def _common_dtype(cells: list[Any]) -> np.dtype[Any]:

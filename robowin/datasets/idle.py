@@ -31,9 +31,7 @@ class NotIdle:
         check_count("min_frames", self.min_frames)
         threshold = np.asarray(self.threshold)
         if threshold.dtype.kind not in "iuf" or not (threshold >= 0).all():
-            raise ValueError(
-                f"threshold must be a number, 0 or more, or a list of them, not {self.threshold!r}."
-            )
+            raise ValueError(f"threshold must be a number, 0 or more, or a list of them, not {self.threshold!r}.")
 
     def __call__(self, table: Table) -> Mask:
         """One bool for each frame of `table`, in order: false in a pause."""
@@ -52,9 +50,7 @@ class NotIdle:
     def _open(self, table: Table) -> Column:
         table.check_names("column", [self.column])
         if table.kinds[self.column] != "numeric":
-            raise ValueError(
-                f"column must hold numbers, such as the state or action; {self.column!r} does not."
-            )
+            raise ValueError(f"column must hold numbers, such as the state or action; {self.column!r} does not.")
         return table.open([self.column])[self.column]
 
     def _still(self, column: Column, rows: Ints, before: Ints, after: Ints) -> Mask:

@@ -75,9 +75,7 @@ class Mixture(BatchedDataset):
         self.parts = [part if isinstance(part, MixturePart) else MixturePart(part) for part in datasets]
         self._sizes = np.array([len(part.dataset) for part in self.parts], dtype=np.int64)
         if not self.parts or not self._sizes.all():
-            raise ValueError(
-                f"datasets must be one or more, none empty. Their lengths are {self._sizes.tolist()}."
-            )
+            raise ValueError(f"datasets must be one or more, none empty. Their lengths are {self._sizes.tolist()}.")
         self.counts = _counts(self._sizes, weights, length)
         self.adapter, self.epoch = adapter, 0
         self._ends = self.counts.cumsum()
@@ -167,9 +165,7 @@ def _counts(sizes: Ints, weights: Sequence[float] | None, length: int | None) ->
 
 def _shares(weights: Any, count: int) -> np.ndarray:
     given = weights.tolist() if hasattr(weights, "tolist") else weights
-    valid = isinstance(given, Sequence) and all(
-        isinstance(w, Real) and 0 <= float(w) < math.inf for w in given
-    )
+    valid = isinstance(given, Sequence) and all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in given)
     if not valid or len(given) != count or not any(given):
         raise ValueError(f"weights must be {count} finite numbers, 0 or more and not all 0, not {weights!r}.")
     return np.array(given, dtype=np.float64) / sum(given)

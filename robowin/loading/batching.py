@@ -7,6 +7,7 @@ import numpy as np
 from torch import distributed
 
 from robowin.windows.offsets import check_count
+from robowin.windows.planner import Ints
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,13 @@ class Batching:
         per_step = self.size * self.world_size
         return length // per_step if self.drop_last else -(-length // per_step)
 
-    def share(self, length: int) -> np.ndarray:
-        """This rank's positions among `length` samples. The first few repeat, to make all shares equal."""
-        count = min(-(-length // self.world_size), self.steps(length) * self.size)
-        positions = np.arange(self.rank, count * self.world_size, self.world_size)
-        positions[-1:] %= max(length, 1)
-        return positions
+    def share(self, indices: Ints) -> Ints:
+        """This rank's part of `indices`. The first few repeat, to make all parts equally long."""
+        count = min(-(-len(indices) // self.world_size), self.steps(len(indices)) * self.size)
+        own = indices[self.rank :: self.world_size][:count]
+        if len(own) < count:
+            return np.append(own, indices[(self.rank + len(own) * self.world_size) % len(indices)])
+        return np.ascontiguousarray(own)
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -37,9 +39,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     world_size = own_size if world_size is None else world_size
     check_count("world_size", world_size)
     if rank is None and world_size not in (1, own_size):
-        raise ValueError(
-            f"world_size={world_size} needs a rank: torch.distributed has {own_size} process(es)."
-        )
+        raise ValueError(f"world_size={world_size} needs a rank: torch.distributed has {own_size} process(es).")
     rank = own_rank % world_size if rank is None else rank
     check_count("rank", rank, least=0)
     if rank >= world_size:

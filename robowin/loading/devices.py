@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -20,9 +21,7 @@ def check_device(device: torch.device | str | int | None) -> torch.device | None
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise ValueError(
-            f'device={device!r} cannot be used here: {error}. Choose another, such as "cpu".'
-        ) from error
+        raise ValueError(f'device={device!r} cannot be used here: {error}. Choose another, such as "cpu".') from error
 
 
 def open_transfer(device: torch.device | None, pin_memory: bool) -> Transfer | None:
@@ -61,7 +60,7 @@ class _CudaCopy:
     """Copies on a stream of its own, beside the training step."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device, self._stream = device, _copy_stream(device)
 
     def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:
         pinned = _Pinning(self._device).send(batch)
@@ -86,6 +85,12 @@ class _CudaCopy:
         return leaf.to(self._device) if hasattr(leaf, "to") else leaf
 
 
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    # torch keeps freed memory for the stream that used it, so a new stream each epoch would hoard memory.
+    return torch.cuda.Stream(device)
+
+
 def _pinned(leaf: Any) -> Any:
     return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf
 
@@ -102,7 +107,5 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
         return getattr(value, "_make", type(value))([map_leaves(change, item) for item in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(
-            value, **{name: map_leaves(change, getattr(value, name)) for name in names}
-        )
+        return dataclasses.replace(value, **{name: map_leaves(change, getattr(value, name)) for name in names})
     return change(value)

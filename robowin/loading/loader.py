@@ -109,9 +109,7 @@ class Loader:
     def _start(self, position: Position, workers: ExitStack) -> Iterator[Any]:
         batching, transfer = self._batching(), open_transfer(self.device, self.pin_memory)
         requests = self._order.requests(batching, position)
-        reader = BatchReader(
-            at_epoch(self.dataset, position.epoch), self.collate_fn, (self.seed, position.epoch)
-        )
+        reader = BatchReader(at_epoch(self.dataset, position.epoch), self.collate_fn, (self.seed, position.epoch))
         if self.workers == "process" and self.num_workers:
             batches = workers.enter_context(
                 read_in_processes(reader, requests, self.num_workers, batching.rank, self._context)
@@ -174,9 +172,7 @@ def _choose_order(data: Any, shuffle: bool, seed: int, sampler: Any, stream_shuf
         _check_stream(data, shuffle, sampler)
         return StreamOrder(data, stream_shuffle_size, seed)
     if stream_shuffle_size:
-        raise ValueError(
-            f"stream_shuffle_size={stream_shuffle_size} applies only to a stream. Use shuffle=True."
-        )
+        raise ValueError(f"stream_shuffle_size={stream_shuffle_size} applies only to a stream. Use shuffle=True.")
     if isinstance(data, str | bytes) or (sampler is None and not isinstance(data, Sized)):
         raise TypeError(f"data must be a dataset with a length, a list or a stream, not {data!r}.")
     if sampler is None:

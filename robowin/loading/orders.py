@@ -67,9 +67,10 @@ class OwnOrder:
         return batching.steps(len(self.data))
 
     def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
-        indices, size = batching.share(len(self.data)), batching.size
+        indices, size = np.arange(len(self.data)), batching.size
         if self.shuffle:
-            indices = frozen_random(self.seed, start.epoch).permutation(len(self.data))[indices]
+            frozen_random(self.seed, start.epoch).shuffle(indices)
+        indices = batching.share(indices)
         return (Request(indices[at : at + size]) for at in range(start.step * size, len(indices), size))
 
 
@@ -89,7 +90,7 @@ class SourceOrder:
 
     @property
     def name(self) -> str:
-        state = getattr(self.source, "state_dict", dict)()
+        state: Mapping[str, Any] = getattr(self.source, "state_dict", dict)()
         settings = ", ".join(f"{key}={value!r}" for key, value in state.items() if key != "step")
         return f"{type(self.source).__name__}({settings})"
 
@@ -99,12 +100,8 @@ class SourceOrder:
 
     def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
         steps = self.steps(batching)
-        batches = map(
-            self.source.batch_at, range(start.epoch * steps + start.step, (start.epoch + 1) * steps)
-        )
-        return (
-            Request(torch.as_tensor(indices).numpy(force=True), extras=extras) for indices, extras in batches
-        )
+        batches = map(self.source.batch_at, range(start.epoch * steps + start.step, (start.epoch + 1) * steps))
+        return (Request(torch.as_tensor(indices).numpy(force=True), extras=extras) for indices, extras in batches)
 
 
 class EpochRelay:

@@ -1,11 +1,13 @@
 """Whole batches read in torch's worker processes."""
 
+import io
 import pickle
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 from robowin.loading.orders import Request, frozen_random
 from robowin.loading.reading import BatchReader, with_extras
 from robowin.loading.threads import Failure, unwrap
+
+MAX_COPIED_BYTES = 1 << 18
 
 
 @contextmanager
@@ -29,8 +33,8 @@ def read_in_processes(
         return request.indices
 
     def receive(outcome: Any) -> Any:
-        extras = waiting.popleft().extras
-        return with_extras(unwrap(outcome), extras) if extras else unwrap(outcome)
+        batch, extras = _unpacked(unwrap(outcome)), waiting.popleft().extras
+        return with_extras(batch, extras) if extras else batch
 
     # DataLoader seeds its workers from this. Given none, it would draw from the global generator.
     generator = torch.Generator().manual_seed(int(frozen_random(*reader.key, rank).randint(2**31)))
@@ -58,13 +62,34 @@ class _Batches(Dataset[Any]):
 
     def __getitem__(self, indices: Any) -> Any:
         try:
-            return self.reader.read(Request(indices))
+            # Pickled here, since a failure on the queue's own thread would leave the caller waiting forever.
+            _BatchPickler(packed := io.BytesIO()).dump(self.reader.read(Request(indices)))
+            return packed.getvalue()
         except Exception as error:
             # Left to torch, an exception keeps only its type and text, and a DatasetError loses its damage.
             if not _pickles(error):
                 raise
             error.add_note(f"In a worker process:\n{traceback.format_exc()}")
             return Failure(error, error.__cause__ if _pickles(error.__cause__) else None)
+
+
+class _BatchPickler(ForkingPickler):
+    """Copies small tensors through the pipe. Shared memory, torch's way, costs a connection for each."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes <= MAX_COPIED_BYTES:
+            with suppress(TypeError, RuntimeError):  # NumPy has no bfloat16, for one.
+                return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
+def _unpacked(packed: bytes) -> Any:
+    try:
+        return pickle.loads(packed)
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        raise RuntimeError(
+            "A worker process died while handing over a batch. If memory ran out, lower num_workers."
+        ) from error
 
 
 def _pickles(value: Any) -> bool:

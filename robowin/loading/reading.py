@@ -1,7 +1,9 @@
 """From a request to a collated batch, by the quickest way that the data offers."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,7 +37,7 @@ class BatchReader:
 
 
 def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
-    if collate_fn is None and hasattr(type(data), "get_batch"):
+    if collate_fn is None and "get_batch" in _shortcuts(type(data)):
         return data.get_batch(indices)
     indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
     # A subclass of Subset may change the samples, so it is read like any other dataset.
@@ -45,13 +47,21 @@ def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
 
 
 def _samples(data: Any, indices: list[Any]) -> list[Any]:
-    if getattr(type(data), "__getitems__", None):
+    if "__getitems__" in _shortcuts(type(data)):
         return data.__getitems__(indices)
     samples = []
     for position, index in enumerate(indices):
         with draws.only([position]):
             samples.append(data[index])
     return samples
+
+
+@lru_cache
+def _shortcuts(kind: type) -> set[str]:
+    """The batched reads of `kind`, less any that would bypass a subclass's own way to make samples."""
+    methods = ["get_batch", "__getitems__", "__getitem__"]
+    depths = [next((at for at, base in enumerate(kind.__mro__) if name in vars(base)), math.inf) for name in methods]
+    return {name for at, name in enumerate(methods) if getattr(kind, name, None) and depths[at] <= min(depths[at:])}
 
 
 def with_extras(batch: Any, extras: Mapping[str, Any]) -> dict[str, Any]:

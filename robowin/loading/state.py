@@ -1,6 +1,6 @@
 """Where a loader stands, and that as a plain dict."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,28 +39,24 @@ def to_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_state(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
-    """The position in `state`, which must have been saved with `settings`. None stands for unknown."""
-    _check_form(state, to_state(Position(), settings))
-    if differences := [
-        f"{name} was {state[name]!r} and is now {value!r}"
-        for name, value in settings.items()
-        if state[name] != value and None not in (state[name], value)
+    """The position in `state`, which must have been saved with `settings`."""
+    check_state(state, VERSION, settings, ["epoch", "step", "opened_on"], "Or begin a fresh epoch with set_epoch.")
+    return Position(state["epoch"], state["step"], state.get("opening"), state["opened_on"])
+
+
+def check_state(state: Any, version: int, settings: Mapping[str, Any], counts: Sequence[str], remedy: str = "") -> None:
+    """Refuse a saved `state` unless it has this `version`, these `settings`, and a whole number at each of `counts`."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"state must be a dict from state_dict(), not {type(state).__name__}.")
+    if (found := state.get("version", version)) != version:
+        raise ValueError(f"The state has version {found!r}, and this robowin reads {version}. Upgrade robowin.")
+    if missing := [name for name in ("version", *counts, *settings) if name not in state]:
+        raise ValueError(f"state lacks {missing}. Pass a dict from this class's state_dict().")
+    for name in counts:
+        check_count(f"state[{name!r}]", state[name], least=0)
+    if changed := [
+        f"{name} was {state[name]!r} and is now {now!r}" for name, now in settings.items() if state[name] != now
     ]:
         raise ValueError(
-            f"The state is from another loader: {'; '.join(differences)}. Use the same data and arguments, "
-            f"or begin a fresh epoch with set_epoch({state['epoch'] + 1})."
+            f"The state does not fit: {'; '.join(changed)}. Use the same data and arguments. {remedy}".strip()
         )
-    return Position(state["epoch"], state["step"], state["opening"], state["opened_on"])
-
-
-def _check_form(state: Any, model: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping):
-        raise ValueError(f"state must be a dict from Loader.state_dict(), not {type(state).__name__}.")
-    if (version := state.get("version", VERSION)) != VERSION:
-        raise ValueError(
-            f"The state has version {version!r}, and this robowin reads {VERSION}. Upgrade robowin."
-        )
-    if missing := [name for name in model if name not in state]:
-        raise ValueError(f"state lacks {missing}. Pass a dict from Loader.state_dict().")
-    for name in ("epoch", "step"):
-        check_count(f"state[{name!r}]", state[name], least=0)

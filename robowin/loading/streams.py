@@ -52,7 +52,7 @@ class StreamOrder:
 def _dealt(items: Iterable[Any], batching: Batching) -> Iterator[Request]:
     per_step = batching.size * batching.world_size
     for step, chunk in enumerate(chunks(items, per_step)):
-        if len(positions := batching.share(len(chunk))):
+        if len(positions := batching.share(np.arange(len(chunk)))):
             yield Request(positions + step * per_step, [chunk[at] for at in positions.tolist()])
 
 

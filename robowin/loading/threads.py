@@ -69,6 +69,8 @@ class ThreadMap:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._stopping:
+            return
         self._stopping = True
         self._permit(len(self._threads))
         deadline = time.monotonic() + STOP_TIMEOUT_S
