@@ -1,0 +1,125 @@
+"""Semidiscrete optimal transport from Gaussian noise to a set of targets."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robowin.flow.ascent import ascend
+from robowin.flow.coupling import Coupling, check_epsilon
+from robowin.flow.scoring import COLDEST, Draws, Problem
+from robowin.flow.sites import Block, Sites
+from robowin.flow.targets import Targets
+from robowin.windows.offsets import check_count
+
+EPSILON_SHARE = 0.05
+MAX_STEPS = 100
+MIN_DRAWS = 512
+# A small problem is solved past its tolerance, as far as a few steps of this many scores will take it.
+CHEAP_SCORES = 5e7
+CHEAP_STEPS = 10
+FINEST_GOAL = 1e-4
+
+
+def solve_coupling(
+    targets: Any,
+    *,
+    groups: Any,
+    weights: Any = None,
+    epsilon: float | None = None,
+    seed: int = 0,
+    tolerance: float = 0.05,
+    max_rounds: int = 40,
+    device: torch.device | str | None = None,
+) -> Coupling:
+    """Find the potential under which Gaussian noise picks each of `targets [m, ...]` as often as its weight.
+
+    Args:
+        groups: A label for each target; noise is coupled within a group. `None` makes one group of all, which
+            harms a policy that is conditioned on observations.
+        weights: `[m]`, in any scale; equal by default. A target of weight 0 is never picked.
+        epsilon: The softmax's temperature; 0 picks the best score. The default is 5% of the scores' spread.
+        tolerance: The chi-squared distance between picked and wanted frequencies above which this warns.
+        max_rounds: The most samples of noise to fit.
+        device: Where to compute; by default, where the targets are.
+    """
+    check_epsilon(epsilon)
+    check_count("seed", seed, least=0)
+    check_count("max_rounds", max_rounds)
+    if not 0 < tolerance < math.inf:
+        raise ValueError(f"tolerance must be a finite number above 0, not {tolerance!r}.")
+    checked = Targets.checked(targets, groups, weights)
+    sites = Sites(checked)
+    blocks = list(sites.blocks())
+    epsilon = _default_epsilon(blocks) if epsilon is None else float(epsilon)
+    affordable, seeds = _affordable_distance(blocks), np.random.default_rng(seed)
+    device = checked.values.device if device is None else torch.device(device)
+    potential, distance = np.zeros(len(sites.weights)), 0.0
+    for block in blocks:
+        with torch.autocast(device.type, enabled=False):
+            search = _Search(Problem.of(block, device), epsilon, seeds)
+            found, misfit = search.run(affordable, tolerance, max_rounds)
+        real = block.mass > 0
+        potential[block.sites[real.numpy()]] = found.cpu()[real].numpy()
+        distance += misfit * float(block.group_weights.sum())
+    by_target = torch.from_numpy(sites.to_targets(potential, len(checked)))
+    return Coupling(checked, by_target, epsilon, distance, float(tolerance)).warn_unless_converged()
+
+
+def _default_epsilon(blocks: Sequence[Block]) -> float:
+    variance = sum(float(block.spread.square() @ block.group_weights) for block in blocks)
+    return EPSILON_SHARE * math.sqrt(variance)
+
+
+def _affordable_distance(blocks: Sequence[Block]) -> float:
+    """Reaching and then confirming a distance takes about `(M + 64) / distance` draws for each site."""
+    cost = sum(block.mass.numel() * (block.mass.shape[1] + 64) for block in blocks)
+    return max(cost / CHEAP_SCORES, FINEST_GOAL)
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Fits ever larger samples at ever lower temperatures, so that the costly rounds start almost solved."""
+
+    problem: Problem
+    epsilon: float
+    seeds: np.random.Generator
+
+    def run(self, affordable: float, tolerance: float, max_rounds: int) -> tuple[Tensor, float]:
+        """The potential `[G, M]` in the targets' own units, and its chi-squared distance."""
+        coldest = (self.epsilon / self.problem.spread).clamp(COLDEST, 1 / COLDEST)
+        potential, warmth, size, distance, scores = self._first_guess(), 0.5, MIN_DRAWS, 1.0, 0
+        for rounds_left in reversed(range(max_rounds)):
+            temperature = coldest.clamp(min=warmth)
+            potential, error, steps = ascend(self.problem, potential, temperature, self._draws(size), MAX_STEPS)
+            scores += steps * size * potential.numel()
+            goal = min(affordable if scores < CHEAP_STEPS * CHEAP_SCORES else math.inf, 0.8 * tolerance)
+            distance = self._distance(potential, coldest, noise=max(min(distance / 4, 1), error, goal) / 4)
+            if max(distance, error) <= goal or not rounds_left:
+                # That estimate may have been a lucky one, so the one to report is drawn afresh.
+                distance = self._distance(potential, coldest, noise=goal / 8)
+                if distance <= 1.25 * goal:
+                    break
+            if distance > 2 * error:
+                warmth /= 2
+            wanted_error = max(min(max(distance, error) / 4, 0.5), 0.6 * goal)
+            size = max(math.ceil(size * error / wanted_error), size)
+        return potential * self.problem.spread, distance
+
+    def _first_guess(self) -> Tensor:
+        """Far sites would win too often. A lone one gets its mass where the noise passes that quantile."""
+        radius = self.problem.points.norm(dim=2)
+        quantile = -torch.special.ndtri(self.problem.mass.clamp(1e-12, 0.5))
+        return -radius * (radius / 2).minimum(quantile)
+
+    def _distance(self, potential: Tensor, temperature: Tensor, noise: float) -> float:
+        """An estimate from enough draws `N` that its own noise, about `sqrt(2M) / N`, is below `noise`."""
+        size = math.ceil((math.sqrt(2 * potential.shape[1]) + 8) / noise)
+        return self.problem.chi_squared(potential, temperature, self._draws(size))
+
+    def _draws(self, size: int) -> Draws:
+        return Draws(max(size, MIN_DRAWS), int(self.seeds.integers(2**63)))

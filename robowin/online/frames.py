@@ -1,0 +1,117 @@
+"""Frames as a robot hands them over, checked against the first and made ready to store."""
+
+import copy
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from robowin.media.camera import CameraOptions
+from robowin.media.resize import Resize
+from robowin.tables.arrow.kinds import channels_first, is_picture
+from robowin.tables.columns import Kind
+
+Frame = Mapping[str, Any]
+Cells = dict[str, Any]
+
+_OBJECT = np.dtype(object)
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What every value of a column is like, by the rules of `open_table` for a dict of arrays."""
+
+    name: str
+    kind: Kind
+    shape: tuple[int, ...] = ()
+    resize: Resize | None = None
+
+    def cell(self, value: Any) -> Any:
+        """An array, `[C, H, W]` for a camera, that may share memory with `value`; or any other value's copy."""
+        if self.kind == "cells":
+            return copy.deepcopy(value)
+        array = _as_array(value)
+        if array.shape != self.shape or _kind(array) != self.kind:
+            wanted = "uint8 pixels" if self.kind == "camera" else "numbers"
+            raise ValueError(
+                f"Column {self.name!r} holds {wanted} of shape {list(self.shape)}, and this frame has {array.dtype} "
+                f"of shape {list(array.shape)}. Every frame must be like the first."
+            )
+        if self.kind == "numeric":
+            return array
+        return self.resize(channels_first(array)) if self.resize else channels_first(array)
+
+
+class Schema:
+    """The forms of the columns of a `first` frame, but for those `ignored`; or only of those `chosen`."""
+
+    def __init__(
+        self, first: Frame, cameras: CameraOptions, chosen: Collection[str] | None = None, ignored: Collection[str] = ()
+    ) -> None:
+        check_frame(first)
+        names = [name for name in first if name not in ignored and (chosen is None or name in chosen)]
+        self.forms = {name: _form(name, _as_array(first[name]), cameras) for name in names}
+        self._allowed = None if chosen is not None else {*names, *ignored}
+        cameras.check_names([name for name in first if name not in names or self.forms[name].kind != "numeric"])
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return {name: form.kind for name, form in self.forms.items()}
+
+    def cells(self, frame: Frame) -> Cells:
+        check_frame(frame)
+        if not self.forms.keys() <= frame.keys() or (self._allowed and not self._allowed.issuperset(frame)):
+            raise ValueError(f"This frame has the columns {list(frame)}, and the first had {list(self.forms)}.")
+        return {name: form.cell(frame[name]) for name, form in self.forms.items()}
+
+    def layout(self, name: str, cell: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """The shape and dtype of a row that holds `cell`."""
+        return ((), _OBJECT) if self.forms[name].kind == "cells" else (cell.shape, cell.dtype.newbyteorder("="))
+
+
+def check_frame(frame: Any) -> None:
+    if not isinstance(frame, dict | Mapping):
+        raise TypeError(f"A frame must be a dict from column names to values, not a {type(frame).__name__}.")
+
+
+def key_of(frame: Frame, key: str) -> int | str | None:
+    """The frame's episode id or frame number, if it has one."""
+    value = frame.get(key)
+    value = value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
+    if value is not None and not isinstance(value, int | str):
+        raise ValueError(f"The key {key!r} must be an integer or a string, not {value!r}.")
+    return value
+
+
+def widened(dtype: np.dtype[Any], cell: Any) -> np.dtype[Any] | None:
+    """The dtype that a column needs for `cell`, such as a reward of 0.5 after 0. None if `dtype` will do."""
+    if dtype.kind in "fO" or cell.dtype == dtype:
+        return None
+    if cell.dtype.kind == dtype.kind and (cell.astype(dtype) == cell).all():
+        return None
+    wider = np.promote_types(dtype, cell.dtype)
+    return None if wider == dtype else wider
+
+
+def _form(name: str, array: np.ndarray, cameras: CameraOptions) -> Form:
+    return Form(name, _kind(array), array.shape, cameras.resize(name))
+
+
+def _kind(array: np.ndarray) -> Kind:
+    if array.dtype.kind not in "biuf":
+        return "cells"
+    return "camera" if is_picture(array.shape) and array.dtype == np.uint8 else "numeric"
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if not isinstance(value, bytes | bytearray | memoryview):
+        with suppress(ValueError):  # A ragged list is a plain cell.
+            return np.asarray(value)
+    return np.empty((), _OBJECT)

@@ -1,0 +1,143 @@
+"""A frame table that one thread records into while others sample from it."""
+
+import math
+import threading
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from robowin.datasets.window_dataset import WindowDataset
+from robowin.media.camera import CameraOptions, ImageSize
+from robowin.online.frames import Frame, Schema, key_of
+from robowin.online.tracks import Pages, TrackStorage
+from robowin.tables.request import GROUP_KEY, ORDER_KEY
+from robowin.tables.table import FrameTable, Table
+from robowin.transforms import draws
+from robowin.windows.episodes import Episodes
+from robowin.windows.offsets import check_count, check_fps
+
+KEYS = (GROUP_KEY, ORDER_KEY)
+PAGE_BYTES = 64 << 20
+# The size of a Python cell is unknown, and it may be an encoded picture.
+OBJECT_BYTES = 256 << 10
+
+
+class ReplayBuffer:
+    """The newest whole episodes that fit in `capacity` frames, numbered from 0. Its length is their frames.
+
+    An episode joins the table, and evicts others, only when it ends. Pictures are stored at `image_size`.
+    """
+
+    def __init__(self, capacity: int, *, fps: float | None = None, image_size: ImageSize = None) -> None:
+        check_count("capacity", capacity)
+        if fps is not None:
+            check_fps(fps)
+        self.capacity, self.fps = int(capacity), fps
+        self._cameras, self._identity = CameraOptions(image_size, cache=False), uuid.uuid4().hex
+        self._schema: Schema | None = None
+        self._tracks: dict[str, Pages] = {}
+        # Rows from _start to _ended belong to the episodes of _lengths, and from there to _next to the open one.
+        self._start = self._ended = self._next = self._next_id = 0
+        self._lengths: deque[int] = deque()
+        self._label: int | str | None = None
+        self._snapshot: Table | None = None
+        self._changed = threading.Condition()
+
+    def __len__(self) -> int:
+        with self._changed:
+            return self._ended - self._start
+
+    def add(self, frame: Frame) -> None:
+        """Copy in the open episode's next frame, which is like a `History`'s. If it is refused, nothing changes."""
+        schema = self._schema or Schema(frame, self._cameras, ignored=KEYS)
+        cells = schema.cells(frame)
+        with self._changed:
+            self._check_continues(key_of(frame, GROUP_KEY))
+            if self._schema is None:
+                self._tracks = {name: self._new_track(*schema.layout(name, cell)) for name, cell in cells.items()}
+                self._schema, self._snapshot = schema, None
+            self._tracks = {name: self._tracks[name].written(self._next, cell) for name, cell in cells.items()}
+            self._next += 1
+
+    def end_episode(self) -> int:
+        """Add the open episode to the table, evict the oldest to make room, and return its id."""
+        with self._changed:
+            if self._next == self._ended:
+                raise ValueError("There is no episode to end: add a frame first.")
+            self._lengths.append(self._next - self._ended)
+            self._ended, self._next_id, self._snapshot = self._next, self._next_id + 1, None
+            while self._ended - self._start > self.capacity:
+                self._start += self._lengths.popleft()
+            self._tracks = {name: track.starting_at(self._start) for name, track in self._tracks.items()}
+            self._changed.notify_all()
+            return self._next_id - 1
+
+    def discard_episode(self) -> None:
+        """Forget the frames added since the last episode ended."""
+        with self._changed:
+            self._next = self._ended
+
+    def wait(self, frames: int = 1, timeout: float | None = None) -> bool:
+        """Block until episodes of `frames` frames in all have ended. False if `timeout` seconds pass first."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._ended >= frames, timeout)
+
+    def snapshot(self) -> Table:
+        """The ended episodes as a table that never changes. It copies no frames, and keeps its own alive."""
+        with self._changed:
+            if self._snapshot is None:
+                self._snapshot = self._table()
+            return self._snapshot
+
+    def windows(self, *, seed: int = 0, **options: Any) -> "FreshWindows":
+        """Something to `sample` from, with the `options` of `WindowDataset`, that follows the recording."""
+        return FreshWindows(self, seed, options)
+
+    def _check_continues(self, label: int | str | None) -> None:
+        if self._next - self._ended == self.capacity:
+            raise ValueError(f"The open episode has filled capacity={self.capacity}. End it, or raise capacity.")
+        if self._next > self._ended and label != self._label:
+            raise ValueError(f"{GROUP_KEY} went from {self._label!r} to {label!r}. Call end_episode() between them.")
+        self._label = label
+
+    def _new_track(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Pages:
+        row_bytes = OBJECT_BYTES if dtype.hasobject else max(math.prod(shape), 1) * dtype.itemsize
+        return Pages(min(max(PAGE_BYTES // row_bytes, 1), self.capacity), shape, dtype)
+
+    def _table(self) -> Table:
+        lengths = np.fromiter(self._lengths, np.int64)
+        ids, starts = np.arange(self._next_id - len(lengths), self._next_id), self._start + lengths.cumsum() - lengths
+        episodes = Episodes(ids, starts, lengths, np.zeros_like(lengths))
+        kinds = self._schema.kinds if self._schema else {}
+        return Table(
+            episodes, TrackStorage(self._tracks, kinds, episodes, KEYS, self._cameras, self._identity), self.fps
+        )
+
+
+class FreshWindows:
+    """Random batches of windows from whatever a growing `table` holds at the time."""
+
+    def __init__(self, table: FrameTable, seed: int, options: Mapping[str, Any]) -> None:
+        check_count("seed", seed, least=0)
+        self._table, self._seed, self._options, self._steps = table, int(seed), options, count()
+        self._latest: tuple[Table, WindowDataset] | None = None
+
+    def sample(self, batch_size: int) -> Any:
+        """A batch like `WindowDataset.get_batch`'s, of windows drawn evenly, with replacement."""
+        check_count("batch_size", batch_size)
+        dataset, key = self._dataset(), (self._seed, next(self._steps))
+        indices = np.random.default_rng(key).integers(len(dataset), size=batch_size)
+        with draws.seeded(key, range(batch_size)):
+            return dataset.get_batch(indices)
+
+    def _dataset(self) -> WindowDataset:
+        table, latest = self._table.snapshot(), self._latest
+        if latest is None or latest[0] is not table:
+            if not len(table) or not len(dataset := WindowDataset(table, **self._options)):
+                raise ValueError("No ended episode holds a window yet. Call wait() first, or record more.")
+            latest = self._latest = table, dataset
+        return latest[1]
