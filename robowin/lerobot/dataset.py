@@ -196,13 +196,9 @@ def _windows(
     tolerance_s: float,
 ) -> dict[str, Ints]:
     if both := sorted(frames.keys() & seconds.keys()):
-        raise ValueError(
-            f"frame_offsets and delta_timestamps both give a window for {both}. Keep one of them."
-        )
+        raise ValueError(f"frame_offsets and delta_timestamps both give a window for {both}. Keep one of them.")
     windows = {name: offsets_from_frames(name, offsets) for name, offsets in frames.items()}
-    return windows | {
-        name: offsets_from_seconds(name, times, fps, tolerance_s) for name, times in seconds.items()
-    }
+    return windows | {name: offsets_from_seconds(name, times, fps, tolerance_s) for name, times in seconds.items()}
 
 
 def _selected(

@@ -11,9 +11,7 @@ from robowin.tables.lerobot.info import Feature
 from robowin.tables.table import Table
 
 
-def served_features(
-    declared: Mapping[str, Feature], table: Table, cameras: CameraOptions
-) -> dict[str, Feature]:
+def served_features(declared: Mapping[str, Feature], table: Table, cameras: CameraOptions) -> dict[str, Feature]:
     """Those that the table has, with the shapes of its vectors and the sizes of its resized cameras."""
     features = {name: dict(feature) for name, feature in declared.items() if name in table.kinds}
     for name, column in table.open(features).items():

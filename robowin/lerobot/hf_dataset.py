@@ -13,8 +13,8 @@ from PIL import Image
 from robowin.lerobot.items import with_parsed_calls
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.media.pixels import to_float
-from robowin.tables.arrow.kinds import nested_lists
 from robowin.tables.columns import Column, Kind
+from robowin.tables.lerobot.writer_columns import as_numbers
 from robowin.tables.table import Table
 from robowin.windows.planner import Ints
 
@@ -26,7 +26,7 @@ def as_hf_dataset(table: Table, names: Sequence[str]) -> datasets.Dataset:
     """A copy of the columns `names`, whose rows come out as tensors."""
     rows = table.episodes.rows()
     arrow = pa.table(
-        {name: _array(column, table.kinds[name], rows) for name, column in table.open(names).items()}
+        {name: _array(name, column, table.kinds[name], rows) for name, column in table.open(names).items()}
     )
     features = datasets.Features.from_arrow_schema(arrow.schema)
     features.update({name: datasets.Image() for name in names if table.kinds[name] == "camera"})
@@ -36,16 +36,13 @@ def as_hf_dataset(table: Table, names: Sequence[str]) -> datasets.Dataset:
     return dataset
 
 
-def _array(column: Column, kind: Kind, rows: Ints) -> pa.Array | pa.ChunkedArray:
+def _array(name: str, column: Column, kind: Kind, rows: Ints) -> pa.Array | pa.ChunkedArray:
     if kind == "cells":
         return pa.array(column.cells(rows))
     if kind == "camera":
         chunks = np.split(rows, range(IMAGES_A_CHUNK, len(rows), IMAGES_A_CHUNK))
-        return pa.chunked_array(
-            pa.array([{"bytes": cell} for cell in column.cells(chunk)], IMAGE) for chunk in chunks
-        )
-    values = np.asarray(column.take(rows))
-    return nested_lists(pa.array(values.ravel()), values.shape[1:])
+        return pa.chunked_array(pa.array([{"bytes": cell} for cell in column.cells(chunk)], IMAGE) for chunk in chunks)
+    return as_numbers(name, column, rows).read(rows)
 
 
 def _as_tensors(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:

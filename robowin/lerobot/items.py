@@ -89,9 +89,7 @@ class OnBatchedCameras(OnCameras):
         return self._applied(self.transform.apply_batch, batch)  # type: ignore[attr-defined]
 
 
-def camera_steps(
-    transform: Callable[[torch.Tensor], Any] | None, cameras: Mapping[str, Camera]
-) -> tuple[Step, ...]:
+def camera_steps(transform: Callable[[torch.Tensor], Any] | None, cameras: Mapping[str, Camera]) -> tuple[Step, ...]:
     """The step, if any is needed, that runs `transform` on every camera but those of depth."""
     if transform is not None and not callable(transform):
         raise TypeError(f"image_transforms must be callable or None, not {transform!r}.")

@@ -41,9 +41,7 @@ def lerobot_home() -> Path:
 
 def _check(location: str, repo_type: str, subfolder: str | None) -> None:
     if repo_type == "bucket" or location.startswith("hf://buckets/"):
-        raise ValueError(
-            "Hugging Face bucket storage is not supported. Copy the dataset to a folder, and pass root."
-        )
+        raise ValueError("Hugging Face bucket storage is not supported. Copy the dataset to a folder, and pass root.")
     if repo_type != "dataset":
         raise ValueError(f'repo_type must be "dataset", not {repo_type!r}.')
     if subfolder is not None and ("\\" in subfolder or {"", ".", ".."} & set(subfolder.split("/"))):

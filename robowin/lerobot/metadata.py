@@ -134,10 +134,7 @@ class LeRobotDatasetMetadata:
         return self._pointed_file(ep_index, vid_key)
 
     def get_chunk_settings(self) -> dict[str, int]:
-        return {
-            name: self.info[name]
-            for name in ("chunks_size", "data_files_size_in_mb", "video_files_size_in_mb")
-        }
+        return {name: self.info[name] for name in ("chunks_size", "data_files_size_in_mb", "video_files_size_in_mb")}
 
     def ensure_readable(self) -> None:
         """It always is."""

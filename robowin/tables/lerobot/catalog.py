@@ -42,8 +42,7 @@ class Catalog:
             raise ValueError(f"episodes must be a list of one or more episode numbers, not {episodes!r}.")
         if unknown := np.setdiff1d(wanted, self.ids).tolist():
             raise ValueError(
-                f"episodes names unknown episodes [{abridged(unknown)}]. "
-                f"Choose from {abridged(self.ids.tolist())}."
+                f"episodes names unknown episodes [{abridged(unknown)}]. Choose from {abridged(self.ids.tolist())}."
             )
         return np.flatnonzero(np.isin(self.ids, wanted))
 
@@ -80,9 +79,7 @@ def read_catalog(files: Sequence[SourceFile]) -> Catalog:
 
 
 def _lengths(rows: pa.Table) -> Ints:
-    lengths, starts, stops = (
-        counts(rows, name) for name in ("length", "dataset_from_index", "dataset_to_index")
-    )
+    lengths, starts, stops = (counts(rows, name) for name in ("length", "dataset_from_index", "dataset_to_index"))
     lengths = np.where((lengths < 0) & (starts >= 0), stops - starts, lengths)
     return np.where(lengths > LIMITS["total_frames"], -1, lengths)
 

@@ -29,9 +29,7 @@ class Dequantize:
     use_log: bool = True
 
     def __post_init__(self) -> None:
-        if not self.depth_min < self.depth_max < math.inf or (
-            self.use_log and self.depth_min + self.shift <= 0
-        ):
+        if not self.depth_min < self.depth_max < math.inf or (self.use_log and self.depth_min + self.shift <= 0):
             raise ValueError(f"{self} covers no range of depths")
 
     def __call__(self, codes: NDArray[Any]) -> NDArray[np.float32]:

@@ -43,9 +43,7 @@ class Texts:
         return cls(indices, np.array(list(texts)), np.array(list(texts.values()), dtype=object))
 
     def take(self, rows: Ints) -> list[Any]:
-        return self.texts.take(
-            self.numbers.searchsorted(self.indices.take(rows)).reshape(rows.shape)
-        ).tolist()
+        return self.texts.take(self.numbers.searchsorted(self.indices.take(rows)).reshape(rows.shape)).tolist()
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows)

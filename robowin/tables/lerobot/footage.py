@@ -42,9 +42,7 @@ class Footage:
     def damage(self, chosen: Ints) -> Iterator[Damage]:
         """What spoils the episodes at `chosen`, as far as it shows without opening a file."""
         catalog, pointed = self.description.catalog, pointers(self.description, self.camera)
-        is_usable = np.array(
-            [name in self.files and self.files[name].size > 0 for name in pointed.names], bool
-        )
+        is_usable = np.array([name in self.files and self.files[name].size > 0 for name in pointed.names], bool)
         spoiled = chosen[~is_usable[pointed.files[chosen]]]
         for file, episodes in grouped(pointed.files[spoiled], catalog.ids[spoiled]).items():
             name = pointed.names[file]

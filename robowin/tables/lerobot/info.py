@@ -76,15 +76,11 @@ def feature_info(feature: Feature) -> dict[str, Any]:
 
 def _check_format(file: SourceFile, stored: dict[str, Any]) -> None:
     if (storage := stored.get("storage_format")) not in (None, "lerobot"):
-        cause = (
-            f"the storage format {storage!r} is not supported (robowin reads Parquet and video, not Lance)"
-        )
+        cause = f"the storage format {storage!r} is not supported (robowin reads Parquet and video, not Lance)"
         raise unusable(file.path, cause, "Use a copy in LeRobot's default storage.")
     if (version := stored.get("codebase_version")) not in VERSIONS:
         cause = f"codebase_version is {version!r}, and robowin reads {', '.join(VERSIONS)}"
-        raise unusable(
-            file.path, cause, "Convert an older dataset with LeRobot; for a newer one, upgrade robowin."
-        )
+        raise unusable(file.path, cause, "Convert an older dataset with LeRobot; for a newer one, upgrade robowin.")
 
 
 def _problem(stored: dict[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
 """What a dataset's folder holds for the episodes and columns asked for, found without loading any of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -16,41 +17,42 @@ from robowin.windows.planner import Ints
 
 
 class Inventory:
-    """The files and columns of the catalog's episodes at the positions `chosen`, and the `damage` seen.
-
-    `stored` names the columns in the data files, and `extras` those that nobody declared or asked for.
-    """
+    """The files and columns of the catalog's episodes at the positions `chosen`, and the damage that shows."""
 
     def __init__(self, description: Description, chosen: Ints, columns: Sequence[str] | None) -> None:
-        self.description = description
-        catalog, features = description.catalog, description.features
-        unsized, chosen = chosen[catalog.lengths[chosen] < 0], chosen[catalog.lengths[chosen] > 0]
-        self._survey = survey = Survey(description, chosen)
+        self.description, self._chosen, self._columns = description, chosen, columns
+        self._lengths = description.catalog.lengths[chosen]
+        self._survey = Survey(description, chosen[self._lengths >= 0])
+        self._in_data = stored_kinds(self._survey.distinct_schemas())
+        known = column_kinds(description.features, self._in_data)
+        # With no rows to look at, a name that is not declared cannot be called wrong.
+        self.kinds = chosen_kinds(known, columns) if self._in_data or not columns else chosen_kinds(known, [])
+        self.cameras = [name for name, kind in known.items() if kind == "camera"]
+        self.videos = {
+            name: Footage.find(description, name, chosen[self._lengths > 0])
+            for name, feature in description.features.items()
+            if feature["dtype"] == "video" and name in (known if columns is None else columns)
+        }
 
-        in_data = stored_kinds(survey.distinct_schemas())
-        kinds = column_kinds(features, in_data)
-        self.cameras = [name for name in kinds if kinds[name] == "camera"]
-        if (
-            not len(survey.runs) and columns is not None
-        ):  # With no rows to look at, no name is known to be wrong.
-            columns = [name for name in columns if name in kinds]
-        self.kinds = chosen_kinds(kinds, columns)
-        filmed = [name for name in self.kinds if name in features and features[name]["dtype"] == "video"]
-        self.videos = {name: Footage.find(description, name, chosen) for name in filmed}
-        required = [name for name in self.kinds if name not in self.videos and name not in DERIVABLE]
-        self.stored = frozenset(required) | (in_data.keys() & DERIVABLE.keys())
-        undeclared = [name for name in required if name not in features and name not in BOOKKEEPING]
-        self.extras = [name for name in undeclared if columns is None and kinds[name] != "cells"]
+    @cached_property
+    def stored(self) -> frozenset[str]:
+        """The columns that come from the data files."""
+        derived = DERIVABLE.keys() - self._in_data.keys()
+        return frozenset(self.kinds.keys() - self.videos.keys() - derived)
 
-        self.damage = [*survey.damage, *survey.lacking(required)]
-        if len(unsized):
-            cause = "their length is missing or absurd"
-            self.damage.append(Damage(catalog.path, tuple(catalog.ids[unsized].tolist()), cause, MEND_REMEDY))
-        by_camera = [(footage, list(footage.damage(chosen))) for footage in self.videos.values()]
-        self.lacks_only_whole_cameras = not self.damage and not any(
-            found for footage, found in by_camera if footage.files
-        )
-        self.damage += [finding for _, found in by_camera for finding in found]
+    @property
+    def extras(self) -> list[str]:
+        """The numeric and camera columns that nobody declared or asked for."""
+        expected = (*self.description.features, *BOOKKEEPING, *(self._columns or ()))
+        return [name for name, kind in self.kinds.items() if name not in expected and kind != "cells"]
+
+    def damage(self, cameras: Iterable[str]) -> list[Damage]:
+        """To the rows, and to the videos of `cameras`."""
+        catalog = self.description.catalog
+        found = [*self._survey.damage, *self._survey.lacking(self.stored)]
+        if unsized := catalog.ids[self._chosen[self._lengths < 0]].tolist():
+            found.append(Damage(catalog.path, tuple(unsized), "their length is missing or absurd", MEND_REMEDY))
+        return found + [each for name in cameras for each in self.videos[name].damage(self._chosen[self._lengths > 0])]
 
     def without(self, damage: Sequence[Damage]) -> tuple[Episodes, Placement]:
         """The episodes that `damage` does not spoil, and where their rows are."""

@@ -46,9 +46,7 @@ def pointers(description: Description, camera: str | None = None) -> Pointers:
         raise refusal(str(error)) from None
     prefix = "data" if camera is None else f"videos/{camera}"
     numbered = [name for name, meaning in meanings.items() if meaning != "camera"]
-    places, files = _distinct(
-        [_numbers(description, prefix, meanings[name]) for name in numbered], description
-    )
+    places, files = _distinct([_numbers(description, prefix, meanings[name]) for name in numbered], description)
     cameras: dict[str, Any] = dict.fromkeys(meanings, camera or "")
     try:
         names = [template.format_map(cameras | dict(zip(numbered, place, strict=True))) for place in places]
@@ -68,13 +66,8 @@ def _meanings(template: Any) -> dict[str, str]:
         if name is None:
             continue
         meaning = next((meaning for word, meaning in MEANINGS.items() if word in name.lower()), None)
-        if (
-            not (meaning and name.isidentifier() and re.fullmatch(r"0?\d{0,2}[ds]?", spec or ""))
-            or conversion
-        ):
-            raise ValueError(
-                f"has a placeholder, {name!r:.50}, that is no plain chunk, file, episode or camera"
-            )
+        if not (meaning and name.isidentifier() and re.fullmatch(r"0?\d{0,2}[ds]?", spec or "")) or conversion:
+            raise ValueError(f"has a placeholder, {name!r:.50}, that is no plain chunk, file, episode or camera")
         meanings[name] = meaning
     return meanings
 

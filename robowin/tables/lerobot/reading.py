@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -49,16 +50,14 @@ def open_lerobot(
     cameras.check_names(inventory.cameras)
     table_without = partial(_table, inventory, cameras, tolerance_s, depth_output_unit)
     if on_damage == "skip":
-        return _skipping(table_without, inventory.damage)
+        return _skipping(table_without, inventory.damage(inventory.videos))
     # With no `columns` yet, a camera that came without any videos may still be left out, so its error waits.
-    if inventory.damage and (columns is not None or not inventory.lacks_only_whole_cameras):
-        raise DatasetError(*inventory.damage)
+    if inventory.damage(name for name, footage in inventory.videos.items() if footage.files or columns is not None):
+        raise DatasetError(*inventory.damage(inventory.videos))
     return table_without([])
 
 
-def _table(
-    inventory: Inventory, cameras: CameraOptions, tolerance_s: float, unit: str, damage: list[Damage]
-) -> Table:
+def _table(inventory: Inventory, cameras: CameraOptions, tolerance_s: float, unit: str, damage: list[Damage]) -> Table:
     episodes, placement = inventory.without(damage)
     description = inventory.description
     storage = LeRobotStorage(
@@ -103,16 +102,12 @@ def _skipping(table_without: Callable[[list[Damage]], Table], damage: list[Damag
 
 
 def _verified(table: Table) -> list[Damage]:
-    """What opening every column, and then checking every camera's files, finds in the table's episodes."""
+    """What opening every column, and then checking every camera's files, finds."""
     try:
-        sources = [getattr(column, "source", None) for column in table.open(table.column_names).values()]
-        found = [finding for source in sources if hasattr(source, "damage") for finding in source.damage()]
+        columns: dict[str, Any] = table.open(table.column_names)
+        cameras = [column for name, column in columns.items() if table.kinds[name] == "camera"]
+        return [finding for camera in cameras for finding in camera.source.damage()]
     except DatasetError as error:
         if not error.damage:
             raise
         return error.damage
-    ids = set(table.episodes.ids.tolist())
-    narrowed = (
-        replace(finding, episodes=tuple(filter(ids.__contains__, finding.episodes))) for finding in found
-    )
-    return [finding for finding in narrowed if finding.episodes]

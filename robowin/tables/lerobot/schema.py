@@ -16,6 +16,9 @@ DERIVABLE: dict[str, Kind] = {
 }
 # These say which frame a row is, so every table has them whatever `columns` names.
 BOOKKEEPING = ("timestamp", "episode_index", *DERIVABLE)
+ID_FEATURES: dict[str, Feature] = {
+    name: {"dtype": "int64", "shape": (1,)} for name in ("episode_index", "frame_index", "index", "task_index")
+}
 DECLARED_KINDS: dict[str, Kind] = {"video": "camera", "image": "camera", "language": "cells"}
 
 
@@ -34,8 +37,7 @@ def stored_kinds(schemas: Iterable[pa.Schema]) -> dict[str, Kind]:
 def column_kinds(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> dict[str, Kind]:
     """Every column, the declared ones first. The data decides all kinds but cameras and language."""
     kinds = {
-        name: DECLARED_KINDS.get(feature["dtype"]) or stored.get(name, "numeric")
-        for name, feature in features.items()
+        name: DECLARED_KINDS.get(feature["dtype"]) or stored.get(name, "numeric") for name, feature in features.items()
     }
     return kinds | {name: kind for name, kind in stored.items() if name not in kinds} | DERIVABLE
 

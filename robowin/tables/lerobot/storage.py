@@ -1,7 +1,7 @@
 """The columns of a LeRobot dataset, loaded from the files that opening it found."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,12 +12,14 @@ from robowin.media.camera import Camera, CameraOptions
 from robowin.media.source import FrameSource
 from robowin.media.video_source import VideoSource
 from robowin.tables.columns import Column, Kind
+from robowin.tables.flawed import as_damage
 from robowin.tables.lerobot.depth import depth_adjustment, is_depth
 from robowin.tables.lerobot.derived import Counter, Texts, as_declared, row_blocks
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.footage import Footage
 from robowin.tables.lerobot.metafiles import MEND_REMEDY, unusable
 from robowin.tables.lerobot.runs import Placement
+from robowin.tables.lerobot.schema import ID_FEATURES
 from robowin.tables.lerobot.tasks import episode_tasks
 from robowin.tables.parquet import Flaw, image_source, load_columns
 from robowin.windows.episodes import Episodes
@@ -50,12 +52,10 @@ class LeRobotStorage:
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         loaded, flaws = self.load([source for name in names for source in self._sources(name)])
-        damage = [Damage(flaw.file, self._owners(flaw.rows), self._cause(flaw)) for flaw in flaws]
-        damage += [
-            found for name in names if name in self.videos for found in self.videos[name].damage(self._chosen)
-        ]
-        if "task" in names and self._has_task_numbers and not damage:
-            damage += self._unknown_tasks(loaded["task_index"])
+        damage = [as_damage(flaw, self.episodes) for flaw in flaws]
+        damage += [found for name in names if name in self.videos for found in self.videos[name].damage(self._chosen)]
+        if "task" in names and not damage:
+            damage += self._unknown_tasks(loaded["task_index"]) if self._has_task_numbers else self._unclear_tasks()
         if damage:
             raise DatasetError(*damage)
         return {name: self._column(name, loaded) for name in names}
@@ -90,11 +90,9 @@ class LeRobotStorage:
         if name not in self.stored:
             return self._derived(name)
         if self.kinds[name] == "camera":
-            return self._camera(
-                name, image_source(name, loaded[name], list(self.placement.parts()), self.episodes)
-            )
-        if self.kinds[name] == "numeric" and name in self.description.features:
-            return as_declared(name, loaded[name], self.description.features[name], self.episodes.num_frames)
+            return self._camera(name, image_source(name, loaded[name], list(self.placement.parts()), self.episodes))
+        if self.kinds[name] == "numeric" and (feature := self.description.features.get(name, ID_FEATURES.get(name))):
+            return as_declared(name, loaded[name], feature, self.episodes.num_frames)
         return loaded[name]
 
     def _derived(self, name: str) -> Column:
@@ -131,12 +129,15 @@ class LeRobotStorage:
         known, blocks = np.array(list(self.description.tasks)), row_blocks(self.episodes.num_frames)
         rows = np.concatenate([rows[~np.isin(indices.take(rows), known).ravel()] for rows in blocks])
         if len(rows):
-            (number,), place = indices.cells(rows[:1]), self.episodes.describe(rows[0])
-            cause = f"there is no task with the task_index {number} of {place}"
-            yield Damage(self.description.task_files[0].path, self._owners(rows), cause, MEND_REMEDY)
+            cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
+            flaw = Flaw("task_index", self.description.task_files[0].path, rows, cause)
+            yield replace(as_damage(flaw, self.episodes), remedy=MEND_REMEDY)
 
-    def _owners(self, rows: Ints) -> tuple[int, ...]:
-        return tuple(self.episodes.ids[np.unique(self.episodes.owning(rows))].tolist())
-
-    def _cause(self, flaw: Flaw) -> str:
-        return f"{flaw.cause}, first at {self.episodes.describe(flaw.rows.item(0))}"
+    def _unclear_tasks(self) -> Iterator[Damage]:
+        """Rows that number their tasks may change between those that their episode lists."""
+        if "task_index" in self.stored and "task" not in self.stored:
+            catalog = self.description.catalog
+            has_several = np.array([len(set(tasks)) > 1 for tasks in catalog.tasks()])
+            if unclear := self.episodes.ids[has_several[self._chosen]].tolist():
+                cause = "they list several tasks, and there is no list of tasks to say which a task_index means"
+                yield Damage(f"{self.description.folder.path}/meta", tuple(unclear), cause)

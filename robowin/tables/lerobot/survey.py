@@ -1,17 +1,18 @@
 """Finding each episode's rows by their ids, and checking that they are all there, once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from robowin.errors import Damage, DatasetError
 from robowin.storage.files import SourceFile
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.metafiles import pin_present
 from robowin.tables.lerobot.numbers import grouped
-from robowin.tables.lerobot.paths import pointers
+from robowin.tables.lerobot.paths import Pointers, pointers
 from robowin.tables.lerobot.runs import EPISODE_KEY, RUN, Runs, group_heads, key_columns, runs_in
 from robowin.tables.parquet import opened
 from robowin.windows.planner import Ints, Mask
@@ -32,34 +33,34 @@ class Survey:
         self._numbers: dict[str, int] = {}
         self._unreadable: dict[str, str] = {}
         self._scanned: Runs = np.empty(0, RUN)
-
-        pointed = pointers(description)
-        ids, names = self._catalog.ids[chosen], np.array(pointed.names, dtype=object)[pointed.files[chosen]]
-        self._scan(list(dict.fromkeys(names)))
-        homes = np.array([self._numbers.get(name, -1) for name in names], dtype=np.int64)
-        lost = ~np.isin(ids, self._at_home(ids, homes)["episode"])
-        homes[lost] = -1
-        for name, episodes in grouped(names[lost], ids[lost]).items():
-            if name in self._unreadable:
-                self._report(name, episodes, self._unreadable[name])
-                lost[ids.searchsorted(episodes)] = False
-        if lost.any():
-            homes[lost] = self._search(ids[lost], names[lost])
-        self.runs = self._whole(self._at_home(ids, homes))
+        self.runs = self._whole(self._found(pointers(description), chosen))
 
     def distinct_schemas(self) -> list[pa.Schema]:
         """Those of the files in use."""
         used = (self.schemas[file] for file in np.unique(self.runs["file"]))
         return [schema for schema, _ in groupby(used)]
 
-    def lacking(self, columns: Sequence[str]) -> Iterator[Damage]:
+    def lacking(self, columns: frozenset[str]) -> Iterator[Damage]:
         """A finding for each file in use that lacks any of `columns`."""
-        absent = [sorted(set(columns).difference(schema.names)) for schema in self.schemas]
+        absent = [sorted(columns.difference(schema.names)) for schema in self.schemas]
         runs = self.runs[np.array(list(map(bool, absent)), dtype=bool)[self.runs["file"]]]
         for file, episodes in grouped(runs["file"], runs["episode"]).items():
             cause = f"meta/info.json declares the columns {absent[file]}, which the file does not have"
             remedy = "Restore the file, correct the features, or leave those columns out with `columns`."
             yield Damage(self.files[file].path, tuple(dict.fromkeys(episodes)), cause, remedy)
+
+    def _found(self, pointed: Pointers, chosen: Ints) -> Runs:
+        ids, names = self._catalog.ids[chosen], np.array(pointed.names, dtype=object)[pointed.files[chosen]]
+        self._scan(list(dict.fromkeys(names)))
+        homes = np.array([self._numbers.get(name, -1) for name in names], dtype=np.int64)
+        lost = ~np.isin(ids, self._at_home(ids, homes)["episode"]) & (self._catalog.lengths[chosen] > 0)
+        for name, episodes in grouped(names[lost], ids[lost]).items():
+            if name in self._unreadable:
+                self._report(name, episodes, self._unreadable[name])
+                lost[ids.searchsorted(episodes)] = False
+        if lost.any():
+            homes[lost] = self._search(ids[lost], names[lost])
+        return self._at_home(ids, homes)
 
     def _scan(self, names: list[str]) -> None:
         found = [self._scanned]
@@ -80,22 +81,17 @@ class Survey:
         runs = self._scanned[np.isin(self._scanned["episode"], ids)]
         return runs[runs["file"] == homes[ids.searchsorted(runs["episode"])]]
 
-    def _search(self, ids: Ints, pointed_names: np.ndarray) -> Ints:
+    def _search(self, ids: Ints, pointed_names: NDArray[np.object_]) -> Ints:
         """The one file that holds each episode whole, or -1 and a finding."""
         seen = self._numbers.keys() | self._unreadable.keys()
-        self._scan(
-            [name for name in self._folder.names("data") if name.endswith(".parquet") and name not in seen]
-        )
+        self._scan([name for name in self._folder.names("data") if name.endswith(".parquet") and name not in seen])
         runs, heads, is_whole = self._judged(self._scanned[np.isin(self._scanned["episode"], ids)])
         copies = runs[heads[is_whole]]
         holders = ids.searchsorted(copies["episode"])
         homes, found = np.full(len(ids), -1), np.bincount(holders, minlength=len(ids))
         homes[holders] = copies["file"]
-        for count, places in (
-            (found == 0, "no other data file"),
-            (found > 1, "more than one other data file"),
-        ):
-            for name, episodes in grouped(pointed_names[count], ids[count]).items():
+        for failed, places in (found == 0, "no other data file"), (found > 1, "more than one other data file"):
+            for name, episodes in grouped(pointed_names[failed], ids[failed]).items():
                 problem = "has no rows of them" if name in self._numbers else "is missing"
                 self._report(name, episodes, f"the file {problem}, and {places} holds their rows")
         return np.where(found == 1, homes, -1)
@@ -136,8 +132,6 @@ def _row_problem(runs: Runs, length: int) -> str:
     ends, nexts = (runs["step"] + runs["count"])[:-1], runs["step"][1:]
     for end, next_ in zip(ends, nexts, strict=True):
         if next_ != end:
-            problem = (
-                f"frame {next_} has duplicate rows" if next_ < end else f"the row of frame {end} is missing"
-            )
+            problem = f"frame {next_} has duplicate rows" if next_ < end else f"the row of frame {end} is missing"
             return f"{problem} ({total})"
     return f"rows are {'missing' if runs['count'].sum() < length else 'surplus'}: the episode has {total}"

@@ -34,9 +34,7 @@ def episode_tasks(catalog: Catalog, tasks: dict[int, str]) -> tuple[Ints, dict[i
     """The number of the first task that each episode lists, and `tasks` with any text that they lacked."""
     numbers = {text: number for number, text in reversed(tasks.items())}
     firsts = [listed[0] if listed else _only_task(tasks) for listed in catalog.tasks()]
-    added = dict(
-        enumerate(dict.fromkeys(text for text in firsts if text not in numbers), max(tasks, default=-1) + 1)
-    )
+    added = dict(enumerate(dict.fromkeys(text for text in firsts if text not in numbers), max(tasks, default=-1) + 1))
     numbers |= {text: number for number, text in added.items()}
     return np.array([numbers[text] for text in firsts], dtype=np.int64), tasks | added
 
