@@ -57,7 +57,7 @@ def write_lerobot(
     `encoding`, every colour camera is encoded by it.
     """
     table, target = _nonempty(table), Path(target).expanduser().resolve()
-    _check_outside(table, target)
+    check_outside_datasets(target)
     rate = _frame_rate(table.fps if fps is None else fps)
     planner = CameraPlanner(table.episodes, rate, cameras, encoding)
     names = feature_names(table, columns, rename or {})
@@ -84,8 +84,9 @@ def _nonempty(source: FrameTable) -> Table:
     return table
 
 
-def _check_outside(table: Table, target: Path) -> None:
-    for folder in target.parents:
+def check_outside_datasets(target: Path) -> None:
+    """Nothing is ever written into a dataset's folder."""
+    for folder in target.resolve().parents:
         if (folder / INFO_NAME).is_file():
             raise ValueError(f"{target} lies inside the dataset {folder}. Choose a target outside it.")
 

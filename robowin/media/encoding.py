@@ -20,7 +20,7 @@ from robowin.windows.offsets import check_count
 _ENCODERS = {
     "av1": ("libsvtav1", {"preset": "12"}, 30, 63),
     "h264": ("libx264", {"bf": "0"}, 23, 51),
-    "hevc": ("libx265", {"x265-params": "bframes=0:open-gop=0:log-level=none"}, 23, 51),
+    "hevc": ("libx265", {"x265-params": "bframes=0:open-gop=0:cutree=0:log-level=none"}, 23, 51),
 }
 # SVT-AV1 can crash the process on smaller pictures, and x265 refuses them.
 _MIN_SIDE = 64

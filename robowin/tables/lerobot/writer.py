@@ -50,7 +50,7 @@ class DatasetWriter:
             if kept_as := self._kept_name(olds[name], name, column):
                 if kept_as != name and kept_as in columns:
                     raise ValueError(f"Column {name!r} would be kept as {kept_as!r}, which exists. Use rename.")
-                plan = self._columns[kept_as] = self._planned(olds[name], kept_as, column, cameras)
+                plan = self._columns[kept_as] = self._planned(kept_as, column, cameras)
                 plan.feature.update(_carried_over(source.features.get(olds[name], {}) if source else {}, plan.feature))
         self._columns |= self._books.columns()
 
@@ -91,12 +91,14 @@ class DatasetWriter:
             return None
         return f"source_{name}" if name in ("timestamp", "episode_index", "frame_index") else name
 
-    def _planned(self, old: str, name: str, column: Column, cameras: CameraPlanner) -> Stored | Filmed:
+    def _planned(self, name: str, column: Column, cameras: CameraPlanner) -> Stored | Filmed:
         if isinstance(column, Camera):
             return cameras.plan(name, column)
         if name in LANGUAGE:
             return as_language(name, column)
-        return (as_text if self._table.kinds[old] == "cells" else as_numbers)(name, column, self._rows)
+        return (as_numbers if isinstance(column.take(self._rows[:1]), np.ndarray) else as_text)(
+            name, column, self._rows
+        )
 
     def _episode_listing(self) -> dict[str, Any]:
         episodes = self._table.episodes

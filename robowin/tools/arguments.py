@@ -1,0 +1,86 @@
+"""Options that several commands share, and their values from text. It imports nothing slow."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+if TYPE_CHECKING:
+    from robowin.tools.source import Source
+
+MAX_EPISODES = 10_000_000
+
+DataPath = Annotated[
+    str, Argument(metavar="PATH", help="A LeRobot folder, or a file, folder or glob of Parquet or HDF5.")
+]
+Columns = Annotated[list[str] | None, Option("--columns", metavar="NAMES", help="Only these columns, as a,b,c.")]
+Episodes = Annotated[list[str] | None, Option("--episodes", metavar="IDS", help="Only these episodes, as 0,2,5-9.")]
+GroupKey = Annotated[str, Option(metavar="NAME", help="The column of episode ids, or none for one episode a file.")]
+OrderKey = Annotated[str, Option(metavar="NAME", help="The column of frame numbers, or none for the stored order.")]
+ImageColumns = Annotated[list[str] | None, Option(metavar="NAMES", help="Binary columns that hold encoded images.")]
+Fps = Annotated[float | None, Option(help="The frame rate, for a table that does not know its own.")]
+ImageSize = Annotated[str | None, Option(metavar="HxW", help="Resize every camera, as in 224x224.")]
+OnDamage = Annotated[str, Option(metavar="error|skip", help="With skip, leave damaged episodes out.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def source(
+    path: str, group_key: str, order_key: str, image_columns: list[str] | None = None, **options: Any
+) -> "Source":
+    from robowin.tools.source import Source
+
+    keys = {"group_key": group_key, "order_key": order_key}
+    options |= {name: None if key.lower() == "none" else key for name, key in keys.items()}
+    return Source(path, options | {"cameras": listed(image_columns) or ()})
+
+
+def listed(given: list[str] | None) -> list[str] | None:
+    """The values of an option that may be repeated, or hold several between commas."""
+    return [item.strip() for text in given for item in text.split(",") if item.strip()] if given else None
+
+
+def episode_id(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
+
+
+def episode_ids(given: list[str] | None) -> list[int | str] | None:
+    ids: list[int | str] = []
+    for item in listed(given) or ():
+        if ends := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", item):
+            span = range(int(ends[1]), int(ends[2]) + 1)
+            if not 0 < len(span) <= MAX_EPISODES:
+                raise BadParameter(f"{item} must rise, by less than {MAX_EPISODES:,}.", param_hint="--episodes")
+            ids += span
+        else:
+            ids.append(episode_id(item))
+    return ids or None
+
+
+def size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (sides := re.fullmatch(r"([0-9]+)(?:[x, ]([0-9]+))?", text.lower())):
+        raise BadParameter(f"{text!r} is not a height and a width, such as 224x224.", param_hint="--image-size")
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+def renames(given: list[str] | None) -> dict[str, str]:
+    if odd := [pair for pair in listed(given) or () if "=" not in pair]:
+        raise BadParameter(f"{odd[0]!r} is not of the form OLD=NEW.", param_hint="--rename")
+    return dict(pair.split("=", 1) for pair in listed(given) or ())
+
+
+def shares(text: str) -> list[float]:
+    try:
+        return list(map(float, listed([text]) or ()))
+    except ValueError:
+        raise BadParameter(f"{text!r} is not a list of shares, such as 0.01,0.99.", param_hint="--quantiles") from None
+
+
+def cache(text: str) -> bool | str | Path:
+    from robowin.media.cache import parse_size
+
+    if text.lower() in ("off", "false", "none"):
+        return False
+    return text if text == "auto" or parse_size(text) is not None else Path(text)

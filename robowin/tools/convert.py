@@ -1,0 +1,37 @@
+"""`robowin convert`: any table that we read, as LeRobot v3.0."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from robowin.datasets.export import write_lerobot
+from robowin.media.encoding import Encoding
+from robowin.tools.source import Source
+from robowin.tools.text import counted, printable
+
+
+def convert(
+    source: Source, target: Path, columns: Sequence[str] | None, without: Sequence[str] | None, **options: Any
+) -> str:
+    """Write `columns`, or all, but for those in `without`, and say so. `options` go to `write_lerobot`."""
+    folder = Path(str(source)).expanduser().resolve()
+    if folder.is_dir() and target.expanduser().resolve().is_relative_to(folder):
+        raise ValueError(f"{target} lies inside the source {source}. Choose a target outside it.")
+    table = source.open(columns=_chosen(source, columns, without or ()))
+    write_lerobot(table, target, progress=True, **options)
+    return f"Wrote {counted(len(table.episodes), 'episode')} and {counted(len(table), 'frame')} to {printable(target)}."
+
+
+def encoding_of(**settings: Any) -> Encoding | None:
+    """None if nothing is set, so that videos are copied."""
+    chosen = {name: value for name, value in settings.items() if value is not None}
+    return Encoding(**chosen) if chosen else None
+
+
+def _chosen(source: Source, columns: Sequence[str] | None, without: Sequence[str]) -> list[str] | None:
+    if not columns and not without:
+        return None
+    if unknown := [name for name in without if name not in source.kinds]:
+        raise ValueError(f"--without names unknown columns {unknown}. Choose from {list(source.kinds)}.")
+    wanted = dict.fromkeys([*(columns or source.kinds), *source.kinds.keys() & {"task"}])
+    return [name for name in wanted if name not in without]

@@ -1,0 +1,79 @@
+"""The dataset that a command was given, opened whole or as far as it is sound."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from robowin.errors import Damage, DatasetError
+from robowin.tables.columns import Kind
+from robowin.tables.finding import as_folder
+from robowin.tables.lerobot.description import Description, describe, is_lerobot
+from robowin.tables.lerobot.schema import column_kinds
+from robowin.tables.opening import open_table
+from robowin.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Source:
+    """Anything that `open_table` takes, with the `options` to open it by."""
+
+    location: Any
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def open(self, **options: Any) -> Table:
+        """Without a cache by default, as most commands read a frame once."""
+        return open_table(self.location, **{"cache": False, **self.options, **options})
+
+    @cached_property
+    def description(self) -> Description | None:
+        """The metadata, if this is a LeRobot dataset."""
+        folder = as_folder(self.location, self.options.get("storage_options"))
+        return describe(folder) if folder and is_lerobot(folder) else None
+
+    @cached_property
+    def kinds(self) -> Mapping[str, Kind]:
+        """Every column, even of a damaged dataset."""
+        try:
+            return self.open().kinds
+        except DatasetError:
+            if self.description:
+                return column_kinds(self.description.features, {})
+            return self.sound(None).kinds
+
+    @property
+    def cameras(self) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind == "camera"]
+
+    def sound(self, columns: Iterable[str] | None, **options: Any) -> Table:
+        """The episodes in which `columns` are undamaged. The table's `damage` tells of the others."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="Left out")
+            return self.open(columns=columns, on_damage="skip", **options)
+
+    def lightly(self, columns: Iterable[str]) -> Table:
+        """Like `sound`, but it verifies everything only once damage has shown."""
+        try:
+            return self.open(columns=columns)
+        except DatasetError:
+            return self.sound(columns)
+
+    def readable_cameras(self, episodes: Iterable[int | str]) -> Iterator[str]:
+        """The cameras that are sound in these episodes. It warns of the others that it passes."""
+        for name in self.cameras:
+            try:
+                damage = list(self.sound([name], episodes=episodes).damage)
+            except DatasetError as error:
+                damage = damage_in(error, self)
+            if damage:
+                warnings.warn(f"{name!r} is left out: {damage[0].cause}.", stacklevel=2)
+            else:
+                yield name
+
+
+def damage_in(error: DatasetError, source: Source) -> list[Damage]:
+    return error.damage or [Damage(str(source), (), str(error).rstrip("."), "")]

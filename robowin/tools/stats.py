@@ -1,0 +1,62 @@
+"""`robowin stats`: statistics as a table and as a file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robowin.datasets.measuring import compute_stats
+from robowin.tables.lerobot.writer import write_json
+from robowin.tables.table import Table
+from robowin.tools.roles import dimension_labels, measurements
+from robowin.tools.source import Source
+from robowin.tools.text import printable, tabulated
+from robowin.transforms.statistics import Statistics
+
+MAX_DIMENSIONS_SHOWN = 64
+
+
+@dataclass(frozen=True)
+class StatsReport:
+    """`str()` has a block for each column, with a line for each dimension."""
+
+    table: Table
+    stats: Statistics
+    as_lerobot: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.stats.to_lerobot() if self.as_lerobot else self.stats.to_dict()
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, self.to_dict())
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(self._block, self.stats))
+
+    def _block(self, name: str) -> str:
+        stats, is_camera = self.stats[name], self.table.kinds[name] == "camera"
+        labels = dimension_labels(self.table, "" if is_camera else name, stats.mean.shape)
+        rows = [
+            [label, *(f"{values.flat[at]:.6g}" for values in stats.values())]
+            for at, label in enumerate(labels[:MAX_DIMENSIONS_SHOWN])
+        ]
+        lines = tabulated([["channel" if is_camera else "dimension", *stats], *rows], "  ", numbers_from=1)
+        more = f"\n  and {len(labels) - len(rows):,} more, which --json gives" if len(labels) > len(rows) else ""
+        return f"{printable(name)} (count {stats.count})\n{lines}{more}"
+
+
+def measure(
+    source: Source,
+    columns: Sequence[str] | None,
+    quantiles: Sequence[float],
+    validation_share: float | None,
+    seed: int,
+    as_lerobot: bool,
+) -> StatsReport:
+    """Of `columns`, or all measurements. With `validation_share`, of the training side of that split."""
+    table = source.open(columns=columns or [name for name, kind in source.kinds.items() if kind == "numeric"])
+    if validation_share is not None:
+        table, _ = table.split(validation_share, seed)
+    stats = compute_stats(table, columns=columns or measurements(table), quantiles=quantiles, seed=seed)
+    return StatsReport(table, stats, as_lerobot)
