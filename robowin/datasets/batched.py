@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
+from robowin.datasets.parcel import as_parcel
 from robowin.transforms.batching import Batch, Step, run_as_batch, run_as_samples
 from robowin.windows.planner import Ints
 
@@ -36,7 +37,8 @@ class BatchedDataset(Dataset[Any], ABC):
         return run_as_batch(self.steps, self.read(checked_indices(indices, len(self))))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        return run_as_samples(self.steps, self.read(checked_indices(indices, len(self))))
+        samples = run_as_samples(self.steps, self.read(checked_indices(indices, len(self))))
+        return list(map(as_parcel, samples)) if get_worker_info() else samples
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):

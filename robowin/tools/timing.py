@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -82,6 +83,7 @@ def measure(workload: Workload, reader: Reader) -> Timing:
 
 
 def _measure_here(workload: Workload, reader: Reader) -> Timing:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     open_dataset = _lerobot_opener(workload) if reader.library == "lerobot" else _robowin_opener(workload, reader)
     started = time.perf_counter()
     dataset = open_dataset()

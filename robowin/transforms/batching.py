@@ -11,6 +11,8 @@ Sample = dict[str, Any]
 Batch = dict[str, Any]
 Step = Callable[[Any], Any]
 
+_NUMPY_DTYPES = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64}
+
 
 class BatchStep(Protocol):
     """A callable on one sample that can also take a whole batch, with the same result."""
@@ -57,6 +59,12 @@ def run_as_samples(steps: Sequence[Step], batch: Any) -> list[Any]:
     return _run_each(rest, uncollate(batch)) if rest else uncollate(batch)
 
 
+def fits_numpy(value: Any) -> bool:
+    """Whether `value` is a tensor that a trip through NumPy leaves as it is."""
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+    return is_plain and value.dtype in _NUMPY_DTYPES and not value.requires_grad
+
+
 def _run_leading(steps: Sequence[Any], batch: Any) -> tuple[Any, Sequence[Step]]:
     steps = [inner for step in steps for inner in (step.steps if isinstance(step, Chain) else [step])]
     for done, step in enumerate(steps):
@@ -85,7 +93,7 @@ def _by_sample(columns: Any) -> list[tuple[Any, ...]]:
 def _unstacked(values: Any) -> list[Any]:
     if not isinstance(values, torch.Tensor):
         return list(values)
-    if values.dtype == torch.bfloat16 or values.requires_grad or not values.is_cpu:
+    if not fits_numpy(values):
         return [value.clone() for value in values]
     # Unlike a torch view, each of these has a storage of its own, so saving one does not save the batch.
     array = values.numpy()
