@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Damage, DatasetError
-from robowin.media.images import decode_image
+from robowin.media.images import decode_image, image_header
 from robowin.media.source import Job, Layout
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
-LAYOUT_VOTES = 3
+LAYOUT_VOTES = 5
 MAX_LAYOUT_PROBES = 1000
 
 
@@ -63,15 +63,35 @@ class ImageSource:
         cells = self.stored.cells(distinct)
         return [cells[place] for place in places]
 
+    def damage(self) -> list[Damage]:
+        """Each episode's first frame that is no image or is unlike the rest. Mostly, only headers are read."""
+        found, sound_headers = [], set[Any]()
+        for start, length in zip(self.episodes.starts.tolist(), self.episodes.lengths.tolist(), strict=True):
+            try:
+                # An episode's raw frames are one array, so the first speaks for all.
+                for row in range(start, start + (length if self.encoded else 1)):
+                    if (header := self._header(row)) is None or header not in sound_headers:
+                        self._checked(row)
+                        sound_headers.add(header)
+            except DatasetError as error:
+                found += error.damage
+        return found
+
+    def _header(self, row: int) -> tuple[Any, ...] | None:
+        (cell,) = self.stored.cells(np.array([row]))
+        with suppress(OSError):
+            return image_header(cell) if isinstance(cell, bytes) else None
+        return None
+
     def _run(self, row: int, neighbours: bool) -> Iterator[tuple[int, NDArray[Any]]]:
-        try:
-            frame = self._decode(row)
-        except OSError as error:
-            raise self._damaged(row, f"cannot be decoded. {error}", UndecodableFrame) from error
+        yield row, self._checked(row)
+
+    def _checked(self, row: int) -> NDArray[Any]:
+        frame = self._decode(row)
         if (frame.shape, frame.dtype) != self.layout:
             usual = f"{self.layout.dtype} {list(self.layout.shape)}"
             raise self._damaged(row, f"is {frame.dtype} {list(frame.shape)}, while the rest are {usual}")
-        yield row, frame
+        return frame
 
     def _decode(self, row: int) -> NDArray[Any]:
         (cell,) = self.stored.cells(np.array([row]))
@@ -79,17 +99,19 @@ class ImageSource:
             return cell
         if not isinstance(cell, bytes):
             raise self._damaged(row, "is null" if cell is None else f"is a {type(cell).__name__}, not bytes")
-        return decode_image(cell)
+        try:
+            return decode_image(cell)
+        except OSError as error:
+            raise self._damaged(row, f"cannot be decoded. {error}", UndecodableFrame) from error
 
     def _sampled_layouts(self) -> Iterator[Layout]:
-        ends = self.episodes.lengths.cumsum()
-        # Steps of the golden ratio spread any number of probes evenly.
-        spread = np.arange(MAX_LAYOUT_PROBES) * 0.6180339887 % 1 * self.episodes.num_frames
-        for frame_number in dict.fromkeys(spread.astype(int).tolist() if len(ends) else ()):
-            episode = ends.searchsorted(frame_number, side="right")
-            row = self.episodes.starts[episode] + self.episodes.lengths[episode] - ends[episode] + frame_number
-            with suppress(OSError, DatasetError):
-                frame = self._decode(int(row))
+        # Steps of the golden ratio spread any number of probes evenly over the episodes and within them.
+        spread = np.arange(MAX_LAYOUT_PROBES if len(self.episodes) else 0) * 0.6180339887 % 1 * len(self.episodes)
+        chosen = spread.astype(int)
+        rows = self.episodes.starts[chosen] + (spread % 1 * self.episodes.lengths[chosen]).astype(int)
+        for row in dict.fromkeys(rows.tolist()):
+            with suppress(DatasetError):
+                frame = self._decode(row)
                 yield Layout(frame.shape, frame.dtype)
 
     def _damaged(self, row: int, problem: str, error: type[DatasetError] = DatasetError) -> DatasetError:

@@ -2,6 +2,8 @@
 
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -46,17 +48,16 @@ def decode_image(data: bytes) -> NDArray[Any]:
     They are uint8, or deeper as stored. Grey has one channel, palette and CMYK become RGB, and alpha is kept
     where it is a stored channel.
     """
-    try:
-        pixels = _decode(data)
-    except Image.UnidentifiedImageError:
-        raise OSError(f"The {len(data)} bytes are not an image in any of {', '.join(FORMATS)}") from None
-    except Image.DecompressionBombError:
-        raise ImageTooLarge(f"The image is past the limit of {MAX_PIXELS:,} pixels") from None
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # Decoders report damage as SyntaxError, struct.error, EOFError and more.
-        raise OSError(f"The image cannot be decoded ({error})") from error
+    with _failing_as_os_error(data):
+        pixels = _decode(_open(data), data)
     return exchange_red_and_blue(pixels) if isinstance(data, BgrEncoded) else pixels
+
+
+def image_header(data: bytes) -> tuple[Any, ...]:
+    """What decides the shape and dtype of `decode_image(data)`, read without decoding it."""
+    with _failing_as_os_error(data):
+        image = _open(data)
+        return image.size, image.mode, _orientation(image, data), data[24:26] if image.format == "PNG" else None
 
 
 def exchange_red_and_blue(pixels: NDArray[Any]) -> NDArray[Any]:
@@ -66,10 +67,28 @@ def exchange_red_and_blue(pixels: NDArray[Any]) -> NDArray[Any]:
     return pixels[::-1] if len(pixels) == 3 else pixels
 
 
-def _decode(data: bytes) -> NDArray[Any]:
+@contextmanager
+def _failing_as_os_error(data: bytes) -> Iterator[None]:
+    try:
+        yield
+    except Image.UnidentifiedImageError:
+        raise OSError(f"The {len(data)} bytes are not an image in any of {', '.join(FORMATS)}") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ImageTooLarge(f"The image is past the limit of {MAX_PIXELS:,} pixels") from None
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # Decoders report damage as SyntaxError, struct.error, EOFError and more.
+        raise OSError(f"The image cannot be decoded ({error})") from error
+
+
+def _open(data: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise ImageTooLarge(f"The image is {image.width}x{image.height}, past the limit of {MAX_PIXELS:,} pixels")
+    return image
+
+
+def _decode(image: Image.Image, data: bytes) -> NDArray[Any]:
     channels = _channels_for_ffmpeg(image, data)
     pixels = _by_ffmpeg(str(image.format), data)[:channels] if channels else _by_pillow(image)
     transposed, row_step, column_step = ORIENTATIONS.get(_orientation(image, data), (False, 1, 1))
@@ -90,7 +109,9 @@ def _by_ffmpeg(image_format: str, data: bytes) -> NDArray[Any]:
     import av
 
     decoder: Any = av.CodecContext.create(image_format.lower(), "r")
-    decoder.thread_count, decoder.options = 1, {"err_detect": "crccheck+explode"}
+    decoder.thread_count = 1
+    if image_format == "PNG":
+        decoder.options = {"err_detect": "crccheck+explode"}
     (frame,) = decoder.decode(av.Packet(data))
     plane, dtype = frame.planes[0], np.dtype(FFMPEG_DTYPES[frame.format.name])
     channels = len(frame.format.components)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +18,10 @@ from robowin.tables.table import Table
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
-Where = pc.Expression | Sequence[Any] | None
+Where: TypeAlias = pc.Expression | Sequence[Any] | None
 
 GAP_REMEDY = 'Repair the rows or widen where=, or pass on_damage="skip" to leave that episode out.'
+QUOTED = re.compile(r'"(\\.|[^"\\])*"')
 _ROW = "\0row"
 
 
@@ -36,7 +37,7 @@ def as_expression(where: Where) -> pc.Expression | None:
 
 def filtered_columns(where: pc.Expression | None, names: Iterable[str]) -> list[str]:
     """Those of `names` that `where` may read. An expression does not list its fields, but its text does."""
-    text = "" if where is None else str(where)
+    text = "" if where is None else QUOTED.sub("", str(where))
     return [name for name in names if text and re.search(rf"(?<![\w./]){re.escape(name)}(?![\w./])", text)]
 
 

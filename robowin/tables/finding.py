@@ -1,19 +1,20 @@
-"""From a path, a glob or a list of them to the files of a table."""
+"""From a path, a URI, a glob, a Hub id or a list of them to the files of a table."""
 
 import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from robowin.storage.files import Folder, SourceFile
-from robowin.storage.locations import open_folder
+from robowin.storage.locations import Location, is_hub_id, is_uri, open_folder, open_repository
+from robowin.storage.network import redacted
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
-Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 
@@ -24,12 +25,18 @@ def find_files(locations: Sequence[Location], storage_options: Options) -> dict[
     """
     found: dict[str, tuple[str, SourceFile]] = {}
     for position, location in enumerate(locations):
-        for name, file in _find(os.fspath(location), storage_options).items():
+        for name, file in _find(location, storage_options).items():
             found.setdefault(file.path, (f"{position}/{name}", file))
     return dict(found.values())
 
 
 def as_folder(location: Location, storage_options: Options) -> Folder | None:
+    """The folder that `location` may be. For a Hub id, `storage_options` may give `revision` and `token`."""
+    if is_hub_id(location) and not os.path.exists(location):
+        options = dict(storage_options or {})
+        if unknown := sorted(options.keys() - {"revision", "token"}):
+            raise ValueError(f"For the Hub dataset {location}, storage_options takes revision and token, not {unknown}.")
+        return open_repository(str(location), **options)
     try:
         return open_folder(location, storage_options)
     except FileNotFoundError:
@@ -47,21 +54,29 @@ def numeric_order(name: str) -> list[Any]:
     return [int(piece) if position % 2 else piece for position, piece in enumerate(re.split(r"(\d+)", name))]
 
 
-def _find(location: str, storage_options: Options) -> dict[str, SourceFile]:
-    if folder := as_folder(location, storage_options):
-        names = [name for name in _visible(folder) if name.lower().endswith(PARQUET_SUFFIXES + HDF5_SUFFIXES)]
-        return _pinned(folder, names, f"{location} holds no LeRobot dataset, Parquet files or HDF5 files.")
-    parent, name = posixpath.split(location)
-    try:
-        return _pinned(open_folder(parent or ".", storage_options), [name], "")
-    except FileNotFoundError:
-        if not (magic := re.search(r"[*?[]", location)):
-            raise FileNotFoundError(f"There is no file or folder {location}.") from None
+def _find(location: Location, storage_options: Options) -> dict[str, SourceFile]:
+    text = os.fspath(location)
+    folder = as_folder(location, storage_options)
+    # Only asking tells whether a URI names a file or a folder.
+    if not folder or (is_uri(text) and posixpath.dirname(text.partition("://")[2])):
+        parent, name = posixpath.split(text)
+        with suppress(FileNotFoundError):
+            return _pinned(open_folder(parent or ".", storage_options), [name], "")
+    held = _visible(folder) if folder else []
+    if folder and (held or not is_uri(text)):
+        names = [name for name in held if name.lower().endswith(PARQUET_SUFFIXES + HDF5_SUFFIXES)]
+        return _pinned(folder, names, f"{redacted(text)} holds no LeRobot dataset, Parquet files or HDF5 files.")
+    return _matching(text, storage_options)
+
+
+def _matching(glob: str, storage_options: Options) -> dict[str, SourceFile]:
     from fsspec.utils import glob_translate
 
-    base = location[: location.rfind("/", 0, magic.start()) + 1]
-    folder, pattern = open_folder(base or ".", storage_options), re.compile(glob_translate(location[len(base) :]))
-    return _pinned(folder, list(filter(pattern.match, _visible(folder))), f"No file matches {location}.")
+    if not (magic := re.search(r"[*?[]", glob)) or glob.startswith(("http://", "https://")):
+        raise FileNotFoundError(f"There is no file or folder {redacted(glob)}.")
+    base = glob[: glob.rfind("/", 0, magic.start()) + 1]
+    folder, pattern = open_folder(base or ".", storage_options), re.compile(glob_translate(glob[len(base) :]))
+    return _pinned(folder, list(filter(pattern.match, _visible(folder))), f"No file matches {redacted(glob)}.")
 
 
 def _visible(folder: Folder) -> list[str]:

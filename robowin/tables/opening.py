@@ -83,7 +83,7 @@ def _open(source: Any, request: Request, storage_options: Options) -> Table:
     if len(formats) > 1:
         raise ValueError(f'{source} holds both HDF5 and other files. Choose with a glob, such as "*.parquet".')
     if formats == {True}:
-        from robowin.tables.hdf5.storage import open_hdf5
+        from robowin.tables.hdf5.opening import open_hdf5
 
         return open_hdf5(list(files.values()), request)
     request.refuse_swap()

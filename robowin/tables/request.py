@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow.compute as pc
 
@@ -15,7 +16,7 @@ GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
 class Request:
     group_key: str | None
     order_key: str | None
-    episodes: Sequence[int | str] | None
+    episodes: Sequence[Any] | None
     where: pc.Expression | None
     columns: Sequence[str] | None
     camera_names: Sequence[str]
@@ -42,5 +43,5 @@ class Request:
             raise ValueError(f"cameras names {numeric}, which hold numbers. Name columns of encoded images.")
         self.cameras.check_names([name for name, kind in stored.items() if kind != "numeric"])
         sized = self.cameras.image_size if isinstance(self.cameras.image_size, Mapping) else ()
-        names = stored if self.columns is None else self.columns
+        names = list(stored) if self.columns is None else self.columns
         return {name: "camera" if name in self.camera_names or name in sized else stored[name] for name in names}

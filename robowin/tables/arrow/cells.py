@@ -76,7 +76,8 @@ def _as_stream(array: pa.Array) -> pa.Buffer:
 
 
 def _mapped(file: SharedFile) -> list[pa.Array]:
-    source, chunks = pa.BufferReader(pa.py_buffer(file.map())), []
+    source = pa.BufferReader(pa.py_buffer(file.map()))
+    chunks: list[pa.Array] = []
     while source.tell() < source.size():
         chunks.extend(batch.column(0) for batch in pa.ipc.open_stream(source))
     return chunks

@@ -64,9 +64,6 @@ class ParquetRows:
     def load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]:
         return load_columns(self._parts, sum(len(part.table_rows) for part in self._parts), kinds)
 
-    def may_hold_nulls(self, name: str) -> bool:
-        return any(_may_hold_nulls(part.file, name) for part in self._parts)
-
     def origin(self, row: int) -> tuple[str, str, int]:
         return self._map.origin(row)
 
@@ -122,11 +119,3 @@ def _placed(surveys: Sequence[_Survey], targets: Ints) -> ParquetRows:
         if len(rows := np.flatnonzero(own >= 0)):
             parts.append(Part(survey.file, compact(rows), compact(own[rows]), survey.constants))
     return ParquetRows(parts)
-
-
-def _may_hold_nulls(file: SourceFile, name: str) -> bool:
-    with opened(file) as parquet:
-        groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
-    chunks = [group.column(position) for group in groups for position in range(group.num_columns)]
-    found = [chunk.statistics for chunk in chunks if chunk.path_in_schema in (name, f"{name}.bytes")]
-    return not found or not all(stats and stats.has_null_count and stats.null_count == 0 for stats in found)

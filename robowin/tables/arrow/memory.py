@@ -51,9 +51,6 @@ class MemoryRows:
         columns.update({name: ArrayColumn(view) for name, view in views.items() if view is not None})
         return columns, [Flaw(name, PATH, np.sort(rows), f"column {name!r} {fault}") for name, rows, fault in faults]
 
-    def may_hold_nulls(self, name: str) -> bool:
-        return True
-
     def origin(self, row: int) -> tuple[str, str, int]:
         return PATH, self.identity, row
 

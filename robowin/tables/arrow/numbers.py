@@ -87,7 +87,8 @@ def dense(array: pa.Array) -> NDArray[Any] | None:
 def _measure(array: pa.Array) -> tuple[Ints, Mask, Mask]:
     """Each cell's shape, `[depth, N]`; whether it holds a null; whether its inner lists differ in length."""
     count = len(array)
-    null, uneven, shapes = np.zeros(count, bool), np.zeros(count, bool), []
+    null, uneven = np.zeros(count, bool), np.zeros(count, bool)
+    shapes: list[Ints] = []
     owners = np.arange(count)
     while True:
         if array.null_count:

@@ -26,9 +26,6 @@ class ArrowRows(Protocol):
 
     def load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]: ...
 
-    def may_hold_nulls(self, name: str) -> bool:
-        """False if that can be ruled out without reading the column."""
-
     def origin(self, row: int) -> tuple[str, str, int]: ...
 
     def verify(self, row: int) -> None: ...
@@ -59,11 +56,12 @@ class ArrowStorage:
         return {name: opened[name] for name in names}
 
     def damage(self) -> list[Damage]:
-        """Every null number or image, and every column that a file lacks. Sound images stay unread."""
-        names = [name for name in self.kinds if name not in self.keys]
-        suspects = [name for name in names if self.kinds[name] == "numeric" or self.rows.may_hold_nulls(name)]
-        flaws = [flaw for flaw in self._load(suspects)[1] if not flaw.cause.endswith(RAGGED)]
-        return [as_damage(flaw, self.episodes) for flaw in flaws]
+        """Every null number, bad image header, and column that a file lacks."""
+        columns, flaws = self._load([name for name in self.kinds if name not in self.keys])
+        damage = [as_damage(flaw, self.episodes) for flaw in flaws if not self._is_ragged(flaw)]
+        for name in filter(self._is_encoded, columns):
+            damage += ImageSource(name, columns[name], self.rows, self.episodes).damage()
+        return damage
 
     def origin(self, row: int) -> tuple[str, str, int]:
         return self.rows.origin(row)
@@ -74,11 +72,18 @@ class ArrowStorage:
     def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Flaw]]:
         return self.rows.load({name: "numeric" if name in self.pictures else self.kinds[name] for name in names})
 
+    def _is_encoded(self, name: str) -> bool:
+        return self.kinds[name] == "camera" and name not in self.pictures
+
+    def _is_ragged(self, flaw: Flaw) -> bool:
+        """Lists of different lengths are no damage: they come as lists."""
+        return flaw.cause.endswith(RAGGED) and flaw.column not in self.pictures
+
     def _finished(self, name: str, column: Column, flaws: Sequence[Flaw]) -> Column:
-        is_encoded = self.kinds[name] == "camera" and name not in self.pictures
+        is_encoded = self._is_encoded(name)
         if flaws and not is_encoded:
             cells = self.rows.load({name: "cells"})[0][name]
-            if name not in self.pictures and any(flaw.cause.endswith(RAGGED) for flaw in flaws):
+            if any(map(self._is_ragged, flaws)):
                 return cells
             column = FlawedColumn(column, cells, flaws, self.episodes)
         if self.kinds[name] != "camera":

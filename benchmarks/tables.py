@@ -1,0 +1,99 @@
+"""Samples a second from a frame table: a state history of 3 and 16 actions, batch 32, shuffled.
+
+    python benchmarks/tables.py                   # robowin
+    PEER_PYTHON benchmarks/tables.py --pypaimon   # pypaimon 2.1.0, in an environment of its own
+
+Both read the same generated rows, without images and with one 640x480 JPEG a sample, as uint8.
+"""
+
+import io
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+OFFSETS = {"state": [-2, -1, 0], "action": range(16)}
+BATCH, EPISODE_LENGTH, SECONDS = 32, 200, 2.5
+
+
+def jpeg(random):
+    """Smooth shapes with some grain, which compress about as a camera's picture does."""
+    shapes = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8)).resize((640, 480), Image.BICUBIC)
+    grainy = np.asarray(shapes) + random.normal(0, 3, (480, 640, 1))
+    buffer = io.BytesIO()
+    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(buffer, "JPEG", quality=85)
+    return buffer.getvalue()
+
+
+def recording(count, images):
+    random, rows = np.random.default_rng(0), np.arange(count)
+    columns = {"episode_index": rows // EPISODE_LENGTH, "frame_index": rows % EPISODE_LENGTH}
+    for name in OFFSETS:
+        columns[name] = pa.array(list(random.random((count, 14), np.float32)))
+    if images:
+        pictures = [jpeg(random) for _ in range(20)]
+        # Bytes after the end of a JPEG are ignored. They keep Parquet from storing equal pictures once.
+        columns["image"] = pa.array([pictures[row % 20] + row.tobytes() for row in rows], pa.large_binary())
+    return pa.table(columns)
+
+
+def rate(loader):
+    """Over whole epochs, after one that warms the workers and any cache."""
+    for _ in loader:
+        pass
+    samples, start = 0, time.perf_counter()
+    while time.perf_counter() - start < SECONDS:
+        samples += sum(len(batch["action"]) for batch in loader)
+    return samples / (time.perf_counter() - start)
+
+
+def stock_loader(dataset):
+    return DataLoader(dataset, BATCH, shuffle=True, num_workers=2, persistent_workers=True)
+
+
+def robowin_loaders(frames, folder):
+    import robowin
+
+    pq.write_table(frames, folder / "frames.parquet")
+    images = {"image": partial(robowin.images_to_tensor, return_uint8=True)} if "image" in frames.schema.names else {}
+
+    def dataset(cache):
+        table = robowin.open_table(folder / "frames.parquet", cache=cache)
+        return robowin.WindowDataset(table, frame_offsets=OFFSETS, boundary="pad", column_transforms=images)
+
+    for name, cache in (("uncached", False), ("cached", "auto")) if images else (("", False),):
+        yield f"Loader {name}", robowin.Loader(dataset(cache), BATCH, shuffle=True)
+        yield f"DataLoader(2) {name}", stock_loader(dataset(cache))
+
+
+def pypaimon_loaders(frames, folder):
+    from pypaimon.multimodal import connect
+    from pypaimon.multimodal.window_transforms import images_to_tensor, to_tensor
+
+    table = connect(options={"warehouse": str(folder)}).create_table("frames", frames, frames.schema)
+    transforms = dict.fromkeys(OFFSETS, to_tensor)
+    if "image" in frames.schema.names:
+        transforms["image"] = partial(images_to_tensor, return_uint8=True)
+    windows = table.scan().to_contiguous_window_dataset
+    yield "DataLoader(2)", stock_loader(windows(frame_offsets=OFFSETS, boundary="pad", column_transforms=transforms))
+
+
+def main():
+    torch.set_num_threads(1)
+    loaders = pypaimon_loaders if "--pypaimon" in sys.argv else robowin_loaders
+    for work, frames in (("no images", recording(10_000, False)), ("one JPEG", recording(1_600, True))):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, loader in loaders(frames, Path(folder)):
+                print(f"{work:<12}{name:<26}{rate(loader):>10,.0f} samples/s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

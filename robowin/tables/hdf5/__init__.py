@@ -1,0 +1,1 @@
+"""Episodes in HDF5 files: the ALOHA, RoboMIND and robomimic layouts."""

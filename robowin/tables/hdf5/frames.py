@@ -1,0 +1,105 @@
+"""A camera's cells, read from HDF5 one frame at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from robowin.media.images import BgrEncoded, exchange_red_and_blue
+from robowin.storage.files import SourceFile
+from robowin.tables.arrow.kinds import channels_first
+from robowin.tables.hdf5.handles import kept_open, reading
+from robowin.tables.hdf5.survey import Form
+from robowin.windows.episodes import Episodes
+from robowin.windows.planner import Ints
+
+JPEG_START, PNG_START = b"\xff\xd8\xff", b"\x89PNG"
+# Some RoboMIND files hold bare pixels where a JPEG belongs, and only the size tells their shape.
+BARE_SHAPES = {480 * 640 * 3: (480, 640, 3), 720 * 1280 * 3: (720, 1280, 3)}
+MAX_MAPPED_DATASETS = 16_384
+
+
+class Stretch(NamedTuple):
+    """One episode's frames: the dataset at `path`. With `swapped`, its red and blue are exchanged when read."""
+
+    file: SourceFile
+    path: str
+    form: Form
+    swapped: bool
+
+
+class _Extents(NamedTuple):
+    """Each `per_chunk` cells lie bare in the file, from their entry in `offsets`, or -1 if they do not."""
+
+    offsets: Ints
+    per_chunk: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Hdf5Frames:
+    """The cells and origins of an `ImageSource`, with a stretch for each of the `episodes`."""
+
+    stretches: Sequence[Stretch]
+    episodes: Episodes
+
+    def cells(self, rows: Ints) -> list[Any]:
+        return [_cell(*self._locate(row)) for row in rows.tolist()]
+
+    def origin(self, row: int) -> tuple[str, str, int]:
+        (file, path, _, swapped), number = self._locate(row)
+        return file.path, f"{file.identity}:{path}:{swapped}", number
+
+    def _locate(self, row: int) -> tuple[Stretch, int]:
+        episode = int(self.episodes.owning(row))
+        return self.stretches[episode], row - self.episodes.starts.item(episode)
+
+
+def _cell(stretch: Stretch, number: int) -> Any:
+    with reading(stretch.file):
+        stored = _read(stretch.file, stretch.path, number)
+    if stretch.form == "encoded":
+        data = stored.tobytes()
+        if data.startswith((JPEG_START, PNG_START)) or len(data) not in BARE_SHAPES or "depth" in stretch.path:
+            # ALOHA pads every JPEG with zeros to the length of the longest.
+            data = data.rstrip(b"\0") if data.startswith(JPEG_START) else data
+            return BgrEncoded(data) if stretch.swapped else data
+        # OpenCV never touched these, so what exchanges an encoded frame leaves them alone, and the reverse.
+        frame = channels_first(stored.reshape(BARE_SHAPES[len(data)]))
+        return frame if stretch.swapped else exchange_red_and_blue(frame)
+    frame = channels_first(stored.astype(stored.dtype.newbyteorder("="), copy=False))
+    return exchange_red_and_blue(frame) if stretch.swapped else frame
+
+
+def _read(file: Any, path: str, number: int) -> Any:
+    """Straight from the file where it can, since h5py lets one thread at a time into the library."""
+    offsets, per_chunk, shape, dtype = _extents(file, path)
+    chunk, place = divmod(number, per_chunk)
+    if offsets[chunk] < 0:
+        return kept_open(file, path)[number]
+    size = math.prod(shape) * dtype.itemsize
+    return np.frombuffer(file.read(offsets.item(chunk) + place * size, size), dtype).reshape(shape)
+
+
+@lru_cache(MAX_MAPPED_DATASETS)
+def _extents(file: Any, path: str) -> _Extents:
+    dataset = kept_open(file, path)
+    is_bare = _is_bare(dataset)
+    per_chunk = dataset.chunks[0] if is_bare and dataset.chunks else len(dataset)
+    offsets = np.full(-(-len(dataset) // per_chunk), -1)
+    if is_bare and dataset.chunks:
+        dataset.id.chunk_iter(lambda chunk: offsets.put(chunk.chunk_offset[0] // per_chunk, chunk.byte_offset))
+    elif is_bare:
+        offsets[0] = dataset.id.get_offset() or -1
+    return _Extents(offsets, per_chunk, dataset.shape[1:], dataset.dtype)
+
+
+def _is_bare(dataset: h5py.Dataset) -> bool:
+    holds_whole_frames = dataset.chunks is None or dataset.chunks[1:] == dataset.shape[1:]
+    is_filtered = dataset.id.get_create_plist().get_nfilters() > 0
+    return holds_whole_frames and not (is_filtered or dataset.dtype.hasobject or dataset.file.userblock_size)
