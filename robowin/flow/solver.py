@@ -19,10 +19,10 @@ from robowin.windows.offsets import check_count
 EPSILON_SHARE = 0.05
 MAX_STEPS = 100
 MIN_DRAWS = 512
-# A small problem is solved past its tolerance, as far as a few steps of this many scores will take it.
+# A small problem is solved past its tolerance, as far as a few steps of this many scores and draws take it.
 CHEAP_SCORES = 5e7
 CHEAP_STEPS = 10
-FINEST_GOAL = 1e-4
+CHEAP_DRAWS = 100_000
 
 
 def solve_coupling(
@@ -78,7 +78,8 @@ def _default_epsilon(blocks: Sequence[Block]) -> float:
 def _affordable_distance(blocks: Sequence[Block]) -> float:
     """Reaching and then confirming a distance takes about `(M + 64) / distance` draws for each site."""
     cost = sum(block.mass.numel() * (block.mass.shape[1] + 64) for block in blocks)
-    return max(cost / CHEAP_SCORES, FINEST_GOAL)
+    widest = max(block.mass.shape[1] for block in blocks)
+    return max(cost / CHEAP_SCORES, max(widest, 10) / CHEAP_DRAWS)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ class _Buffer:
     """
 
     def __init__(self, row_shape: Sequence[int] | None, dtype: torch.dtype | None, device: Device | None) -> None:
+        if isinstance(row_shape, int):
+            raise ValueError(f"row_shape must be a tuple, such as ({row_shape},), not {row_shape}.")
         for side in row_shape or ():
             check_count("Each side of row_shape", side, least=0)
         self.row_shape = None if row_shape is None else torch.Size(row_shape)
@@ -131,9 +133,7 @@ class RingBuffer(_Buffer):
 
 
 def _as_tensor(block: Any) -> Tensor:
-    if isinstance(block, Tensor):
-        return block.detach()
-    return torch.from_numpy(np.require(block, requirements="CW")) if hasattr(block, "dtype") else torch.tensor(block)
+    return block.detach() if isinstance(block, Tensor) else torch.from_numpy(np.require(block, requirements=["C", "W"]))
 
 
 def _fits(block: Tensor, dtype: torch.dtype) -> bool:

@@ -13,6 +13,7 @@ from robowin.media.camera import CameraOptions, ImageSize
 from robowin.online.frames import Frame, check_frame, key_of
 from robowin.online.live import LiveWindows
 from robowin.tables.request import GROUP_KEY, ORDER_KEY
+from robowin.transforms.batching import collate
 from robowin.windows.anchors import Anchors
 from robowin.windows.episodes import Episodes
 from robowin.windows.offsets import check_count
@@ -25,6 +26,9 @@ class WindowStream:
     window's span of frames, and yields each sample as soon as its last frame is read. It can be iterated as
     often as `frames` can.
     """
+
+    # A Loader then batches text and other cells as it does for a WindowDataset.
+    collate = staticmethod(collate)
 
     def __init__(
         self,

@@ -100,5 +100,7 @@ def test_a_buffer_moves_its_rows_rarely():
 def test_bad_sizes_are_refused():
     with pytest.raises(ValueError, match="capacity"):
         RingBuffer(0)
+    with pytest.raises(ValueError, match="row_shape"):
+        GrowingBuffer(3)
     with pytest.raises(ValueError, match="only 0"):
         GrowingBuffer().rollback(1)

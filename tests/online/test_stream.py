@@ -45,7 +45,7 @@ def test_a_sample_comes_as_soon_as_its_last_frame_and_memory_is_bounded():
 
 
 def test_it_feeds_a_loader_for_as_many_epochs_as_its_frames_allow():
-    columns, options = recording([5, 4]), {"columns": ["state"], "frame_offsets": {"state": [0, 1]}}
+    columns, options = recording([5, 4]), {"columns": ["state", "note"], "frame_offsets": {"state": [0, 1]}}
     expected = list(Loader(WindowDataset(open_table(columns), **options), 3))
     loader = Loader(WindowStream(frames_of(columns), **options), 3)
     assert_same([*loader, *loader], expected * 2)
