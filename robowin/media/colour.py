@@ -17,6 +17,9 @@ Conversion = Callable[[av.VideoFrame], av.VideoFrame]
 Kind = tuple[str, int, int, int, int]
 
 MAX_CONVERSIONS = 32
+MIN_PLANAR_PIXELS = 128 * 128
+# FFmpeg's numbers for an untagged matrix and for the two names of BT.601, which it then assumes.
+DEFAULT_MATRICES = (2, 5, 6)
 # From version 17, PyAV starts threads for each conversion, and those do not survive a fork.
 ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
@@ -29,7 +32,7 @@ class _PerThread(threading.local):
 def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
     """uint8 `[3, H, W]`, exactly as FFmpeg's conversion to `rgb24` gives it; on request, a view of just that."""
     kind = (frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
-    planar = not interleaved and _planar_is_exact(kind)
+    planar = not interleaved and frame.width * frame.height >= MIN_PLANAR_PIXELS and _planar_is_exact(kind)
     return _planes(_this_thread.conversion(kind, planar)(frame), planar)
 
 
@@ -54,16 +57,12 @@ def _planes(converted: av.VideoFrame, planar: bool) -> Planes:
 
 def _conversion(kind: Kind, planar: bool) -> Conversion:
     *_, matrix, color_range = kind
-    return partial(
-        VideoReformatter().reformat,
-        format="gbrp" if planar else "rgb24",
-        interpolation=Interpolation.BICUBIC,
+    options = {"format": "gbrp" if planar else "rgb24", "interpolation": Interpolation.BICUBIC, **ONE_THREAD}
+    if matrix not in DEFAULT_MATRICES or color_range == ColorRange.JPEG:
         # RGB has no matrix, but PyAV 15 applies the frame's own only when this one differs from it.
-        dst_colorspace=Colorspace.ITU709 if matrix == Colorspace.FCC else Colorspace.FCC,
-        src_color_range=color_range,
-        dst_color_range=ColorRange.JPEG,
-        **ONE_THREAD,
-    )
+        options["dst_colorspace"] = Colorspace.ITU709 if matrix == Colorspace.FCC else Colorspace.FCC
+        options["src_color_range"], options["dst_color_range"] = color_range, ColorRange.JPEG
+    return partial(VideoReformatter().reformat, **options)
 
 
 @lru_cache(256)

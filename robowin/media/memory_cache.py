@@ -80,12 +80,16 @@ class MemoryCache(FrameCache):
 
     def fetch(self, rows: Ints, frames: NDArray[Any]) -> Iterable[int]:
         mapped = self._mapped
-        is_plain = isinstance(self.packing, PlainPacking) and frames.flags.c_contiguous
-        if mapped and is_plain and (mapped.states[rows] == WHOLE).all():
+        if not (mapped and isinstance(self.packing, PlainPacking) and (mapped.states[rows] == WHOLE).all()):
+            return super().fetch(rows, frames)
+        stored = mapped.slots.view(frames.dtype).reshape(-1, *frames.shape[1:])
+        if frames.flags.c_contiguous:
             # Only a mode other than "raise" writes straight into `out`.
-            mapped.slots.take(rows, 0, frames.view(np.uint8).reshape(len(rows), self.packing.nbytes), "clip")
-            return ()
-        return super().fetch(rows, frames)
+            stored.take(rows, axis=0, out=frames, mode="clip")
+        else:
+            for place, row in enumerate(rows.tolist()):
+                frames[place] = stored[row]
+        return ()
 
 
 def _refund(budget: Budget, counters: SharedCounters, owner: int) -> None:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from robowin.media.buffers import empty
 
 
-def to_float(pixels: NDArray[Any]) -> NDArray[np.float32]:
+def to_float(pixels: NDArray[Any], out: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
     """Eight-bit pixels as float32 in [0, 1]; deeper ones as float32 in their own units."""
-    if pixels.dtype != np.uint8:
-        return pixels.astype(np.float32, copy=False)
-    return np.divide(pixels, np.float32(255), out=empty(pixels.shape, np.float32))
+    if out is None and pixels.dtype == np.float32:
+        return pixels
+    out = empty(pixels.shape, np.float32) if out is None else out
+    return np.divide(pixels, np.float32(255 if pixels.dtype == np.uint8 else 1), out=out)

@@ -23,6 +23,7 @@ CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi"}
 MAX_PIXELS = 8192 * 8192
 MAX_BLOCK_HEADER_BYTES = 32
 MAX_KNOWN_FORMATS = 1024
+TAIL_BYTES = 1 << 14
 
 
 class BadVideo(Exception):
@@ -87,6 +88,11 @@ class VideoIndex:
         """The packets that decode `frames`, which begin at a keyframe."""
         own = self._packet_of_rank[frames.start + self._hidden : frames.stop + self._hidden]
         return range(own[0], max(own) + 1)
+
+
+def announce_index(file: SourceFile) -> None:
+    """Have a remote file start fetching the two ends, one of which holds its header."""
+    file.prefetch([(0, 16), (max(file.size - TAIL_BYTES, 0), TAIL_BYTES)])
 
 
 def read_index(file: SourceFile) -> VideoIndex:

@@ -17,11 +17,14 @@ from robowin.media.alignment import Clips, Misaligned, Seconds, align
 from robowin.media.colour import depth_codes, rgb_planes
 from robowin.media.source import Job, Layout
 from robowin.media.video_decoder import byte_range, decode
-from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex, read_index
+from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex, announce_index, read_index
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints
 
 __all__ = ["Clips", "VideoPicture", "VideoSource"]
+
+FORMAT_VOTES = 3
+ANNOUNCED_FILES = 64
 
 
 class Timestamps(Protocol):
@@ -94,7 +97,7 @@ class VideoSource:
     @cached_property
     def format(self) -> VideoFormat:
         """That of the first readable files; of two in three, if they differ in size."""
-        formats = [index.format for index in islice(self._readable_indexes(), 3)]
+        formats = [index.format for index in islice(self._readable_indexes(), FORMAT_VOTES)]
         usual_size = Counter(format.shown_size for format in formats).most_common(1)[0][0]
         return next(format for format in formats if format.shown_size == usual_size)
 
@@ -134,7 +137,7 @@ class VideoSource:
     def damage(self) -> list[Damage]:
         """Verify every file, short of decoding it."""
         found: list[Damage] = []
-        for file in self._used_files():
+        for file in self._announced(self._used_files()):
             try:
                 found.extend(self._reel(file).damage)
             except DatasetError as error:
@@ -143,12 +146,19 @@ class VideoSource:
 
     def _locate(self, rows: list[int]) -> Iterator[tuple[int, int]]:
         clips = self._by_row
-        for row, clip in zip(rows, (clips.first_rows.searchsorted(rows, "right") - 1).tolist(), strict=True):
-            file, first_row = clips.files.item(clip), clips.first_rows.item(clip)
-            reel = self._reel(file)
+        owners = clips.first_rows.searchsorted(rows, "right") - 1
+        for row, clip, file in zip(rows, owners.tolist(), self._announced(clips.files[owners].tolist()), strict=True):
+            reel, first_row = self._reel(file), clips.first_rows.item(clip)
             if first_row not in reel.frames:
                 raise DatasetError(*(found for found in reel.damage if clips.episodes.item(clip) in found.episodes))
             yield file, reel.frames[first_row][row - first_row]
+
+    def _announced(self, files: list[int], together: int = ANNOUNCED_FILES) -> Iterator[int]:
+        """`files`, with the headers of the next few on their way, so that remote ones load side by side."""
+        for start in range(0, len(files), together):
+            for file in set(files[start : start + together]).difference(self._reels):
+                announce_index(self.files[file])
+            yield from files[start : start + together]
 
     def _prefetch(self, groups: dict[tuple[int, range], dict[int, list[int]]]) -> None:
         ranges: dict[int, list[tuple[int, int]]] = {}
@@ -203,7 +213,7 @@ class VideoSource:
 
     def _readable_indexes(self) -> Iterator[VideoIndex]:
         files, damage = self._used_files(), []
-        for file in files:
+        for file in self._announced(files, FORMAT_VOTES):
             try:
                 yield self._read_index(file)
             except DatasetError as error:

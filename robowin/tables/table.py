@@ -82,7 +82,11 @@ class Table:
     @property
     def snapshot_id(self) -> str:
         """Names this version of the data and this choice of episodes. It survives pickling."""
-        chosen = (self.storage.identity, self.episodes.ids.tolist(), self.episodes.lengths.tolist())
+        episodes = self.episodes
+        chosen = [
+            self.storage.identity,
+            *(each.tolist() for each in (episodes.ids, episodes.lengths, episodes.first_steps)),
+        ]
         return xxhash.xxh3_128_hexdigest(repr(chosen).encode())
 
     @property

@@ -100,7 +100,7 @@ COLOURS = [
 ]
 
 
-@pytest.mark.parametrize("width", [84, 96, 424, 854])
+@pytest.mark.parametrize("width", [84, 320, 424, 854])
 @pytest.mark.parametrize("colour", COLOURS, ids=str)
 def test_pixels_equal_torchcodecs(tmp_path, width, colour):
     try:
