@@ -45,8 +45,9 @@ def compute_stats(
         ("seed", seed, 0),
     ):
         check_count(argument, value, least)
-    survey = _survey(source, seed)
-    names = _checked_columns(survey, columns)
+    wanted = None if columns is None else list(dict.fromkeys(as_names("columns", columns)))
+    survey = _survey(source, wanted, seed)
+    names = survey.numeric if wanted is None else _checked_columns(survey, wanted)
     tallies: dict[str, Tally] = {}
     with ExitStack() as stack:
         for cells in _all_cells(survey, names, camera_samples, seed):
@@ -57,7 +58,7 @@ def compute_stats(
         return Statistics({name: tallies[name].summary(shares, ddof) for name in names})
 
 
-def _survey(source: Any, seed: int) -> Survey:
+def _survey(source: Any, wanted: list[str] | None, seed: int) -> Survey:
     if not isinstance(source, BatchedDataset) and not hasattr(source, "snapshot"):
         raise TypeError(
             f"compute_stats takes a table or a robowin dataset, not a {type(source).__name__}. "
@@ -65,7 +66,7 @@ def _survey(source: Any, seed: int) -> Survey:
         )
     if not len(source := source if isinstance(source, BatchedDataset) else source.snapshot()):
         raise ValueError("There is nothing to measure: the source has no frames.")
-    return DatasetSurvey(source, seed) if isinstance(source, BatchedDataset) else TableSurvey(source)
+    return DatasetSurvey(source, seed) if isinstance(source, BatchedDataset) else TableSurvey(source, wanted)
 
 
 def _checked_shares(quantiles: Iterable[float]) -> list[float]:
@@ -75,11 +76,11 @@ def _checked_shares(quantiles: Iterable[float]) -> list[float]:
     return shares
 
 
-def _checked_columns(survey: Survey, columns: Names | None) -> list[str]:
-    names = survey.numeric if columns is None else list(dict.fromkeys(as_names("columns", columns)))
-    if unfit := [name for name in names if name not in survey.numeric + survey.cameras]:
+def _checked_columns(survey: Survey, names: list[str]) -> list[str]:
+    fitting = survey.numeric + survey.cameras
+    if unfit := [name for name in names if name not in fitting]:
         raise ValueError(
-            f"columns names {unfit}, which are absent or not numeric. Choose from {survey.numeric + survey.cameras}."
+            f"columns names {unfit}, which are absent, or not numbers of one shape. Choose from {fitting}."
         )
     return names
 

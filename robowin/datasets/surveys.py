@@ -51,9 +51,14 @@ class Survey(Protocol):
 
 
 class TableSurvey:
-    def __init__(self, table: Table) -> None:
+    """Opens only the `wanted` columns, if those are given."""
+
+    def __init__(self, table: Table, wanted: Sequence[str] | None) -> None:
         self.table, self.rows = table, table.episodes.rows()
-        self.numeric = [name for name, kind in table.kinds.items() if kind == "numeric"]
+        numeric = [name for name, kind in table.kinds.items() if kind == "numeric"]
+        opened = table.open(name for name in numeric if wanted is None or name in wanted)
+        ragged = [name for name, column in opened.items() if isinstance(column.take(self.rows[:0]), list)]
+        self.numeric = [name for name in numeric if name not in ragged]
         self.cameras = [name for name, kind in table.kinds.items() if kind == "camera"]
 
     def __len__(self) -> int:

@@ -1,12 +1,14 @@
 """Arithmetic for steps that take tensors and arrays alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
 from robowin.media.buffers import empty
+from robowin.transforms.batching import fits_numpy
 
 
 def computed(function: Callable[..., Any], *values: Any) -> Any:
@@ -15,19 +17,20 @@ def computed(function: Callable[..., Any], *values: Any) -> Any:
     Plain CPU tensors go through NumPy. On a batch of joints it is quicker than torch, and starts no threads
     to compete with the loader's.
     """
+    if all(map(fits_numpy, values)):
+        return torch.from_numpy(np.asarray(function(*map(torch.Tensor.numpy, values))))
     if isinstance(values[0], np.ndarray | np.generic):
         return function(*map(np.asarray, values))
     first = torch.as_tensor(values[0])
-    tensors = [first, *(torch.as_tensor(value, device=first.device) for value in values[1:])]
-    if all(map(_is_plain, tensors)):
-        return torch.from_numpy(np.asarray(function(*(tensor.numpy() for tensor in tensors))))
-    return function(*tensors)
+    return function(*(torch.as_tensor(value, device=first.device) for value in (first, *values[1:])))
 
 
-def empty_tensor(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
-    """A tensor with the dtype and device of `like`, in reused memory where that is possible."""
-    return torch.from_numpy(empty(shape, like.numpy().dtype)) if _is_plain(like) else like.new_empty(shape)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and not tensor.requires_grad and tensor.dtype != torch.bfloat16
+def stacked(tensors: Iterator[torch.Tensor], count: int) -> torch.Tensor:
+    """`torch.stack` of `count` tensors, taken one at a time into reused memory."""
+    first = next(tensors)
+    if not fits_numpy(first):
+        return torch.stack([first, *tensors])
+    result = empty((count, *first.shape), first.numpy().dtype)
+    for position, tensor in enumerate(chain([first], tensors)):
+        result[position] = tensor.numpy()
+    return torch.from_numpy(result)

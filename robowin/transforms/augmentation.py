@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from numbers import Real
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torchvision.transforms.v2 import functional
 
 from robowin.transforms import draws
-from robowin.transforms.arithmetic import empty_tensor
+from robowin.transforms.arithmetic import stacked
 from robowin.transforms.names import Names, as_names, value_at
 from robowin.transforms.statistics import Floats
 from robowin.windows.offsets import check_count
@@ -68,16 +69,10 @@ class Augmentation(ABC):
             return cameras
         shape = (1 if self.shared else len(cameras), _DRAW_SIZE)
         drawn = np.stack([generator.random(shape) for generator in draws.generators(len(first))], axis=1)
-        return {key: self._each(cameras[key], drawn[at % len(drawn)]) for at, key in enumerate(cameras)}
-
-    def _each(self, batch: torch.Tensor, drawn: Floats) -> torch.Tensor:
-        changed = map(self.changed, batch, drawn)
-        first = next(changed)
-        result = empty_tensor((len(batch), *first.shape), like=first)
-        result[0] = first
-        for position, pictures in enumerate(changed, 1):
-            result[position] = pictures
-        return result
+        return {
+            key: stacked(map(self.changed, batch, draw), len(batch))
+            for (key, batch), draw in zip(cameras.items(), cycle(drawn))
+        }
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -229,6 +230,16 @@ def test_a_value_that_is_not_finite_is_placed(bad, source):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         compute_stats(open_table(frames()), **options)
+
+
+def test_ragged_lists_are_passed_over_and_null_cells_refused():
+    keys = {"episode_index": [3, 3], "frame_index": [0, 1]}
+    ragged = open_table(pa.table(keys | {"contacts": [[1.0], [1.0, 2.0]]}))
+    assert list(compute_stats(ragged)) == list(keys)
+    with pytest.raises(ValueError, match=r"contacts.*one shape"):
+        compute_stats(ragged, columns="contacts")
+    with pytest.raises(DatasetError, match="episode 3, frame 1"):
+        compute_stats(open_table(pa.table(keys | {"force": [1.0, None]})))
 
 
 def test_other_sources_are_refused():
