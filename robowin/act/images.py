@@ -30,10 +30,14 @@ def stacked(parts: Sequence[Any], return_uint8: bool) -> torch.Tensor:
     if not isinstance(parts[0], Unread):
         return torch.stack(list(parts), dim=1)
     shape, dtype = parts[0].camera.layout
-    images = empty((len(parts[0].rows), len(parts), *shape), dtype)
+    as_stored = return_uint8 and dtype == np.uint8
+    images = empty((len(parts[0].rows), len(parts), *shape), dtype if as_stored else np.float32)
     for position, (camera, rows) in enumerate(parts):
-        camera.take(rows, out=images[:, position])
-    return torch.from_numpy(images if return_uint8 and dtype == np.uint8 else to_float(images))
+        if as_stored:
+            camera.take(rows, out=images[:, position])
+        else:
+            to_float(camera.take(rows), out=images[:, position])
+    return torch.from_numpy(images)
 
 
 def check_alike(cameras: Mapping[str, Camera]) -> None:
