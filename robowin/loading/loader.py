@@ -51,13 +51,9 @@ class Loader:
         _check_workers(num_workers, workers, multiprocessing_context)
         if collate_fn is not None and not callable(collate_fn):
             raise ValueError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
-        find_rank(rank, world_size)
+        find_rank(rank, world_size)  # To refuse bad ones now.
         self.dataset, self.sampler, self.collate_fn = data, sampler, collate_fn
-        self.batch_size, self.drop_last, self.seed = (
-            _batch_size(batch_size, sampler),
-            bool(drop_last),
-            int(seed),
-        )
+        self.batch_size, self.drop_last, self.seed = _batch_size(batch_size, sampler), bool(drop_last), int(seed)
         self.pin_memory, self.device = pin_memory, check_device(device)
         self._order = _choose_order(data, bool(shuffle), self.seed, sampler, stream_shuffle_size)
         self.workers = "thread" if is_stream(data) else workers

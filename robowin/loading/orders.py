@@ -116,7 +116,7 @@ class EpochRelay:
         self._last_seen = self._seen()
 
     def _seen(self) -> int:
-        return int(getattr(self._target, "epoch", 0))
+        return getattr(self._target, "epoch", None) or 0
 
 
 class SamplerOrder:

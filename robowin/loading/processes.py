@@ -38,7 +38,7 @@ def read_in_processes(
 
     # DataLoader seeds its workers from this. Given none, it would draw from the global generator.
     generator = torch.Generator().manual_seed(int(frozen_random(*reader.key, rank).randint(2**31)))
-    outcomes: Any = iter(
+    outcomes = iter(
         DataLoader(
             _Batches(reader),
             batch_size=None,
@@ -52,8 +52,16 @@ def read_in_processes(
     try:
         yield map(receive, outcomes)
     finally:
-        # torch has no public way to do this, and a traceback would keep the workers alive.
+        _stop(outcomes)
+
+
+def _stop(outcomes: Any) -> None:
+    """End a DataLoader's workers, which a traceback would keep alive. torch has no public way to."""
+    try:
         outcomes._shutdown_workers()
+    finally:  # torch's signal handler interrupts that, to report a killed worker.
+        for queue in outcomes._index_queues:
+            queue.close()
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,7 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, indices: Any) -> Any:
         try:
             # Pickled here, since a failure on the queue's own thread would leave the caller waiting forever.
-            _BatchPickler(packed := io.BytesIO()).dump(self.reader.read(Request(indices)))
-            return packed.getvalue()
+            return _packed(self.reader.read(Request(indices)))
         except Exception as error:
             # Left to torch, an exception keeps only its type and text, and a DatasetError loses its damage.
             if not _pickles(error):
@@ -74,7 +81,7 @@ class _Batches(Dataset[Any]):
 
 
 class _BatchPickler(ForkingPickler):
-    """Copies small tensors through the pipe. Shared memory, torch's way, costs a connection for each."""
+    """Copies small tensors into the pickle. Shared on its own, as torch would, each costs a connection."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes <= MAX_COPIED_BYTES:
@@ -83,9 +90,15 @@ class _BatchPickler(ForkingPickler):
         return NotImplemented
 
 
+def _packed(batch: Any) -> bytes:
+    """A handle to the batch's pickle. A worker killed amid a longer message would block the pipe's reader for good."""
+    _BatchPickler(pickled := io.BytesIO()).dump(batch)
+    return bytes(ForkingPickler.dumps(torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8).clone()))
+
+
 def _unpacked(packed: bytes) -> Any:
     try:
-        return pickle.loads(packed)
+        return pickle.loads(pickle.loads(packed).numpy())
     except (ConnectionError, EOFError, FileNotFoundError) as error:
         raise RuntimeError(
             "A worker process died while handing over a batch. If memory ran out, lower num_workers."

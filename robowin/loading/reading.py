@@ -37,7 +37,7 @@ class BatchReader:
 
 
 def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
-    if collate_fn is None and "get_batch" in _shortcuts(type(data)):
+    if collate_fn is None and "get_batch" in _shortcuts(data.__class__):
         return data.get_batch(indices)
     indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
     # A subclass of Subset may change the samples, so it is read like any other dataset.
@@ -47,7 +47,7 @@ def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
 
 
 def _samples(data: Any, indices: list[Any]) -> list[Any]:
-    if "__getitems__" in _shortcuts(type(data)):
+    if "__getitems__" in _shortcuts(data.__class__):
         return data.__getitems__(indices)
     samples = []
     for position, index in enumerate(indices):
