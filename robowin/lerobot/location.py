@@ -1,14 +1,13 @@
 """Which folder LeRobot's arguments mean."""
 
-import os
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from robowin.storage.files import Folder
-from robowin.storage.locations import open_folder
-
-Location = str | os.PathLike[str]
+from robowin.storage.hub import lerobot_home
+from robowin.storage.locations import INFO_NAME, Location, is_hub_id, is_uri, open_folder, open_repository
 
 
 def find_folder(
@@ -22,21 +21,21 @@ def find_folder(
     storage_options: Mapping[str, Any] | None = None,
     subfolder: str | None = None,
 ) -> Folder:
-    """`root`; or else the dataset in the folder `repo_id`; or else `$HF_LEROBOT_HOME/<repo_id>`."""
-    _check(str(root or repo_id), repo_type, subfolder)
-    places = [root] if root else [repo_id, lerobot_home() / repo_id]
-    folders = [Path(place, subfolder or "").expanduser() for place in places]
+    """`root`; or else the folder or URI `repo_id`; or else `$HF_LEROBOT_HOME/<repo_id>`; or else the Hub's."""
+    place, inside = root or repo_id, subfolder or ""
+    _check(str(place), repo_type, subfolder)
+    if is_uri(place):
+        return open_folder(posixpath.join(place, inside), storage_options)
+    if is_hub_id(repo_id) and (root or not Path(repo_id, inside, INFO_NAME).is_file()):
+        return open_repository(
+            str(repo_id), root, revision=revision, token=token, subfolder=inside, sync=force_cache_sync
+        )
+    folders = [Path(each, inside).expanduser() for each in ([root] if root else [repo_id, lerobot_home() / repo_id])]
     for folder in folders:
-        if (folder / "meta/info.json").is_file():
-            return open_folder(folder, storage_options)
+        if (folder / INFO_NAME).is_file():
+            return open_folder(folder)
     looked_in = " or ".join(dict.fromkeys(map(str, folders)))
-    raise FileNotFoundError(f"There is no LeRobot dataset (no meta/info.json) at {looked_in}.")
-
-
-def lerobot_home() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    hub_home = os.environ.get("HF_HOME", f"{cache}/huggingface")
-    return Path(os.environ.get("HF_LEROBOT_HOME", f"{hub_home}/lerobot")).expanduser()
+    raise FileNotFoundError(f"There is no LeRobot dataset (no {INFO_NAME}) at {looked_in}.")
 
 
 def _check(location: str, repo_type: str, subfolder: str | None) -> None:

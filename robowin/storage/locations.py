@@ -1,15 +1,76 @@
-"""From what a user names to the folder behind it."""
+"""From what a user names, be it a path, a URI or a Hub id, to the folder behind it."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from robowin.storage.files import Folder, LocalFolder
+from robowin.storage.hub import HubFolder, Repository, downloaded_commit, lerobot_home
+from robowin.storage.remote import RemoteFolder
+
+Location = str | os.PathLike[str]
+
+INFO_NAME = "meta/info.json"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.parquet)(?<!\.parq)(?<!\.pq)(?<!\.hdf5)(?<!\.hdf)(?<!\.h5)", re.ASCII)
 
 
-def open_folder(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Folder:
-    path = Path(location).expanduser()
+def is_uri(location: Location) -> bool:
+    return bool(re.match(r"(\w+::)*[a-zA-Z][\w+.-]+://", os.fspath(location)))
+
+
+def open_folder(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
+    """A local folder, which must exist, or the one at a URI."""
+    text = os.fspath(location).removeprefix("file://")
+    if is_uri(text):
+        return RemoteFolder(text, storage_options or {})
+    path = Path(text).expanduser()
     if not path.is_dir():
         raise FileNotFoundError(f"There is no folder {path}.")
     return LocalFolder(os.path.abspath(path))
+
+
+def is_hub_id(location: Location) -> bool:
+    """Whether it has the form `owner/name`. A `Path` never means the Hub, nor does the name of a data file."""
+    return isinstance(location, str) and bool(HUB_ID.fullmatch(location)) and not re.search(r"--|\.\.", location)
+
+
+def open_repository(
+    repo_id: str,
+    root: Location | None = None,
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    subfolder: str = "",
+    sync: bool = False,
+) -> Folder:
+    """The dataset `repo_id`: what is in `root` or LeRobot's home, completed from the Hub if it came from there.
+
+    What might be a mistyped path is refused, unless `revision`, `token` or `sync` shows that the Hub is meant.
+    """
+    repository, place = Repository(repo_id, token), Path(root or lerobot_home() / repo_id).expanduser().absolute()
+    if (place / subfolder / INFO_NAME).is_file() and not sync:
+        commit = downloaded_commit(place, Path(subfolder, INFO_NAME).as_posix())
+        if commit is None:
+            return LocalFolder(os.path.abspath(place / subfolder))
+        if not revision:
+            return HubFolder(repository, commit, place, subfolder)
+    if not (revision or token or sync):
+        _refuse_if_mistyped(repository, place if root else None, subfolder)
+    return HubFolder(repository, repository.commit(revision), place if root else None, subfolder).synced(sync)
+
+
+def _refuse_if_mistyped(repository: Repository, root: Path | None, subfolder: str) -> None:
+    if root:
+        is_empty = root.is_dir() and not any(root.iterdir())
+        if not (is_empty or (root / ".cache/huggingface").is_dir()):
+            raise FileNotFoundError(
+                f"There is no LeRobot dataset (no {INFO_NAME}) at {root / subfolder}. To download {repository.id} "
+                "there, give an empty folder or force_cache_sync=True."
+            )
+    elif Path(owner := repository.id.partition("/")[0]).is_dir() and not repository.folder.is_dir():
+        raise FileNotFoundError(
+            f"The folder {Path(owner).absolute()} holds no dataset {repository.id}. If you mean the dataset of that "
+            'name on the Hub, give its revision too, such as "v3.0" or "main".'
+        )

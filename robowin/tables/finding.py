@@ -35,7 +35,9 @@ def as_folder(location: Location, storage_options: Options) -> Folder | None:
     if is_hub_id(location) and not os.path.exists(location):
         options = dict(storage_options or {})
         if unknown := sorted(options.keys() - {"revision", "token"}):
-            raise ValueError(f"For the Hub dataset {location}, storage_options takes revision and token, not {unknown}.")
+            raise ValueError(
+                f"For the Hub dataset {location}, storage_options takes revision and token, not {unknown}."
+            )
         return open_repository(str(location), **options)
     try:
         return open_folder(location, storage_options)

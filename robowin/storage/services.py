@@ -1,0 +1,187 @@
+"""Asking an fsspec filesystem for listings, and for bytes of one version of an object."""
+
+import os
+import posixpath
+import re
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from robowin.storage.network import redacted, retried
+from robowin.storage.processes import after_fork
+
+T = TypeVar("T")
+
+MAX_REQUESTS = 32
+# What filesystems call a version, the most telling first.
+VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "CRC", "Last-Modified", "mtime", "modify", "created")
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str | None
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> "Stat":
+        return cls(info["size"], next((str(info[field]) for field in VERSION_FIELDS if info.get(field)), None))
+
+    @property
+    def label(self) -> str:
+        """Where nothing tells versions apart, no two are taken for the same."""
+        return f"{self.size}:{self.version or uuid.uuid4()}"
+
+
+@cache
+def requests() -> ThreadPoolExecutor:
+    """This process's threads for requests."""
+    return ThreadPoolExecutor(MAX_REQUESTS, "robowin-remote")
+
+
+after_fork(requests.cache_clear)
+
+
+class Service:
+    """The objects below `uri`, by their paths relative to it. It pickles, and any thread or process may use it."""
+
+    def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
+        self._uri, self._options = uri, dict(options)
+        self.path = redacted(uri).rstrip("/")
+        # A forked worker keeps its parent's clients, unused: closing them would disturb the parent's sockets.
+        self._clients: dict[tuple[int, int], tuple[Any, str]] = {}
+        self._client()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_clients": {}}
+
+    def path_of(self, name: str) -> str:
+        return redacted(f"{self.path}/{name}") if name else self.path
+
+    def names(self, prefix: str) -> list[str]:
+        return [posixpath.join(prefix, name) for name in self._ask(prefix, _find) if name and not name.endswith("/")]
+
+    def stats(self, names: Sequence[str]) -> list[Stat | None]:
+        """None for what is not a file."""
+        return list(requests().map(lambda name: self._ask(name, _stat), names))
+
+    def read(self, name: str, stat: Stat, start: int, stop: int) -> bytes | None:
+        """Those bytes of the version `stat`, or None if the object is no longer that version."""
+
+        def read_whole_range(client: Any, path: str) -> bytes | None:
+            data = self._read(client, path, stat, start, stop)
+            if data is not None and len(data) != stop - start:
+                raise OSError(f"{len(data)} bytes came in place of {stop - start}")
+            return data
+
+        try:
+            return self._ask(name, read_whole_range)
+        except FileNotFoundError:
+            return None
+
+    def _read(self, client: Any, path: str, stat: Stat, start: int, stop: int) -> bytes | None:
+        try:
+            data = client.cat_file(path, start=start, end=stop)
+        except Exception:
+            if _stat(client, path) == stat:
+                raise
+            return None
+        if _stat(client, path) != stat:
+            return None
+        # Some web servers ignore the range.
+        return data[start:stop] if len(data) == stat.size else data
+
+    def _ask(self, name: str, request: Callable[[Any, str], T]) -> T:
+        def attempt() -> T:
+            client, root = self._client()
+            return request(client, posixpath.join(root, name).rstrip("/"))
+
+        return retried(self.path_of(name), attempt, self._options)
+
+    def _client(self) -> tuple[Any, str]:
+        # fsspec gives threads the same client where that is safe.
+        from fsspec.core import url_to_fs
+
+        owner = os.getpid(), threading.get_ident()
+        if owner not in self._clients:
+            self._clients[owner] = url_to_fs(self._uri, **self._options)
+        return self._clients[owner]
+
+
+class S3Service(Service):
+    """S3 checks the version as it reads, and its listings give versions, which both save requests."""
+
+    def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
+        # Left on, the retries of botocore, of s3fs and of robowin would multiply.
+        config = {"max_pool_connections": MAX_REQUESTS, "retries": {"total_max_attempts": 1}}
+        try:
+            super().__init__(uri, {**options, "config_kwargs": config | dict(options.get("config_kwargs") or {})})
+        except ImportError as error:
+            raise ImportError(f'Reading {redacted(uri)} needs s3fs: pip install "robowin[s3]"') from error
+
+    def stats(self, names: Sequence[str]) -> list[Stat | None]:
+        folders = sorted({posixpath.dirname(name) for name in names})
+        if len(names) <= MAX_REQUESTS * len(folders):
+            return super().stats(names)
+        listings = dict(zip(folders, requests().map(lambda name: self._ask(name, _listing), folders), strict=True))
+        return [listings[folder].get(file) for folder, file in map(posixpath.split, names)]
+
+    def _read(self, client: Any, path: str, stat: Stat, start: int, stop: int) -> bytes | None:
+        from fsspec.asyn import sync
+
+        return sync(client.loop, _get_object, client, path, stat, f"bytes={start}-{stop - 1}")
+
+    def _client(self) -> tuple[Any, str]:
+        client, root = super()._client()
+        client.retries = 1
+        return client, root
+
+
+def _find(client: Any, folder: str) -> list[str]:
+    client.invalidate_cache(folder)
+    # Where a filesystem has no search of its own, fsspec's passes over a folder that fails to list.
+    is_default = getattr(client, "_find", client.find).__module__ in ("fsspec.spec", "fsspec.asyn")
+    try:
+        found = client.find(folder, on_error="raise") if is_default else client.find(folder)
+    except FileNotFoundError:
+        return []
+    return [path[len(folder) :].lstrip("/") for path in found]
+
+
+def _stat(client: Any, path: str) -> Stat | None:
+    client.invalidate_cache(path)
+    try:
+        info = client.info(path)
+    except FileNotFoundError as error:
+        # Over HTTP, fsspec reports every failure as a missing file.
+        if "http" in client.protocol and getattr(error.__cause__, "status", None) not in (404, 410):
+            raise OSError(str(error.__cause__)) from None
+        return None
+    if info["type"] != "file" or info.get("mimetype") == "text/html":
+        return None
+    if info["size"] is None:
+        raise OSError("the server does not tell the file's size")
+    return Stat.of(info)
+
+
+def _listing(client: Any, folder: str) -> dict[str, Stat]:
+    try:
+        found = client.ls(folder, detail=True, refresh=True)
+    except FileNotFoundError:
+        return {}
+    return {posixpath.basename(info["name"]): Stat.of(info) for info in found if info["type"] == "file"}
+
+
+async def _get_object(client: Any, path: str, stat: Stat, byte_range: str) -> bytes | None:
+    bucket, key, _ = client.split_path(path)
+    condition = {"IfMatch": stat.version} if stat.version else {}
+    try:
+        response = await client._call_s3("get_object", Bucket=bucket, Key=key, Range=byte_range, **condition)
+    except OSError as error:
+        if re.search(r"\((PreconditionFailed|InvalidRange)\)", str(error.__cause__)):
+            return None
+        raise
+    async with response["Body"]:
+        # Some stores that imitate S3 ignore the condition.
+        return await response["Body"].read() if response.get("ETag", stat.version) == stat.version else None

@@ -1,0 +1,233 @@
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+
+from robowin import DatasetError, LeRobotDataset, LeRobotDatasetMetadata, open_table
+from tests.support.lerobot_folders import ACTION, CAMERA, data_name, edited_info, video_name, write_folder
+
+pytest.importorskip("werkzeug")
+from tests.support.servers import Hub, serving
+
+ID, TOKEN = Hub.ID, "hf_dummyTokenForTests"
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Datasets of 16, 6 and 9 frames."""
+    forms = {"new": ("v3.0", (5, 7, 4)), "newer": ("v3.0", (2, 2, 2)), "old": ("v2.1", (3, 3, 3))}
+    return {name: write_folder(tmp_path_factory.mktemp(name), form[0], lengths=form[1]) for name, form in forms.items()}
+
+
+@pytest.fixture
+def hub(folders, tmp_path, monkeypatch):
+    """The client points at the stand-in before it is let out of offline mode."""
+    with serving(Hub()) as server:
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "home"))
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for setting in ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET"):
+            monkeypatch.setattr(constants, setting, True)
+        monkeypatch.setattr(_http, "hf_request_event_hook", only(server.url, _http.hf_request_event_hook))
+        _http.close_session()
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        server.app.push(folders["new"], "v3.0", "main")
+        yield server
+    _http.close_session()
+
+
+def only(url, hook):
+    def checked(request):
+        if not str(request.url).startswith(url):
+            pytest.fail(f"{request.url} is not the stand-in")
+        hook(request)
+
+    return checked
+
+
+def go_offline():
+    constants.HF_HUB_OFFLINE = True
+
+
+def payload(hub):
+    return sorted(path.split("/", 6)[6] for path in hub.fetched((".parquet", ".mp4")) if "/meta/" not in path)
+
+
+def test_a_dataset_is_downloaded_once_into_lerobots_cache(hub, folders, tmp_path, capsys):
+    dataset = LeRobotDataset(ID)
+    assert torch.equal(dataset[13][CAMERA], LeRobotDataset(folders["new"])[13][CAMERA])
+    assert dataset.root == tmp_path / "home/hub/datasets--acme--toy/snapshots" / hub.app.refs["v3.0"]
+    assert f"{ID}: 100%" in capsys.readouterr().err
+    hub.reset()
+    assert len(LeRobotDataset(ID)) == 16
+    assert len(hub.requests) == 1
+
+
+def test_only_what_is_needed_is_downloaded(hub):
+    assert LeRobotDatasetMetadata(ID).total_episodes == 3
+    assert payload(hub) == []
+    LeRobotDataset(ID, episodes=[2], columns=[ACTION])
+    assert payload(hub) == [data_name("v3.0", 1)]
+    LeRobotDataset(ID, episodes=[2])
+    assert payload(hub) == [data_name("v3.0", 1), video_name("v3.0", 1)]
+
+
+def test_videos_can_be_left_on_the_hub(hub):
+    assert CAMERA not in LeRobotDataset(ID, download_videos=False)[0]
+    assert not hub.fetched(".mp4")
+
+
+@pytest.mark.parametrize(
+    ("refs", "frames"),
+    [
+        ({"main": "newer", "v3.0": "new", "v2.1": "old"}, 16),
+        ({"main": "newer", "v2.1": "old"}, 9),
+        ({"main": "old"}, 9),
+    ],
+)
+def test_the_newest_version_tag_is_read_or_else_main(hub, folders, refs, frames):
+    hub.app.refs.clear()
+    for ref, name in refs.items():
+        hub.app.push(folders[name], ref)
+    assert len(LeRobotDataset(ID)) == frames
+    go_offline()
+    assert len(LeRobotDataset(ID)) == frames
+
+
+def test_a_revision_is_a_branch_tag_or_commit(hub, folders):
+    commit = hub.app.push(folders["newer"], "dev")
+    assert len(LeRobotDataset(ID, revision="dev")) == len(LeRobotDataset(ID, revision=commit)) == 6
+    assert len(open_table(ID, storage_options={"revision": "dev"})) == 6
+    with pytest.raises(FileNotFoundError, match="no revision typo"):
+        LeRobotDataset(ID, revision="typo")
+
+
+def test_a_push_during_the_download_does_not_mix_commits(hub, folders):
+    hub.fails = lambda request: "/resolve/" in request.path and not hub.app.push(folders["newer"], "v3.0")
+    assert len(LeRobotDataset(ID)) == 16
+    assert len(LeRobotDataset(ID)) == 6
+
+
+def test_a_private_dataset_needs_its_token_which_is_kept_nowhere(hub, tmp_path):
+    hub.app.token = TOKEN
+    with pytest.raises(FileNotFoundError, match="private and needs a token") as caught:
+        LeRobotDataset(ID, token=f"{TOKEN}Wrong")
+    dataset = LeRobotDataset(ID, token=TOKEN)
+    assert len(open_table(ID, storage_options={"token": TOKEN})) == len(dataset)
+    assert TOKEN not in repr([caught.value, dataset.meta.description, pickle.dumps(dataset), list(tmp_path.rglob("*"))])
+
+
+def test_a_partial_download_works_offline_and_is_no_damage(hub):
+    LeRobotDataset(ID, episodes=[2])
+    go_offline()
+    hub.reset()
+    assert LeRobotDataset(ID, episodes=[2])[0][CAMERA].shape == (3, 32, 48)
+    with pytest.raises(ConnectionError, match=f"not downloaded: {data_name('v3.0', 0)}"):
+        LeRobotDataset(ID, on_damage="skip")
+    with pytest.raises(FileNotFoundError, match=r"acme/other.*HF_HUB_OFFLINE"):
+        LeRobotDataset("acme/other")
+    assert not hub.requests
+
+
+def test_a_cache_with_no_list_of_files_works(hub, tmp_path):
+    LeRobotDataset(ID)
+    shutil.copytree(tmp_path / "home", tmp_path / "older", symlinks=True, ignore=shutil.ignore_patterns("trees"))
+    os.environ["HF_LEROBOT_HOME"] = str(tmp_path / "older")
+    go_offline()
+    assert len(LeRobotDataset(ID)) == 16
+
+
+def test_when_the_hub_is_down_the_cache_is_used_or_the_dataset_is_named(hub):
+    LeRobotDataset(ID)
+    hub.fails = lambda request: True
+    assert len(LeRobotDataset(ID)) == 16
+    with pytest.raises(ConnectionError, match="acme/other could not be fetched in 3 attempts"):
+        LeRobotDataset("acme/other")
+
+
+def test_one_failure_does_not_choose_an_older_tag(hub, folders):
+    hub.app.push(folders["old"], "v2.1")
+    hub.fails = lambda request: len(hub.requests) == 1
+    assert len(LeRobotDataset(ID)) == 16
+
+
+def test_a_failed_download_is_no_damage(hub):
+    hub.fails, hub.failure_status = lambda request: request.path.endswith(video_name("v3.0", 1)), 403
+    with pytest.raises(ConnectionError, match=video_name("v3.0", 1)):
+        LeRobotDataset(ID, on_damage="skip")
+
+
+def test_a_file_that_the_commit_lacks_is_damage(hub):
+    del hub.app.commits[hub.app.refs["v3.0"]][video_name("v3.0", 1)]
+    with pytest.raises(DatasetError, match=video_name("v3.0", 1)):
+        LeRobotDataset(ID)
+
+
+def test_a_root_is_completed_at_its_own_commit_until_it_is_synced(hub, folders, tmp_path):
+    (root := tmp_path / "copy").mkdir()
+    LeRobotDataset(ID, root, episodes=[0])
+    assert (root / video_name("v3.0", 0)).is_file() and not (root / video_name("v3.0", 1)).exists()
+    hub.app.push(folders["newer"], "v3.0")
+    assert len(LeRobotDataset(ID, root)) == 16
+    hub.reset()
+    assert len(LeRobotDataset(ID, root)) == 16
+    assert not hub.requests
+    assert len(LeRobotDataset(ID, root, force_cache_sync=True, episodes=[0])) == 2
+    assert len(LeRobotDataset(ID, root)) == 6
+
+
+def test_edits_in_a_root_are_kept(hub, tmp_path):
+    root = LeRobotDataset(ID, tmp_path / "copy", revision="v3.0").root
+    with edited_info(root) as info:
+        info["robot_type"] = "mine"
+    os.utime(root / "meta/info.json", (2**32, 2**32))
+    assert LeRobotDataset(ID, root, revision="v3.0").meta.robot_type == "mine"
+
+
+def test_a_mistyped_path_never_turns_to_the_network(hub, tmp_path):
+    (tmp_path / "data").mkdir()
+    for location in ("data/typo", Path(ID), "./acme/toy", "typo", "a/b/c", "acme/toy.parquet", tmp_path / "typo"):
+        for open_ in (LeRobotDataset, open_table):
+            with pytest.raises(FileNotFoundError):
+                open_(location)
+    with pytest.raises(FileNotFoundError, match="force_cache_sync"):
+        LeRobotDataset(ID, root=tmp_path / "typo")
+    assert not hub.requests
+    assert [path.name for path in tmp_path.rglob("*")] == ["data"]
+
+
+def test_a_revision_reaches_the_hub_past_a_folder_of_the_owners_name(hub, tmp_path):
+    (tmp_path / "acme").mkdir()
+    assert len(LeRobotDataset(ID, revision="main")) == 16
+
+
+def test_a_subfolder(hub, folders, tmp_path):
+    for name, folder in folders.items():
+        shutil.copytree(folder, tmp_path / "many" / name)
+    hub.app.push(tmp_path / "many", "v3.0")
+    assert len(LeRobotDataset(ID, subfolder="old")) == 9
+    assert len(LeRobotDataset(ID, subfolder="newer")) == 6
+    assert not any("/new/" in path for path in hub.fetched())
+
+
+def test_a_repository_of_plain_parquet(hub, tmp_path):
+    (tmp_path / "plain").mkdir()
+    pq.write_table(pa.table({"episode_index": [0, 0], "frame_index": [0, 1]}), tmp_path / "plain/frames.parquet")
+    hub.app.push(tmp_path / "plain", "v3.0")
+    assert len(open_table(ID)) == 2
+
+
+def test_an_hf_uri_is_read_in_place(hub, folders, tmp_path):
+    dataset = LeRobotDataset(f"hf://datasets/{ID}", storage_options={"endpoint": hub.url, "token": False})
+    assert torch.equal(dataset[13][CAMERA], LeRobotDataset(folders["new"])[13][CAMERA])
+    assert not list(tmp_path.iterdir())

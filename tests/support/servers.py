@@ -1,0 +1,161 @@
+"""Servers on loopback for the real clients to talk to: moto's S3, a stand-in for the Hub, and plain HTTP."""
+
+import hashlib
+import json
+import logging
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from werkzeug.serving import make_server
+from werkzeug.wrappers import Request, Response
+
+BUCKET = "robots"
+KEYS = {"key": "dummy-key-id", "secret": "dummy-secret-key"}
+
+
+class Server:
+    """A WSGI app behind a gate that records requests, and can delay or fail them."""
+
+    def __init__(self, app):
+        self.app, self.url = app, None
+        self.reset()
+
+    def reset(self):
+        self.requests, self.bytes_sent, self.delay_s = [], 0, 0.0
+        self.fails = lambda request: False
+        self.failure_status = 503
+
+    def fetched(self, ending=""):
+        """The paths of the GET requests so far."""
+        return [path for method, path in self.requests if method == "GET" and path.endswith(ending)]
+
+    def __call__(self, environ, start_response):
+        request = Request(environ, shallow=True)
+        self.requests.append((request.method, request.path))
+        time.sleep(self.delay_s)
+        response = Response(status=self.failure_status) if self.fails(request) else Response.from_app(self.app, environ)
+        if request.method == "GET":
+            self.bytes_sent += len(response.get_data())
+        return response(environ, start_response)
+
+
+@contextmanager
+def serving(app):
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    gate = Server(app)
+    server = make_server("127.0.0.1", 0, gate, threaded=True)
+    gate.url = f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield gate
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def s3_options(url):
+    return {"endpoint_url": url, "client_kwargs": {"region_name": "us-east-1"}, **KEYS}
+
+
+@contextmanager
+def s3_server():
+    """With `options` for robowin, and `upload(path, key)`, which takes a file or a folder and gives its URI."""
+    import s3fs
+    from moto.server import create_backend_app
+
+    with serving(create_backend_app("s3")) as server:
+        server.options = s3_options(server.url)
+        server.client = s3fs.S3FileSystem(**server.options, skip_instance_cache=True)
+        server.client.call_s3("create_bucket", Bucket=BUCKET)
+
+        def upload(path, key):
+            server.client.pipe({f"{BUCKET}/{key}/{name}".removesuffix("/."): data for name, data in _files(path)})
+            return f"s3://{BUCKET}/{key}"
+
+        server.upload = upload
+        yield server
+
+
+def _files(path):
+    files = [file for file in [Path(path), *Path(path).rglob("*")] if file.is_file()]
+    return [(file.relative_to(path).as_posix(), file.read_bytes()) for file in files]
+
+
+def _download(request, data, **headers):
+    response = Response(data, headers=headers, mimetype="application/octet-stream")
+    response.set_etag(hashlib.sha1(data).hexdigest())
+    return response.make_conditional(request, accept_ranges=True, complete_length=len(data))
+
+
+def static_files(folder):
+    """An app that serves ranges of files, and pages that list folders."""
+
+    @Request.application
+    def app(request):
+        path = Path(folder, request.path.lstrip("/"))
+        if path.is_dir():
+            links = (f'<a href="{entry.name}{"/" * entry.is_dir()}">link</a>' for entry in path.iterdir())
+            return Response("".join(links), mimetype="text/html")
+        return _download(request, path.read_bytes()) if path.is_file() else Response(status=404)
+
+    return app
+
+
+class Hub:
+    """The few routes of the Hub that reading uses, for one repository. With a `token`, it is private."""
+
+    ID = "acme/toy"
+
+    def __init__(self):
+        self.commits, self.refs, self.token = {}, {}, None
+
+    def push(self, folder, *refs):
+        """Make a commit of `folder`, which the branches or tags `refs` then name."""
+        files = dict(_files(folder))
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.commits[commit] = files
+        self.refs |= dict.fromkeys(refs, commit)
+        return commit
+
+    @Request.application
+    def __call__(self, request):
+        repository, _, route = request.path.partition(self.ID)
+        if repository not in ("/api/datasets/", "/datasets/") or not self._admits(request):
+            return _refusal(401, "RepoNotFound")
+        kind, revision, name = [*route.lstrip("/").split("/", 2), "", ""][:3]
+        commit = self.refs.get(revision or "main", revision)
+        if commit not in self.commits:
+            return _refusal(404, "RevisionNotFound")
+        files = self.commits[commit]
+        if kind == "resolve":
+            found = name in files
+            return _download(request, files[name], **{"X-Repo-Commit": commit}) if found else _refusal(404)
+        if kind == "tree":
+            entries = _tree(files, name, request.args.get("recursive", "").lower() == "true")
+            return _json(entries) if entries else _refusal(404)
+        if kind == "paths-info":
+            return _json([entry for entry in _tree(files, "", True) if entry["path"] in request.form.getlist("paths")])
+        return _json({"id": self.ID, "sha": commit})
+
+    def _admits(self, request):
+        return self.token is None or request.headers.get("Authorization") == f"Bearer {self.token}"
+
+
+def _tree(files, folder, recursive):
+    folders = {parent.as_posix() for name in files for parent in Path(name).parents[:-1]}
+    entries = [{"type": "directory", "path": name, "oid": "0" * 40} for name in sorted(folders)]
+    entries += [
+        {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+        for name, data in files.items()
+    ]
+    return [entry for entry in entries if Path(folder) in Path(entry["path"]).parents[: None if recursive else 1]]
+
+
+def _json(value):
+    return Response(json.dumps(value), mimetype="application/json")
+
+
+def _refusal(status, code="EntryNotFound"):
+    return Response(status=status, headers={"X-Error-Code": code})
