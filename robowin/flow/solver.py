@@ -93,6 +93,9 @@ class _Search:
     def run(self, affordable: float, tolerance: float, max_rounds: int) -> tuple[Tensor, float]:
         """The potential `[G, M]` in the targets' own units, and its chi-squared distance."""
         coldest = (self.epsilon / self.problem.spread).clamp(COLDEST, 1 / COLDEST)
+        if self.epsilon == 0 and self.problem.points.shape[2] == 1:
+            exact = self._on_a_line()
+            return exact * self.problem.spread, self._distance(exact, coldest, noise=min(affordable, tolerance) / 8)
         potential, warmth, size, distance, scores = self._first_guess(), 0.5, MIN_DRAWS, 1.0, 0
         for rounds_left in reversed(range(max_rounds)):
             temperature = coldest.clamp(min=warmth)
@@ -110,6 +113,13 @@ class _Search:
             wanted_error = max(min(max(distance, error) / 4, 0.5), 0.6 * goal)
             size = max(math.ceil(size * error / wanted_error), size)
         return potential * self.problem.spread, distance
+
+    def _on_a_line(self) -> Tensor:
+        """The case that iteration is slowest at has a closed form: neighbours tie at the quantile between them."""
+        places, order = self.problem.points[:, :, 0].sort(dim=1)
+        below = self.problem.mass.gather(1, order).cumsum(dim=1)[:, :-1]
+        rises = -places.diff(dim=1) * torch.special.ndtri(below.clamp(1e-15, 1 - 1e-15))
+        return torch.zeros_like(places).scatter(1, order[:, 1:], rises.cumsum(dim=1))
 
     def _first_guess(self) -> Tensor:
         """Far sites would win too often. A lone one gets its mass where the noise passes that quantile."""

@@ -27,13 +27,19 @@ def chi_squared(indices, weights):
     return ((picked - wanted) ** 2 / wanted).sum() - (len(wanted) - 1) / len(indices)
 
 
-def test_one_dimension_matches_the_exact_quantile_map():
-    targets, weights = torch.tensor([-2.0, -0.5, 0.0, 0.3, 4.0]), torch.tensor([0.1, 0.3, 0.2, 0.15, 0.25])
-    coupling = solve_coupling(targets, groups=None, weights=weights, epsilon=0)
+@pytest.mark.parametrize("axis", [[1.0], [0.6, 0.8]], ids=["closed form", "by iteration"])
+def test_one_dimension_matches_the_exact_quantile_map(axis):
+    places, weights = torch.tensor([-2.0, -0.5, 0.0, 0.3, 4.0]), torch.tensor([0.1, 0.3, 0.2, 0.15, 0.25])
+    coupling = solve_coupling(places[:, None] * torch.tensor(axis), groups=None, weights=weights, epsilon=0)
     edges = torch.special.ndtri(weights.cumsum(0)[:-1])
-    assert torch.allclose((-coupling.potential.diff() / targets.diff()).float(), edges, atol=0.03)
+    assert torch.allclose((-coupling.potential.diff() / places.diff()).float(), edges, atol=0.03)
     noise, _, indices = draw(coupling)
-    assert (indices == torch.bucketize(noise, edges)).float().mean() > 0.98
+    assert (indices == torch.bucketize(noise @ torch.tensor(axis), edges)).float().mean() > 0.98
+
+
+def test_many_unsorted_numbers_in_uneven_groups_are_picked_evenly_at_epsilon_zero():
+    coupling = solve_coupling(normal(500), groups=np.arange(500) < 220, epsilon=0)
+    assert chi_squared(draw(coupling)[2], np.ones(500)) < 0.004
 
 
 @pytest.mark.parametrize("epsilon", [0, 0.3])
