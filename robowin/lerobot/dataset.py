@@ -9,12 +9,14 @@ import torch
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.lerobot.features import served_features
 from robowin.lerobot.items import camera_steps, item_fields
-from robowin.lerobot.location import Location
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.positions import RelativeIndices
 from robowin.lerobot.read_only import Refused
 from robowin.media.cache import CacheOption
 from robowin.media.camera import CameraOptions, ImageSize
+from robowin.storage.hub import HubFolder
+from robowin.storage.locations import Location
+from robowin.tables.lerobot.catalog import listed_ids
 from robowin.tables.lerobot.info import Feature
 from robowin.tables.lerobot.reading import open_lerobot
 from robowin.transforms.batching import Step
@@ -97,6 +99,8 @@ class LeRobotDataset(AnchoredDataset):
         windows = _windows(frame_offsets or {}, delta_timestamps or {}, meta.fps, tolerance_s)
         self.delta_indices = {name: offsets.tolist() for name, offsets in windows.items()} or None
         self.episodes = _selected(meta, episodes, episode_filter)
+        if columns is None and not download_videos and isinstance(meta.description.folder, HubFolder):
+            columns = [name for name in meta.features if name not in meta.video_keys]
         table = open_lerobot(
             meta.description,
             episodes=self.episodes,
@@ -206,8 +210,9 @@ def _selected(
     episodes: Iterable[int] | None,
     keep: Callable[[dict[str, Any]], bool] | None,
 ) -> list[int] | None:
+    chosen = None if episodes is None else listed_ids(episodes)
     if keep is None:
-        return None if episodes is None else list(episodes)
-    if matched := meta.filter_episodes(keep, episodes):
+        return chosen
+    if matched := meta.filter_episodes(keep, chosen):
         return matched
     raise ValueError("episode_filter did not match any episode. It is called with a row of meta.episodes.")

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from robowin.lerobot.location import Location, find_folder
+from robowin.lerobot.location import find_folder
 from robowin.lerobot.read_only import Refused
+from robowin.storage.locations import Location, is_uri
+from robowin.storage.network import redacted
 from robowin.tables.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
 from robowin.tables.lerobot.description import describe
 from robowin.tables.lerobot.info import Info
@@ -59,8 +61,9 @@ class LeRobotDatasetMetadata:
             subfolder=subfolder,
         )
         self.description = description = describe(folder)
-        self.repo_id, self.repo_type, self.subfolder = str(repo_id), repo_type, subfolder
-        self.root, self.revision = Path(folder.path), revision or description.version
+        self.repo_id, self.repo_type, self.subfolder = redacted(str(repo_id)), repo_type, subfolder
+        self.root = folder.path if is_uri(folder.path) else Path(folder.path)
+        self.revision = revision or description.version
         self.info: Info = replace(
             copy.deepcopy(description.info),
             total_episodes=len(description.catalog),

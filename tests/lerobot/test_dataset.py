@@ -163,7 +163,11 @@ def test_workers_read_after_the_parent_has(root, start):
 def test_reading_needs_neither_lerobot_nor_pandas_nor_datasets(root):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["lerobot", "pandas", "datasets", "torchcodec"]))
+class Uninstalled:
+    def find_spec(self, name, *_):
+        if name in ("lerobot", "pandas", "datasets", "torchcodec"):
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Uninstalled())
 import robowin
 dataset = robowin.LeRobotDataset({str(root)!r}, episode_filter=lambda row: row["length"] == 5)
 print(dataset[0]["task"], dataset.meta.stats["action"]["count"])

@@ -1,6 +1,6 @@
 """The list of episodes, from `meta/episodes.jsonl` or `meta/episodes/`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,11 +35,9 @@ class Catalog:
         """`[episodes + 1]`: each episode's first frame, counted through the dataset, and then the total."""
         return np.append(0, self.lengths.clip(min=0).cumsum())
 
-    def positions(self, episodes: Any) -> Ints:
+    def positions(self, episodes: Iterable[int]) -> Ints:
         """Where the episodes with these ids are, ascending and without repeats."""
-        wanted = np.asarray(episodes if hasattr(episodes, "__getitem__") else list(episodes))
-        if wanted.ndim != 1 or not wanted.size or wanted.dtype.kind not in "iu":
-            raise ValueError(f"episodes must be a list of one or more episode numbers, not {episodes!r}.")
+        wanted = listed_ids(episodes)
         if unknown := np.setdiff1d(wanted, self.ids).tolist():
             raise ValueError(
                 f"episodes names unknown episodes [{abridged(unknown)}]. Choose from {abridged(self.ids.tolist())}."
@@ -58,6 +56,14 @@ class Catalog:
         ranges = {"dataset_from_index": self.bounds[:-1], "dataset_to_index": self.bounds[1:]}
         tasks = pa.array(self.tasks(), pa.list_(pa.string()))
         return pa.table(stored | ranges | {"episode_index": self.ids, "length": self.lengths, "tasks": tasks})
+
+
+def listed_ids(episodes: Any) -> list[int]:
+    """The argument `episodes`, which may be any iterable, array or tensor, as a list of integers."""
+    ids = np.asarray(list(episodes) if isinstance(episodes, Iterable) else episodes)
+    if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
+        raise ValueError(f"episodes must be a list of one or more episode numbers, not {episodes!r:.200}.")
+    return ids.tolist()
 
 
 def read_catalog(files: Sequence[SourceFile]) -> Catalog:

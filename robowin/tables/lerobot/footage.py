@@ -76,7 +76,7 @@ class Footage:
         starts_s = floats(self.description.catalog.rows, f"videos/{self.camera}/from_timestamp")
         is_alone = np.bincount(pointed.files)[pointed.files] == 1
         starts_s = np.where(np.isnan(starts_s) & is_alone, 0.0, starts_s)
-        return np.where(np.isfinite(starts_s) & (starts_s >= 0), starts_s, np.nan)
+        return np.where(np.isfinite(starts_s) & (starts_s > -0.5 / self.description.fps), starts_s, np.nan)
 
 
 def _in_other_chunks(folder: Folder, names: list[str]) -> dict[str, SourceFile]:

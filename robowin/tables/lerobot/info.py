@@ -1,6 +1,7 @@
 """`meta/info.json`, checked."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -42,6 +43,9 @@ class Info:
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
 
+    def __setitem__(self, key: str, value: Any) -> None:
+        vars(self)[key] = value
+
     def __contains__(self, key: str) -> bool:
         return key in vars(self)
 
@@ -59,13 +63,15 @@ class Info:
 
 def read_info(file: SourceFile) -> Info:
     stored = read_json(file)
+    stored["codebase_version"] = _spelled_out(stored.get("codebase_version"))
     _check_format(file, stored)
     if problem := _problem(stored):
         raise unusable(file.path, problem)
     for feature in stored["features"].values():
         feature["shape"] = tuple(map(int, _sides(feature)))
-    known = {entry.name: stored[entry.name] for entry in fields(Info) if entry.name in stored}
-    return Info(**(V2_PATHS if stored["codebase_version"] != "v3.0" else {}) | known)
+    if stored["codebase_version"] != "v3.0":
+        stored = V2_PATHS | stored
+    return Info(**{entry.name: stored[entry.name] for entry in fields(Info) if entry.name in stored})
 
 
 def feature_info(feature: Feature) -> dict[str, Any]:
@@ -74,11 +80,17 @@ def feature_info(feature: Feature) -> dict[str, Any]:
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
+def _spelled_out(version: Any) -> Any:
+    """`3`, `3.0` and `v3.0.0` as `v3.0`."""
+    found = re.fullmatch(r"[vV]?(\d+)(?:\.(\d+))?(?:\.0)?", str(version))
+    return f"v{found[1]}.{found[2] or 0}" if found else version
+
+
 def _check_format(file: SourceFile, stored: dict[str, Any]) -> None:
     if (storage := stored.get("storage_format")) not in (None, "lerobot"):
         cause = f"the storage format {storage!r} is not supported (robowin reads Parquet and video, not Lance)"
         raise unusable(file.path, cause, "Use a copy in LeRobot's default storage.")
-    if (version := stored.get("codebase_version")) not in VERSIONS:
+    if (version := stored["codebase_version"]) not in VERSIONS:
         cause = f"codebase_version is {version!r}, and robowin reads {', '.join(VERSIONS)}"
         raise unusable(file.path, cause, "Convert an older dataset with LeRobot; for a newer one, upgrade robowin.")
 

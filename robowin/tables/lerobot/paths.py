@@ -1,13 +1,14 @@
 """Which file each episode points to, from the path templates of `meta/info.json`."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import product
 from string import Formatter
 from typing import Any
 
 import numpy as np
 
-from robowin.errors import DatasetError
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.metafiles import unusable
 from robowin.tables.lerobot.numbers import counts
@@ -17,6 +18,7 @@ MAX_PATH_BYTES = 1024
 MAX_NAME_BYTES = 255
 
 # A placeholder means what the first of these words in its name does: `episode_chunk` is a chunk.
+# Any other is the file if it has a format, such as `03d`, and else the camera.
 MEANINGS = {"chunk": "chunk", "file": "file", "key": "camera", "cam": "camera", "ep": "episode"}
 
 
@@ -36,59 +38,58 @@ def pointers(description: Description, camera: str | None = None) -> Pointers:
     """The episodes' video files of `camera`, or their data files."""
     setting = "data_path" if camera is None else "video_path"
     template = description.info[setting]
-
-    def refusal(problem: str) -> DatasetError:
-        return unusable(description.info_file.path, f"{setting} {template!r:.200} {problem}")
-
     try:
-        meanings = _meanings(template)
+        names, files = _filled(template, description, camera)
     except ValueError as error:
-        raise refusal(str(error)) from None
-    prefix = "data" if camera is None else f"videos/{camera}"
+        raise unusable(description.info_file.path, f"{setting} {template!r:.200} is unusable: {error}") from None
+    return Pointers(names, files, "episode" in _meanings(template.rpartition("/")[2]).values())
+
+
+def _filled(template: Any, description: Description, camera: str | None) -> tuple[list[str], Ints]:
+    meanings = _meanings(template)
+    _check_camera(meanings.values(), description, camera)
+    numbers = _numbers(description, "data" if camera is None else f"videos/{camera}", "chunk" in meanings.values())
     numbered = [name for name, meaning in meanings.items() if meaning != "camera"]
-    places, files = _distinct([_numbers(description, prefix, meanings[name]) for name in numbered], description)
-    cameras: dict[str, Any] = dict.fromkeys(meanings, camera or "")
-    try:
-        names = [template.format_map(cameras | dict(zip(numbered, place, strict=True))) for place in places]
-    except ValueError as error:
-        raise refusal(f"cannot be filled in ({error})") from None
+    places = np.array([numbers[meanings[name]] for name in numbered]).reshape(len(numbered), len(description.catalog))
+    distinct, files = np.unique(places.T, axis=0, return_inverse=True)
+    cameras = dict.fromkeys(meanings, camera)
+    names = [template.format_map(cameras | dict(zip(numbered, place, strict=True))) for place in distinct.tolist()]
     if outside := next((name for name in names if not _is_inside(name)), None):
-        raise refusal(f"gives {outside!r:.200}, which is not a path inside the dataset's folder")
-    in_file_name = _meanings(template.rpartition("/")[2]).values()
-    return Pointers([name.removeprefix("./") for name in names], files, "episode" in in_file_name)
+        raise ValueError(f"{outside!r:.200} is not a path inside the dataset's folder")
+    return [name.removeprefix("./") for name in names], files.ravel()
 
 
 def _meanings(template: Any) -> dict[str, str]:
     if not isinstance(template, str) or not 0 < len(template) <= MAX_PATH_BYTES:
-        raise ValueError(f"is not a path of 1 to {MAX_PATH_BYTES} characters")
-    meanings = {}
-    for _, name, spec, conversion in Formatter().parse(template):
-        if name is None:
-            continue
-        meaning = next((meaning for word, meaning in MEANINGS.items() if word in name.lower()), None)
-        if not (meaning and name.isidentifier() and re.fullmatch(r"0?\d{0,2}[ds]?", spec or "")) or conversion:
-            raise ValueError(f"has a placeholder, {name!r:.50}, that is no plain chunk, file, episode or camera")
-        meanings[name] = meaning
-    return meanings
+        raise ValueError(f"it is not a path of 1 to {MAX_PATH_BYTES} characters")
+    fields = [(name, spec or "", how) for _, name, spec, how in Formatter().parse(template) if name is not None]
+    for name, spec, conversion in fields:
+        if conversion or not name.isidentifier() or not re.fullmatch(r"0?\d{0,2}[ds]?", spec):
+            raise ValueError(f"the placeholder {name!r:.50} is more than a name with a width below 100")
+    return {name: _meaning(name.lower(), spec) for name, spec, _ in fields}
 
 
-def _numbers(description: Description, prefix: str, meaning: str) -> Ints:
+def _meaning(name: str, spec: str) -> str:
+    return next((meaning for word, meaning in MEANINGS.items() if word in name), "file" if spec else "camera")
+
+
+def _check_camera(meanings: Collection[str], description: Description, camera: str | None) -> None:
+    if camera is None and "camera" in meanings:
+        raise ValueError("it has a placeholder that is no chunk, file or episode")
+    videos = sum(feature["dtype"] == "video" for feature in description.features.values())
+    if camera is not None and videos > 1 and "camera" not in meanings:
+        raise ValueError("it has no {video_key}, so all cameras would show the same video")
+
+
+def _numbers(description: Description, prefix: str, is_chunked: bool) -> dict[str, Ints]:
+    """Each episode's id, chunk and file. Where no column says otherwise, it has a file of its own."""
     catalog = description.catalog
-    if meaning == "episode":
-        return catalog.ids
-    for column in (f"{prefix}/{meaning}_index", f"{prefix}_{meaning}_index"):
-        if column in catalog.rows.column_names:
-            return counts(catalog.rows, column)
-    # Where no column says otherwise, each episode has a file of its own.
     chunks, files = np.divmod(catalog.ids, int(description.info.chunks_size))
-    return chunks if meaning == "chunk" else files
-
-
-def _distinct(columns: list[Ints], description: Description) -> tuple[list[list[int]], Ints]:
-    """The distinct rows across `columns`, and which of them each episode has."""
-    rows = np.array(columns, dtype=np.int64).reshape(len(columns), len(description.catalog)).T
-    distinct, owners = np.unique(rows, axis=0, return_inverse=True)
-    return distinct.tolist(), owners.ravel()
+    numbers = {"episode": catalog.ids, "chunk": chunks, "file": files if is_chunked else catalog.ids}
+    for meaning, separator in product(("chunk", "file"), "_/"):
+        if (column := f"{prefix}{separator}{meaning}_index") in catalog.rows.column_names:
+            numbers[meaning] = counts(catalog.rows, column)
+    return numbers
 
 
 def _is_inside(name: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -23,7 +24,7 @@ from robowin.tables.lerobot.schema import ID_FEATURES
 from robowin.tables.lerobot.tasks import episode_tasks
 from robowin.tables.parquet import Flaw, image_source, load_columns
 from robowin.windows.episodes import Episodes
-from robowin.windows.planner import Ints
+from robowin.windows.planner import Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +128,7 @@ class LeRobotStorage:
 
     def _unknown_tasks(self, indices: Column) -> Iterator[Damage]:
         known, blocks = np.array(list(self.description.tasks)), row_blocks(self.episodes.num_frames)
-        rows = np.concatenate([rows[~np.isin(indices.take(rows), known).ravel()] for rows in blocks])
+        rows = np.concatenate([rows[~_is_one_of(known, indices.take(rows))] for rows in blocks])
         if len(rows):
             cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
             flaw = Flaw("task_index", self.description.task_files[0].path, rows, cause)
@@ -141,3 +142,9 @@ class LeRobotStorage:
             if unclear := self.episodes.ids[has_several[self._chosen]].tolist():
                 cause = "they list several tasks, and there is no list of tasks to say which a task_index means"
                 yield Damage(f"{self.description.folder.path}/meta", tuple(unclear), cause)
+
+
+def _is_one_of(known: Ints, cells: Any) -> Mask:
+    """Whether each cell is a single number, and a `known` one."""
+    numbers = np.reshape(cells, (len(cells), -1))
+    return np.isin(numbers, known).all(axis=1) & (numbers.shape[1] == 1)

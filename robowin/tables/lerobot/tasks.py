@@ -16,10 +16,12 @@ def read_tasks(file: SourceFile) -> dict[int, str]:
     is_text = file.path.endswith(".jsonl")
     entries = read_json_lines(file) if is_text else read_small(file).to_pylist()
     tasks: dict[int, str] = {}
-    for position, entry in enumerate(entries, start=1):
-        number, text = entry.get("task_index"), _text(entry)
+    # pandas stores a plain range as no column at all.
+    is_numbered = any("task_index" in entry for entry in entries)
+    for position, entry in enumerate(entries):
+        number, text = entry.get("task_index") if is_numbered else position, _text(entry)
         if not isinstance(number, int | float) or not 0 <= number < 2**62 or number % 1 or text is None:
-            raise unusable(file.path, f"entry {position} lacks a whole task_index or the text of its task")
+            raise unusable(file.path, f"entry {position + 1} lacks a whole task_index or the text of its task")
         if tasks.setdefault(int(number), text) != text:
             raise unusable(file.path, f"task_index {number} has two different texts")
     return dict(sorted(tasks.items()))

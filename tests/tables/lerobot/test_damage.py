@@ -24,6 +24,7 @@ from tests.support.lerobot_folders import (
     edited_info,
     edited_rows,
     video_name,
+    with_column,
     write_folder,
     write_json,
     write_parquet,
@@ -138,6 +139,12 @@ def test_a_task_number_that_names_no_task(tmp_path):
     assert_damaged(tmp_path, "tasks.parquet", [1], "task_index 1")
 
 
+def test_task_numbers_that_are_vectors(tmp_path):
+    edit_data(write_folder(tmp_path), lambda table: with_column(table, "task_index", [[0, 1]] * len(table)))
+    with pytest.raises(DatasetError, match=r"task_index \[0, 1\]"):
+        LeRobotDataset(tmp_path)
+
+
 def test_several_tasks_in_an_episode_need_the_list_of_tasks(tmp_path):
     (write_folder(tmp_path) / "meta/tasks.parquet").unlink()
     with edited_rows(tmp_path / EPISODES_FILE) as rows:
@@ -187,7 +194,6 @@ def test_skipping_lists_findings_of_every_kind_and_survives_pickling(tmp_path):
         "{video_key!r}",
         "{file_index:s}",
         "{}",
-        "{unheard_of}",
         "{file_index",
         "a\0b",
         "a" * 300,
@@ -200,6 +206,14 @@ def test_unusable_path_templates(tmp_path, setting, template):
     with edited_info(write_folder(tmp_path, lengths=[1])) as info:
         info[setting] = template
     with pytest.raises(DatasetError, match=rf"info\.json: {setting}"):
+        LeRobotDataset(tmp_path)
+
+
+def test_cameras_that_would_share_their_videos(tmp_path):
+    with edited_info(write_folder(tmp_path)) as info:
+        info["features"]["wrist"] = info["features"][CAMERA]
+        info["video_path"] = info["video_path"].replace("{video_key}", CAMERA)
+    with pytest.raises(DatasetError, match="same video"):
         LeRobotDataset(tmp_path)
 
 

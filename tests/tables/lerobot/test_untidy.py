@@ -117,6 +117,11 @@ def test_absent_frame_numbers_are_derived(tmp_path, version, names):
     assert (batch["index"].tolist(), batch["task_index"].tolist()) == ([5, 11], [1, 1])
 
 
+def test_tasks_numbered_only_by_their_rows(tmp_path):
+    write_parquet(write_folder(tmp_path, camera=None) / "meta/tasks.parquet", pa.table({"task": ["a", "b"]}))
+    assert_right(open_windowed(tmp_path), tasks="ab")
+
+
 def test_rows_without_frame_index_are_ordered_by_index(tmp_path):
     drop_features(write_folder(tmp_path), "frame_index")
     edit_data(tmp_path, lambda table: table[::-1])
@@ -184,10 +189,11 @@ def test_a_template_that_names_the_wrong_chunk(tmp_path):
     assert_right(open_windowed(tmp_path))
 
 
-def test_other_placeholder_names(tmp_path):
+def test_other_placeholder_names_and_version_spelling(tmp_path):
     with edited_info(write_folder(tmp_path)) as info:
         info["data_path"] = "data/chunk-{episode_chunk:03d}/file-{episode_file:03d}.parquet"
-        info["video_path"] = "./videos/{camera}/chunk-{chunk_idx:03d}/file-{file_idx:03d}.mp4"
+        info["video_path"] = "./videos/{view}/chunk-{chunk_idx:03d}/file-{shard:03d}.mp4"
+        info["codebase_version"] = "3.0"
     assert_right(open_windowed(tmp_path))
 
 
