@@ -30,7 +30,7 @@ class BatchReader:
                 if request.samples is None:
                     batch = _read(self.data, request.indices, self.collate_fn)
                 else:
-                    batch = (self.collate_fn or default_collate)(request.samples)
+                    batch = (self.collate_fn or getattr(self.data, "collate", default_collate))(request.samples)
         except StopIteration as error:  # It would pass for the end of the epoch.
             raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
         return with_extras(batch, request.extras) if request.extras else batch
