@@ -1,11 +1,10 @@
 """Whole batches read in torch's worker processes."""
 
-import io
 import pickle
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -13,11 +12,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from robowin.datasets.parcel import as_parcel
 from robowin.loading.orders import Request, frozen_random
 from robowin.loading.reading import BatchReader, with_extras
 from robowin.loading.threads import Failure, unwrap
-
-MAX_COPIED_BYTES = 1 << 18
 
 
 @contextmanager
@@ -80,20 +78,10 @@ class _Batches(Dataset[Any]):
             return Failure(error, error.__cause__ if _pickles(error.__cause__) else None)
 
 
-class _BatchPickler(ForkingPickler):
-    """Copies small tensors into the pickle. Shared on its own, as torch would, each costs a connection."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes <= MAX_COPIED_BYTES:
-            with suppress(TypeError, RuntimeError):  # NumPy has no bfloat16, for one.
-                return torch.from_numpy, (value.numpy(),)
-        return NotImplemented
-
-
 def _packed(batch: Any) -> bytes:
     """A handle to the batch's pickle. A worker killed amid a longer message would block the pipe's reader for good."""
-    _BatchPickler(pickled := io.BytesIO()).dump(batch)
-    return bytes(ForkingPickler.dumps(torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8).clone()))
+    pickled = ForkingPickler.dumps(as_parcel(batch))
+    return bytes(ForkingPickler.dumps(torch.frombuffer(pickled, dtype=torch.uint8).clone()))
 
 
 def _unpacked(packed: bytes) -> Any:
