@@ -33,7 +33,7 @@ class AnchoredDataset(BatchedDataset):
 
     @property
     def cameras(self) -> dict[str, Camera]:
-        return {name: column for name, column in self.reader.columns.items() if isinstance(column, Camera)}
+        return self.reader.cameras
 
     @property
     def decodes(self) -> bool:

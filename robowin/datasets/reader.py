@@ -1,14 +1,20 @@
 """The one read path: plan a batch of windows, then gather each column."""
 
+import operator
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
+from robowin.media.camera import Camera
 from robowin.media.pixels import to_float
+from robowin.storage.processes import own_cores
 from robowin.tables.columns import Column
 from robowin.tables.table import Table
 from robowin.transforms.batching import Batch
@@ -54,6 +60,10 @@ class WindowReader:
     def columns(self) -> dict[str, Column]:
         return self._open()
 
+    @cached_property
+    def cameras(self) -> dict[str, Camera]:
+        return {name: column for name, column in self.columns.items() if isinstance(column, Camera)}
+
     def read(self, episodes: Ints, positions: Ints) -> Batch:
         """The batch around the anchors at `positions [B]` of the table's `episodes [B]`, also by position."""
         starts, lengths = self.table.episodes.starts[episodes], self.table.episodes.lengths[episodes]
@@ -61,24 +71,39 @@ class WindowReader:
         if len(anchor_rows):
             # Columns in memory cannot mix versions, so one look a batch is enough to report a change.
             self.table.storage.verify(anchor_rows.item(0))
+        threads = self._camera_threads(anchor_rows) if len(self.cameras) > 1 else 1
         batch: Batch = {}
         windows: dict[bytes, Window] = {}
+        put_off: dict[str, Callable[[], Any]] = {}
         for field in self.fields:
-            column = self.columns[field.column]
-            if field.offsets is None:
-                batch[field.column] = field.gather(column, anchor_rows, None)
-                continue
-            key = field.offsets.tobytes()
-            if key not in windows:
-                windows[key] = plan(positions, lengths, starts, field.offsets)
-            rows, is_pad = windows[key]
-            batch[field.column] = field.gather(column, rows, is_pad)
-            if field.mask:
+            name, rows, is_pad = field.column, anchor_rows, None
+            if field.offsets is not None:
+                key = field.offsets.tobytes()
+                rows, is_pad = windows[key] = windows.get(key) or plan(positions, lengths, starts, field.offsets)
+            if threads > 1 and name in self.cameras:
+                batch[name] = put_off[name] = partial(field.gather, self.columns[name], rows, is_pad)
+            else:
+                batch[name] = field.gather(self.columns[name], rows, is_pad)
+            if field.mask and is_pad is not None:
                 batch[field.mask] = torch.from_numpy(is_pad.copy())
-        return batch
+        return batch | _side_by_side(put_off, threads) if put_off else batch
+
+    def _camera_threads(self, rows: Ints) -> int:
+        """Cameras decode side by side where cores would otherwise idle, as under `dataset[i]`."""
+        if threading.current_thread() is not threading.main_thread():
+            return 1
+        if all(camera.cache.holds(rows) for camera in self.cameras.values()):
+            return 1
+        worker = get_worker_info()
+        return min(own_cores() // (worker.num_workers if worker else 1), len(self.cameras))
 
     def _open(self) -> dict[str, Column]:
         return self.table.open(field.column for field in self.fields)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"table": self.table, "fields": self.fields}
+
+
+def _side_by_side(reads: dict[str, Callable[[], Any]], threads: int) -> Batch:
+    with ThreadPoolExecutor(threads) as pool:
+        return dict(zip(reads, pool.map(operator.call, reads.values()), strict=True))

@@ -1,6 +1,5 @@
 """Decoded video frames as RGB planes, by the frame's own colour range and matrix."""
 
-import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -16,7 +15,6 @@ Conversion = Callable[[av.VideoFrame], av.VideoFrame]
 # Pixel format, width, height, colour matrix and colour range.
 Kind = tuple[str, int, int, int, int]
 
-MAX_CONVERSIONS = 32
 MIN_PLANAR_PIXELS = 128 * 128
 # FFmpeg's numbers for an untagged matrix and for the two names of BT.601, which it then assumes.
 DEFAULT_MATRICES = (2, 5, 6)
@@ -24,16 +22,18 @@ DEFAULT_MATRICES = (2, 5, 6)
 ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.conversion = lru_cache(MAX_CONVERSIONS)(_conversion)
-
-
 def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
     """uint8 `[3, H, W]`, exactly as FFmpeg's conversion to `rgb24` gives it; on request, a view of just that."""
     kind = (frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
     planar = not interleaved and frame.width * frame.height >= MIN_PLANAR_PIXELS and _planar_is_exact(kind)
-    return _planes(_this_thread.conversion(kind, planar)(frame), planar)
+    idle = _idle_conversions(kind, planar)
+    try:
+        convert = idle.pop()
+    except IndexError:
+        convert = _conversion(kind, planar)
+    converted = convert(frame)
+    idle.append(convert)
+    return _planes(converted, planar)
 
 
 def depth_codes(frame: av.VideoFrame) -> Planes:
@@ -53,6 +53,12 @@ def _planes(converted: av.VideoFrame, planar: bool) -> Planes:
         return [plane_view(red), plane_view(green), plane_view(blue)]
     plane: Any = converted.planes[0]
     return np.ndarray((3, plane.height, plane.width), np.uint8, plane, 0, (1, plane.line_size, 3))
+
+
+@lru_cache(64)
+def _idle_conversions(kind: Kind, planar: bool) -> list[Conversion]:
+    """A conversion is slow to set up, and serves one thread at a time."""
+    return []
 
 
 def _conversion(kind: Kind, planar: bool) -> Conversion:
@@ -75,6 +81,3 @@ def _planar_is_exact(kind: Kind) -> bool:
         plane.update(random.bytes(plane.buffer_size))
     quick, sure = (_planes(_conversion(kind, planar)(noise), planar) for planar in (True, False))
     return all(map(np.array_equal, quick, sure))
-
-
-_this_thread = _PerThread()

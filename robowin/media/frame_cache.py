@@ -47,6 +47,10 @@ class FrameCache:
     def has_room(self) -> bool:
         return False
 
+    def holds(self, rows: Ints) -> bool:
+        """Whether all of `rows` are known, at a glance, to be there."""
+        return False
+
     def slot(self, row: int) -> Bytes | None:
         """The row's bytes, if they are there and whole."""
         return None

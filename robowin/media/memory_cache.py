@@ -57,6 +57,9 @@ class MemoryCache(FrameCache):
     def has_room(self) -> bool:
         return self._mapped is not None and self._budget.allows(self.packing.nbytes)
 
+    def holds(self, rows: Ints) -> bool:
+        return self._mapped is not None and bool((self._mapped.states[rows] == WHOLE).all())
+
     def slot(self, row: int) -> Bytes | None:
         mapped = self._mapped
         return mapped.slots[row] if mapped and mapped.states.item(row) == WHOLE else None
@@ -80,7 +83,7 @@ class MemoryCache(FrameCache):
 
     def fetch(self, rows: Ints, frames: NDArray[Any]) -> Iterable[int]:
         mapped = self._mapped
-        if not (mapped and isinstance(self.packing, PlainPacking) and (mapped.states[rows] == WHOLE).all()):
+        if not (mapped and isinstance(self.packing, PlainPacking) and self.holds(rows)):
             return super().fetch(rows, frames)
         stored = mapped.slots.view(frames.dtype).reshape(-1, *frames.shape[1:])
         if frames.flags.c_contiguous:

@@ -20,3 +20,9 @@ def local_ranks() -> int:
     """How many training processes share this machine, as torchrun, Open MPI or Slurm announces it."""
     names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
     return next((max(int(value), 1) for name in names if (value := os.getenv(name, "")).isdigit()), 1)
+
+
+def own_cores() -> int:
+    """This rank's share of the cores that the process may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // local_ranks(), 1)
