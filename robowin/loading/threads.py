@@ -1,7 +1,6 @@
 """An ordered map on threads, a bounded number of results ahead of the caller."""
 
 import atexit
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from robowin.storage.processes import local_ranks
+from robowin.storage.processes import own_cores
 
 MAX_DEFAULT_WORKERS = 8
 # A thread cannot be interrupted. One that is stuck, say on a silent stream, is left to end by itself.
@@ -19,9 +18,7 @@ _END = object()
 
 
 def default_workers() -> int:
-    """This process's share of the cores that it may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // local_ranks(), MAX_DEFAULT_WORKERS))
+    return min(own_cores(), MAX_DEFAULT_WORKERS)
 
 
 @dataclass(frozen=True)
