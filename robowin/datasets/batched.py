@@ -9,12 +9,20 @@ import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
 from robowin.datasets.parcel import as_parcel
-from robowin.transforms.batching import Batch, Step, run_as_batch, run_as_samples
+from robowin.transforms.batching import Batch, Step, collate, run_as_batch, run_as_samples, run_each
 from robowin.windows.planner import Ints
 
 
 class BatchedDataset(Dataset[Any], ABC):
     """A map-style dataset whose every access is one `read` followed by `steps`."""
+
+    def __init_subclass__(cls) -> None:
+        """Users change samples by overriding `__getitem__`, which the batched reads must then not bypass."""
+        super().__init_subclass__()
+        if "__getitem__" in vars(cls) and "__getitems__" not in vars(cls):
+            cls.__getitems__ = _one_by_one  # type: ignore[method-assign, assignment]
+        if "__getitems__" in vars(cls) and "get_batch" not in vars(cls):
+            cls.get_batch = _collated  # type: ignore[method-assign, assignment]
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -37,13 +45,24 @@ class BatchedDataset(Dataset[Any], ABC):
         return run_as_batch(self.steps, self.read(checked_indices(indices, len(self))))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        samples = run_as_samples(self.steps, self.read(checked_indices(indices, len(self))))
-        return list(map(as_parcel, samples)) if get_worker_info() else samples
+        return self._samples(indices)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self.__getitems__(range(len(self))[index])
-        return self.__getitems__([operator.index(index)])[0]
+            return self._samples(range(len(self))[index])
+        return self._samples([operator.index(index)])[0]
+
+    def _samples(self, indices: Iterable[int]) -> list[Any]:
+        samples = run_as_samples(self.steps, self.read(checked_indices(indices, len(self))))
+        return list(map(as_parcel, samples)) if get_worker_info() else samples
+
+
+def _one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
+    return run_each([dataset.__getitem__], checked_indices(indices, len(dataset)).tolist())
+
+
+def _collated(dataset: BatchedDataset, indices: Iterable[int]) -> Any:
+    return collate(dataset.__getitems__(indices))
 
 
 def checked_indices(indices: Iterable[int], length: int) -> Ints:

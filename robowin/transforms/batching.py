@@ -50,13 +50,13 @@ def uncollate(batch: Any) -> list[Any]:
 def run_as_batch(steps: Sequence[Step], batch: Any) -> Any:
     """`batch` after `steps`. Leading `BatchStep`s run once; from the first other step on, each sees a sample."""
     batch, rest = _run_leading(steps, batch)
-    return collate(_run_each(rest, uncollate(batch))) if rest else batch
+    return collate(run_each(rest, uncollate(batch))) if rest else batch
 
 
 def run_as_samples(steps: Sequence[Step], batch: Any) -> list[Any]:
     """The same as `run_as_batch`, as samples, which need not be alike."""
     batch, rest = _run_leading(steps, batch)
-    return _run_each(rest, uncollate(batch)) if rest else uncollate(batch)
+    return run_each(rest, uncollate(batch)) if rest else uncollate(batch)
 
 
 def fits_numpy(value: Any) -> bool:
@@ -74,7 +74,8 @@ def _run_leading(steps: Sequence[Any], batch: Any) -> tuple[Any, Sequence[Step]]
     return batch, ()
 
 
-def _run_each(steps: Sequence[Step], samples: list[Any]) -> list[Any]:
+def run_each(steps: Sequence[Step], samples: list[Any]) -> list[Any]:
+    """Replace each of `samples` by its result, with its own random stream in view."""
     for position in range(len(samples)):
         with draws.only([position]):
             for step in steps:

@@ -1,0 +1,52 @@
+"""What every dataset shares: subclassing, delivery from workers, and several cameras."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from robowin import Loader, Mixture, WindowDataset, open_table
+from robowin.datasets import reader
+from tests.support.footage import numbered_frame, shown_numbers
+
+ROWS = np.arange(8)
+KEYS = {"episode_index": ROWS // 4, "frame_index": ROWS % 4}
+
+
+class Doubled(WindowDataset):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample | {"value": sample["value"] * 2}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda dataset: dataset.get_batch(ROWS),
+        lambda dataset: next(iter(DataLoader(dataset, 8))),
+        lambda dataset: next(iter(Loader(dataset, 8))),
+        lambda dataset: Mixture([dataset]).get_batch(ROWS),
+    ],
+)
+def test_a_subclass_is_never_bypassed(read):
+    assert read(Doubled(open_table(KEYS | {"value": ROWS})))["value"].flatten().tolist() == (ROWS * 2).tolist()
+
+
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_workers_deliver_plain_dicts_of_writable_tensors(batch_size):
+    wide = np.arange(8 * 20_000, dtype=np.float32).reshape(8, -1)
+    dataset = WindowDataset(open_table(KEYS | {"wide": wide, "text": list("abcdefgh")}))
+    inline, sent = (next(iter(DataLoader(dataset, batch_size, num_workers=workers))) for workers in (0, 1))
+    assert type(sent) is dict and list(sent) == list(inline)
+    assert sent.pop("text") == inline.pop("text")
+    torch.testing.assert_close(sent, inline, rtol=0, atol=0)
+    assert sent["frame_index"].add_(1).sum() > inline["frame_index"].sum()
+
+
+def test_cameras_read_side_by_side_keep_their_places(monkeypatch):
+    monkeypatch.setattr(reader, "own_cores", lambda: 4)
+    cameras = {name: np.stack([numbered_frame(first + row) for row in ROWS]) for name, first in (("a", 0), ("b", 50))}
+    dataset = WindowDataset(open_table(KEYS | cameras, cache=False), frame_offsets={"b": [0, 1]}, boundary="pad")
+    sample = dataset[5]
+    assert (shown_numbers(sample["a"]), shown_numbers(sample["b"])) == ([5], [55, 56])
+    assert list(sample)[2:] == ["a", "a_is_pad", "b", "b_is_pad"]
