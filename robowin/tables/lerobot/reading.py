@@ -88,11 +88,10 @@ def _skipping(table_without: Callable[[list[Damage]], Table], damage: list[Damag
     table = table_without(damage)
     while found := _verified(table):
         damage = [*damage, *found]
-        if not all(finding.episodes for finding in found):
-            raise DatasetError(*damage)
+        if set(table.episodes.ids.tolist()).isdisjoint(episode for each in found for episode in each.episodes):
+            raise DatasetError(*damage)  # Leaving episodes out cannot mend this.
         table = table_without(damage)
-    if damage:
-        skipped = table.skipped_episodes
+    if skipped := table.skipped_episodes:
         warnings.warn(
             f"Left out {len(skipped)} damaged episodes: {abridged(skipped, limit=100)}. `table.damage` lists "
             f"every cause. The first: {damage[0].file}: {damage[0].cause}.",
