@@ -50,6 +50,8 @@ class ImageSource:
         return votes.most_common(1)[0][0] if votes else Layout((3, 1, 1), np.dtype(np.uint8))
 
     def jobs(self, rows: list[int]) -> list[Job]:
+        if announce := getattr(self.stored, "announce", None):
+            announce(rows)
         return [Job([row], partial(self._run, row)) for row in rows]
 
     def origin(self, row: int) -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """Columns loaded from Parquet files, in one pass and in bounded memory."""
 
 from bisect import bisect_left
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -82,11 +82,22 @@ def opened(file: SourceFile) -> Iterator[pq.ParquetFile]:
             yield pq.ParquetFile(
                 handle, buffer_size=READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
+    except ConnectionError:  # A network failure is no damage, and must never be skipped.
+        raise
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, UnicodeDecodeError) as error:
         file.verify()
         reason = " ".join(str(error).split()).rstrip(".")
         raise DatasetError(Damage(file.path, (), f"the file cannot be read as Parquet ({reason})")) from error
     file.verify()
+
+
+def announce(file: SourceFile, groups: Iterable[pq.RowGroupMetaData], names: Sequence[str]) -> None:
+    """Let a remote `file` fetch these columns of these row groups together. A small one comes whole anyway."""
+    if file.size > READ_BUFFER_BYTES:
+        prefixes = tuple(f"{name}." for name in names)
+        chunks = (group.column(position) for group in groups for position in range(group.num_columns))
+        wanted = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+        file.prefetch([(c.dictionary_page_offset or c.data_page_offset, c.total_compressed_size) for c in wanted])
 
 
 def _read_part(part: Part, names: Sequence[str]) -> Generator[Piece, None, dict[str, str]]:
@@ -118,6 +129,7 @@ def _pieces(parquet: pq.ParquetFile, part: Part, names: Sequence[str]) -> Iterat
         done = bisect_left(part.source_rows, start, hi=stop)
         if done == stop:
             continue
+        announce(part.file, [group], names)
         size = min(max(BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), BATCH_ROWS)
         for batch in parquet.iter_batches(size, [number], names, use_threads=False):
             reached = bisect_left(part.source_rows, start + len(batch), done, stop)

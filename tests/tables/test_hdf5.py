@@ -167,6 +167,7 @@ def test_a_changed_file_is_refused(tmp_path):
         dataset.get_batch([0, 1])
 
 
+@pytest.mark.slow
 def test_threads_and_forked_workers_over_more_files_than_handles(tmp_path):
     for episode in range(80):
         write(tmp_path / f"episode_{episode}.hdf5", aloha([episode]), compression="gzip")

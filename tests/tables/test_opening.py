@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robowin import DatasetError, WindowDataset, open_table
+from robowin.storage.files import LocalFile
 from tests.support.footage import numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames, saved, with_cells
 from tests.support.lerobot_folders import CAMERA, STATE, TASKS, write_folder
@@ -252,3 +253,12 @@ def test_a_lerobot_folder_with_where(tmp_path):
     assert WindowDataset(table)[0]["frame_index"] == 3
     with pytest.raises(DatasetError, match=r"group 0 .* from 0 to 2"):
         open_table(folder, where=pc.field("frame_index") != 1)
+
+
+def test_a_network_failure_is_never_skipped(tmp_path, monkeypatch):
+    def fail(self):
+        raise ConnectionError("the link is down")
+
+    monkeypatch.setattr(LocalFile, "open", fail)
+    with pytest.raises(ConnectionError):
+        open_table(saved(frames(), tmp_path / "a.parquet"), on_damage="skip")

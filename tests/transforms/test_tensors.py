@@ -96,9 +96,11 @@ def test_undecodable_bytes(format):
             images_to_tensor([broken])
 
 
-def test_a_png_short_of_rows_is_refused():
+def test_a_png_with_a_flipped_bit_is_refused():
+    data = bytearray(stored(Image.fromarray(NOISE)))
+    data[len(data) // 2] ^= 1
     with pytest.raises(OSError):
-        images_to_tensor([png(4, 4, 8, 2, bytes(13 * 2))])
+        images_to_tensor([data])
 
 
 def test_bad_windows():

@@ -67,7 +67,7 @@ def assemble(
         """`table` over a storage of its own episodes alone, so that no other is ever loaded."""
         if len(table.episodes) == len(episodes):
             return table, storage
-        rows = episodes.take(np.isin(episodes.ids, table.episodes.ids)).rows()
+        rows = episodes.take(episodes.ids.searchsorted(table.episodes.ids)).rows()
         own = storage_of(
             order[rows], Episodes.packed(table.episodes.ids, table.episodes.lengths, table.episodes.first_steps)
         )

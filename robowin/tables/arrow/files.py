@@ -16,7 +16,7 @@ from robowin.tables.arrow.assembly import assemble, index_columns
 from robowin.tables.arrow.kinds import plain_type
 from robowin.tables.columns import Column, Kind
 from robowin.tables.flawed import without_damage
-from robowin.tables.parquet import Flaw, load_columns, opened
+from robowin.tables.parquet import Flaw, announce, load_columns, opened
 from robowin.tables.parts import Part, RowMap, compact
 from robowin.tables.request import Request
 from robowin.tables.table import Table
@@ -76,6 +76,7 @@ def _survey(file: SourceFile, constants: Mapping[str, Any], request: Request) ->
         schema, size = parquet.schema_arrow, parquet.metadata.num_rows
         constants = {name: value for name, value in constants.items() if name not in schema.names}
         wanted = index_columns(file.path, [*schema.names, *constants], request)
+        announce(file, map(parquet.metadata.row_group, range(parquet.num_row_groups)), wanted)
         stored = parquet.read([name for name in wanted if name not in constants], use_threads=False)
     keys = {name: pa.repeat(constants[name], size) if name in constants else stored[name] for name in wanted}
     for name, value in constants.items():

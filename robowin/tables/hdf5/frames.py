@@ -40,6 +40,12 @@ class _Extents(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    def span(self, number: int) -> tuple[int, int] | None:
+        """The offset and size of a cell, if it lies bare."""
+        chunk, place = divmod(number, self.per_chunk)
+        offset, size = self.offsets.item(chunk), math.prod(self.shape) * self.dtype.itemsize
+        return None if offset < 0 else (offset + place * size, size)
+
 
 @dataclass(frozen=True, eq=False)
 class Hdf5Frames:
@@ -50,6 +56,12 @@ class Hdf5Frames:
 
     def cells(self, rows: Ints) -> list[Any]:
         return [_cell(*self._locate(row)) for row in rows.tolist()]
+
+    def announce(self, rows: Sequence[int]) -> None:
+        """Let remote files fetch a batch's bare frames together."""
+        for (file, path, *_), number in map(self._locate, rows):
+            with reading(file):
+                _announce(file, path, number)
 
     def origin(self, row: int) -> tuple[str, str, int]:
         (file, path, _, swapped), number = self._locate(row)
@@ -76,14 +88,17 @@ def _cell(stretch: Stretch, number: int) -> Any:
     return exchange_red_and_blue(frame) if stretch.swapped else frame
 
 
+def _announce(file: Any, path: str, number: int) -> None:
+    if span := _extents(file, path).span(number):
+        file.prefetch([span])
+
+
 def _read(file: Any, path: str, number: int) -> Any:
     """Straight from the file where it can, since h5py lets one thread at a time into the library."""
-    offsets, per_chunk, shape, dtype = _extents(file, path)
-    chunk, place = divmod(number, per_chunk)
-    if offsets[chunk] < 0:
-        return kept_open(file, path)[number]
-    size = math.prod(shape) * dtype.itemsize
-    return np.frombuffer(file.read(offsets.item(chunk) + place * size, size), dtype).reshape(shape)
+    extents = _extents(file, path)
+    if span := extents.span(number):
+        return np.frombuffer(file.read(*span), extents.dtype).reshape(extents.shape)
+    return kept_open(file, path)[number]
 
 
 @lru_cache(MAX_MAPPED_DATASETS)
