@@ -19,7 +19,7 @@ def read_stats(file: SourceFile, lengths: dict[int, int]) -> StoredStats:
     whole, entries = ({}, read_json_lines(file)) if file.path.endswith(".jsonl") else (read_json(file), [])
     try:
         return _pooled_by_feature(entries, lengths) if entries else _as_arrays(whole)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise unusable(file.path, f"the statistics are malformed ({error!r})") from None
 
 
@@ -31,7 +31,7 @@ def _as_arrays(stats: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pooled_by_feature(entries: list[dict[str, Any]], lengths: dict[int, int]) -> StoredStats:
-    by_episode = {entry["episode_index"]: entry["stats"] for entry in entries}
+    by_episode = {int(entry["episode_index"]): entry["stats"] for entry in entries}
     by_feature: dict[str, list[dict[str, Any]]] = {}
     for episode in sorted(by_episode.keys() & lengths.keys()):
         for feature, stats in by_episode[episode].items():
