@@ -7,7 +7,7 @@ from typing import Any
 
 from robowin.storage.files import Folder
 from robowin.storage.hub import lerobot_home
-from robowin.storage.locations import INFO_NAME, Location, is_hub_id, is_uri, open_folder, open_repository
+from robowin.storage.locations import INFO_NAME, Location, is_hub_id, open_folder, open_repository
 
 
 def find_folder(
@@ -24,7 +24,7 @@ def find_folder(
     """`root`; or else the folder or URI `repo_id`; or else `$HF_LEROBOT_HOME/<repo_id>`; or else the Hub's."""
     place, inside = root or repo_id, subfolder or ""
     _check(str(place), repo_type, subfolder)
-    if is_uri(place):
+    if "://" in str(place):
         return open_folder(posixpath.join(place, inside), storage_options)
     if is_hub_id(repo_id) and (root or not Path(repo_id, inside, INFO_NAME).is_file()):
         return open_repository(

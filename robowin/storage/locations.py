@@ -17,7 +17,8 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.parquet)(?<!\.parq)(?<!\.pq)(?<!\
 
 
 def is_uri(location: Location) -> bool:
-    return bool(re.match(r"(\w+::)*[a-zA-Z][\w+.-]+://", os.fspath(location)))
+    """Whether it needs fsspec, which a `file://` does not."""
+    return bool(re.match(r"(?!file://)(\w+::)*[a-zA-Z][\w+.-]+://", os.fspath(location)))
 
 
 def open_folder(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
@@ -69,8 +70,8 @@ def _refuse_if_mistyped(repository: Repository, root: Path | None, subfolder: st
                 f"There is no LeRobot dataset (no {INFO_NAME}) at {root / subfolder}. To download {repository.id} "
                 "there, give an empty folder or force_cache_sync=True."
             )
-    elif Path(owner := repository.id.partition("/")[0]).is_dir() and not repository.folder.is_dir():
+    elif Path(repository.id).parent.is_dir() and not repository.folder.is_dir():
         raise FileNotFoundError(
-            f"The folder {Path(owner).absolute()} holds no dataset {repository.id}. If you mean the dataset of that "
-            'name on the Hub, give its revision too, such as "v3.0" or "main".'
+            f"There is no dataset at {Path(repository.id).absolute()}. If you mean {repository.id} on the Hub, "
+            'give its revision too, such as "v3.0" or "main".'
         )

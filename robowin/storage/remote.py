@@ -2,6 +2,7 @@
 
 import io
 import threading
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from itertools import groupby
@@ -46,8 +47,10 @@ class RemoteFile:
 
     def __init__(self, service: Service, store: BlockStore, name: str, stat: Stat) -> None:
         self._service, self._store, self._name, self._stat = service, store, name, stat
-        self._label, self._has_changed = stat.label, False
-        self._key, self._address = xxh3_64_intdigest(ascii(self.identity).encode()) >> 2, store.allot(stat.size)
+        # Where nothing tells versions apart, no two are taken for the same.
+        version = service.path, name, stat.size, stat.version or uuid.uuid4()
+        self._key, self._address = xxh3_64_intdigest(ascii(version).encode()) >> 2, store.allot(stat.size)
+        self._has_changed = False
 
     @property
     def path(self) -> str:
@@ -59,7 +62,7 @@ class RemoteFile:
 
     @property
     def identity(self) -> str:
-        return f"{self.path}:{self._label}"
+        return f"{self.path}:{self._key:x}"
 
     def open(self) -> BinaryIO:
         return cast(BinaryIO, Stream(self))

@@ -4,7 +4,6 @@ import os
 import posixpath
 import re
 import threading
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -27,11 +26,6 @@ class Stat(NamedTuple):
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Stat":
         return cls(info["size"], next((str(info[field]) for field in VERSION_FIELDS if info.get(field)), None))
-
-    @property
-    def label(self) -> str:
-        """Where nothing tells versions apart, no two are taken for the same."""
-        return f"{self.size}:{self.version or uuid.uuid4()}"
 
 
 @cache
@@ -155,8 +149,9 @@ def _stat(client: Any, path: str) -> Stat | None:
         info = client.info(path)
     except FileNotFoundError as error:
         # Over HTTP, fsspec reports every failure as a missing file.
-        if "http" in client.protocol and getattr(error.__cause__, "status", None) not in (404, 410):
-            raise OSError(str(error.__cause__)) from None
+        status = getattr(error.__cause__, "status", None)
+        if "http" in client.protocol and status not in (404, 410):
+            raise (PermissionError if status in (401, 403) else OSError)(str(error.__cause__)) from None
         return None
     if info["type"] != "file" or info.get("mimetype") == "text/html":
         return None

@@ -13,7 +13,10 @@ from robowin.storage.network import redacted
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
+DATA_SUFFIXES = PARQUET_SUFFIXES + HDF5_SUFFIXES
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# A query can hold slashes, and nothing can follow it.
+SIGNED_URL = re.compile(r"(https?://[^?]*)/([^/?]*\?.*)")
 
 Options = Mapping[str, Any] | None
 
@@ -26,7 +29,7 @@ def find_files(locations: Sequence[Location], storage_options: Options) -> dict[
     found: dict[str, tuple[str, SourceFile]] = {}
     for position, location in enumerate(locations):
         for name, file in _find(location, storage_options).items():
-            found.setdefault(file.path, (f"{position}/{name}", file))
+            found.setdefault(file.identity, (f"{position}/{name}", file))
     return dict(found.values())
 
 
@@ -39,6 +42,10 @@ def as_folder(location: Location, storage_options: Options) -> Folder | None:
                 f"For the Hub dataset {location}, storage_options takes revision and token, not {unknown}."
             )
         return open_repository(str(location), **options)
+    text = os.fspath(location)
+    # A server may refuse to say what lies below a file.
+    if is_uri(text) and (text.lower().endswith(DATA_SUFFIXES) or SIGNED_URL.fullmatch(text)):
+        return None
     try:
         return open_folder(location, storage_options)
     except FileNotFoundError:
@@ -46,7 +53,7 @@ def as_folder(location: Location, storage_options: Options) -> Folder | None:
 
 
 def is_hdf5(file: SourceFile) -> bool:
-    if file.path.lower().endswith(PARQUET_SUFFIXES + HDF5_SUFFIXES):
+    if file.path.lower().endswith(DATA_SUFFIXES):
         return file.path.lower().endswith(HDF5_SUFFIXES)
     return file.size >= len(HDF5_SIGNATURE) and file.read(0, len(HDF5_SIGNATURE)) == HDF5_SIGNATURE
 
@@ -58,17 +65,28 @@ def numeric_order(name: str) -> list[Any]:
 
 def _find(location: Location, storage_options: Options) -> dict[str, SourceFile]:
     text = os.fspath(location)
-    folder = as_folder(location, storage_options)
-    # Only asking tells whether a URI names a file or a folder.
-    if not folder or (is_uri(text) and posixpath.dirname(text.partition("://")[2])):
-        parent, name = posixpath.split(text)
+    if not is_uri(text) and (folder := as_folder(location, storage_options)):
+        return _data_files(folder, _visible(folder))
+    if found := _single_file(text, storage_options):
+        return found
+    # An object store has a folder wherever it has files below a name.
+    if is_uri(text) and (names := _visible(folder := open_folder(text, storage_options))):
+        return _data_files(folder, names)
+    return _matching(text, storage_options)
+
+
+def _data_files(folder: Folder, names: list[str]) -> dict[str, SourceFile]:
+    wanted = [name for name in names if name.lower().endswith(DATA_SUFFIXES)]
+    return _pinned(folder, wanted, f"{folder.path} holds no LeRobot dataset, Parquet files or HDF5 files.")
+
+
+def _single_file(location: str, storage_options: Options) -> dict[str, SourceFile]:
+    signed = SIGNED_URL.fullmatch(location)
+    parent, name = signed.groups() if signed else posixpath.split(location)
+    if name and is_uri(parent) == is_uri(location):
         with suppress(FileNotFoundError):
             return _pinned(open_folder(parent or ".", storage_options), [name], "")
-    held = _visible(folder) if folder else []
-    if folder and (held or not is_uri(text)):
-        names = [name for name in held if name.lower().endswith(PARQUET_SUFFIXES + HDF5_SUFFIXES)]
-        return _pinned(folder, names, f"{redacted(text)} holds no LeRobot dataset, Parquet files or HDF5 files.")
-    return _matching(text, storage_options)
+    return {}
 
 
 def _matching(glob: str, storage_options: Options) -> dict[str, SourceFile]:

@@ -205,7 +205,7 @@ def test_a_failure_is_no_damage_to_hdf5(s3, tmp_path):
     for allowed in range(2):
         count = itertools.count()
         s3.fails = lambda request: request.method == "GET" and "episode_1" in request.path and next(count) >= allowed  # noqa: B023
-        with pytest.raises(ConnectionError, match="episode_1.hdf5"):
+        with pytest.raises(ConnectionError, match=r"episode_1\.hdf5"):
             open_table(uri, storage_options=s3.options, on_damage="skip")
 
 
@@ -252,7 +252,7 @@ def test_passwords_and_signatures_in_a_uri_are_never_shown(root):
     with serving(static_files(root)) as web:
         uri = web.url.replace("://", "://me:hunter2@")
         assert "hunter2" not in repr(LeRobotDataset(uri))
-        signed = f"{uri}/{data_name('v3.0', 0)}?Signature=hunter2"
+        signed = f"{uri}/{data_name('v3.0', 0)}?Signature=a/hunter2"
         assert len(open_table(signed)) == 12
         web.fails = lambda request: True
         with pytest.raises(ConnectionError) as caught:
@@ -280,3 +280,9 @@ def test_a_bad_limit_is_refused(monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, "lots")
     with pytest.raises(ValueError, match=f"{LIMIT_VARIABLE}.*'lots'"):
         open_table("memory://anything")
+
+
+def test_a_single_file_needs_no_right_to_list(s3, tmp_path):
+    uri = put(s3, write_frames(tmp_path / "frames.parquet", 0))
+    s3.fails, s3.failure_status = lambda request: not request.path.endswith(".parquet"), 403
+    assert len(open_table(uri, storage_options=s3.options)) == 3
