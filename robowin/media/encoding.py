@@ -64,14 +64,14 @@ class VideoEncoder:
         encoder, options, crf, _ = _ENCODERS[encoding.codec]
         options = {**options, "g": str(encoding.keyframe_every), "crf": str(encoding.crf or crf)}
         self._container = av.open(str(path), "w", options={"movflags": "faststart"})
-        self._stream: Any = self._container.add_stream(encoder, rate, options=options)
-        self._stream.height, self._stream.width = height, width
-        self._stream.pix_fmt = pixel_format(height, width)
+        stream: Any = self._container.add_stream(encoder, rate, options=options)
+        stream.height, stream.width = height, width
+        stream.pix_fmt = pixel_format(height, width)
         # What PyAV's conversion from RGB produces. Untagged, players guess BT.709 for large pictures.
-        self._stream.codec_context.colorspace = _BT601
-        self._stream.codec_context.color_range = ColorRange.MPEG
-        self._stream.codec_context.thread_type = "AUTO"
-        self._tick = 1 / rate
+        stream.codec_context.colorspace = _BT601
+        stream.codec_context.color_range = ColorRange.MPEG
+        stream.codec_context.thread_type = "AUTO"
+        self._stream, self._tick = stream, 1 / rate
         self.num_frames = self.size_bytes = 0
 
     def add(self, pixels: NDArray[np.uint8], keyframe: bool = False) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from robowin.media.video_index import VideoFormat, VideoIndex, open_stream
 from robowin.storage.files import SourceFile
-from robowin.windows.planner import Ints
+from robowin.windows.planner import Ints, Mask
 
 MP4_CODECS = ("av1", "h264", "hevc", "mpeg4", "vp9")
 # The first bytes, masked, of the units that hold an IDR picture, which refers to nothing before it.
@@ -25,6 +25,8 @@ class Stretch:
     file: SourceFile
     index: VideoIndex
     frames: range
+    # How many frames before its target the reader of the copy seeks.
+    seek_margin: int = 0
 
     @cached_property
     def packets(self) -> Ints:
@@ -36,9 +38,30 @@ class Stretch:
         return span.start + np.flatnonzero(numbers >= keyframe)
 
     @cached_property
-    def places(self) -> Ints:
-        """Where each of `packets` is shown among them."""
-        return np.argsort(np.argsort([self.index.frame_of_packet[at] for at in self.packets.tolist()]))
+    def earliness(self) -> Ints:
+        """How many places sooner each of `packets` is decoded than shown."""
+        return np.argsort(np.argsort(self._numbers)) - np.arange(len(self.packets))
+
+    @property
+    def is_seekable(self) -> Mask:
+        """Which of `packets` to mark as keyframes.
+
+        FFmpeg seeks in decoding order, and so overshoots the frames that an open group shows before its
+        keyframe. Without the mark, it starts from an earlier one and finds them.
+        """
+        return self._is_key & (self.earliness <= self.seek_margin)
+
+    @property
+    def loses_keyframes(self) -> bool:
+        return bool((self._is_key & ~self.is_seekable).any())
+
+    @cached_property
+    def _numbers(self) -> list[int]:
+        return [self.index.frame_of_packet[at] for at in self.packets.tolist()]
+
+    @cached_property
+    def _is_key(self) -> Mask:
+        return np.array([self.index.group(frame).start == frame for frame in self._numbers])
 
     @property
     def lead_in(self) -> int:
@@ -69,26 +92,24 @@ def splice(stretches: Sequence[Stretch], path: Path, rate: Fraction) -> None:
         with open_stream(stretches[0].file) as template:
             stream = output.add_stream_from_template(template, opaque=True)
         stream.time_base = 1 / rate
-        for packet in _restamped(stretches, 1 / rate):
-            packet.stream = stream
+        for packet in _restamped(stretches):
+            packet.stream, packet.time_base, packet.duration = stream, 1 / rate, 1
             output.mux(packet)
 
 
-def _restamped(stretches: Sequence[Stretch], tick: Fraction) -> Iterator[av.Packet]:
+def _restamped(stretches: Sequence[Stretch]) -> Iterator[av.Packet]:
     # No packet may be shown before it is decoded, so with B-frames the decoding clock starts early.
-    delay = max(int((np.arange(len(each.places)) - each.places).max()) for each in stretches)
-    start = 0
+    delay = max(-int(stretch.earliness.min()) for stretch in stretches)
+    order = 0
     for stretch in stretches:
-        for order, (at, place) in enumerate(zip(stretch.packets.tolist(), stretch.places.tolist(), strict=True)):
-            frame, data = stretch.index.frame_of_packet[at], stretch.read(at)
+        for at, earliness, is_key in zip(stretch.packets, stretch.earliness, stretch.is_seekable, strict=True):
+            data = stretch.read(int(at))
             packet = av.Packet(len(data))
             packet.update(data)
-            packet.time_base, packet.duration = tick, 1
-            packet.pts, packet.dts = start + place, start + order - delay
-            packet.is_keyframe = stretch.index.group(frame).start == frame
+            packet.pts, packet.dts, packet.is_keyframe = order + int(earliness), order - delay, bool(is_key)
+            order += 1
             yield packet
         stretch.file.verify()
-        start += len(stretch.packets)
 
 
 def _starts_afresh(codec: str, keyframe: bytes) -> bool:

@@ -19,9 +19,11 @@ from robowin.tables.table import Table
 from robowin.tools.findings import Finding, by_file
 from robowin.tools.text import printable
 
-THUMBNAIL = Resize(32, 32)
+THUMBNAIL = Resize(16, 16)
 # Of 255. Compression moves even a frozen picture a little, and lifts a black one.
-MAX_FROZEN_CHANGE, MAX_BLACK = 2, 12
+MAX_FROZEN_CHANGE, MAX_BLACK = 4, 12
+# It moves few pixels, though, while the noise of a live camera moves them all.
+MEAN_SHARE = 0.1
 MIN_FROZEN_FRAMES = 4
 REMEDY = "Look at it with `robowin show`. If the camera failed, leave those episodes out with `episodes`."
 
@@ -75,7 +77,8 @@ def _still_since(thumbnails: NDArray[Any], max_change: float) -> Iterator[int]:
     """For each frame, the one since which the picture has not changed."""
     start = 0
     for position, thumbnail in enumerate(thumbnails):
-        if not np.abs(thumbnail.astype(np.float32) - thumbnails[start]).max() <= max_change:
+        change = np.abs(thumbnail.astype(np.float32) - thumbnails[start])
+        if not (change.max() <= max_change and change.mean() <= max_change * MEAN_SHARE):
             start = position
         yield start
 

@@ -87,8 +87,8 @@ def _stale_stats(table: Table, description: Description, measured: Statistics) -
         yield Finding("warning", "statistics", f"{description.folder.path}/meta", (), cause, STATS_REMEDY)
         return
     for name in measured:
-        if cause := _disagreement(table, name, description.stats.get(name), measured[name]):
-            yield Finding("warning", "statistics", description.stats_files[0].path, (), cause, STATS_REMEDY)
+        if problem := _disagreement(table, name, description.stats.get(name), measured[name]):
+            yield Finding("warning", "statistics", description.stats_files[0].path, (), problem, STATS_REMEDY)
 
 
 def _disagreement(table: Table, name: str, stored: Any, measured: ColumnStats) -> str | None:

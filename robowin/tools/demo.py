@@ -23,7 +23,8 @@ from robowin.tools.text import counted, printable, tabulated
 from robowin.tools.tiny_policy import HORIZON, IMAGE_SIDE, TinyPolicy
 from robowin.transforms.normalize import Normalize
 
-SIMULATED_EPISODES = 20
+SIMULATED_EPISODES = 40
+SHOWN_HORIZON = 32
 MAX_FRAMES, MAX_HELD_OUT, HELD_OUT_SHARE = 3000, 256, 0.2
 BATCH_SIZE, ROUNDS, STEPS_A_ROUND, MAX_FITTING_S = 64, 5, 50, 20
 
@@ -54,8 +55,9 @@ def demo(source: Source | None, output: Path) -> Iterator[str]:
     shapes = [(name, str(batch[name].dtype).removeprefix("torch."), list(batch[name].shape)) for name in columns.names]
     yield f"\nA shuffled batch:\n{tabulated(shapes, '  ')}\n\nFitting a tiny policy to predict {HORIZON} actions:"
     yield from _fit(train, held_out, columns, batch)
-    frame = -min(HORIZON, table.episodes.lengths.item(0))
-    show(source, output / "window.png", episode=table.episodes.ids.item(0), frame=frame, columns=columns.names)
+    # Near the episode's end, so that the picture has some padding.
+    frame, episode = -min(SHOWN_HORIZON * 3 // 4, table.episodes.lengths.item(0)), table.episodes.ids.item(0)
+    show(source, output / "window.png", episode=episode, frame=frame, horizon=SHOWN_HORIZON, columns=columns.names)
     yield f"\nSaved a picture of one window to {printable(output / 'window.png')}."
 
 

@@ -86,5 +86,5 @@ def _file_of(table: Table, column: str, row: int) -> str:
     if isinstance(storage, LeRobotStorage):
         return storage.placement.file_of(row).path
     if isinstance(storage, Hdf5Storage):
-        return storage.recordings[table.episodes.owning(row)].file.path
+        return storage.recordings[int(table.episodes.owning(row))].file.path
     return storage.origin(row)[0]

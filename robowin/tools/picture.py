@@ -85,14 +85,14 @@ class Curves:
         if anchor is not None:
             axes.axvline(anchor, color=MUTED, linestyle=":", linewidth=1.2)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.margins(x=0.01)
+        axes.margins(x=0.01, y=0.05 if anchor is None else 0.15)
         axes.grid()
 
     def _mark_padding(self, axes: Axes) -> None:
         for padded in np.split(self.frames, np.flatnonzero(np.diff(self.is_pad)) + 1)[int(not self.is_pad[0]) :: 2]:
             axes.axvspan(padded[0] - 0.5, padded[-1] + 0.5, color=PADDING, alpha=0.12, linewidth=0)
-            middle, top = padded.mean(), axes.get_xaxis_transform()
-            axes.text(middle, 1.01, "padding", transform=top, color=PADDING, ha="center", va="bottom")
+            on_top = axes.get_xaxis_transform()
+            axes.text(padded.mean(), 0.98, "padding", transform=on_top, color=PADDING, ha="center", va="top")
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Picture:
     def _figure(self) -> Figure:
         heights = [TITLE_IN, *(strip.height_in for strip in self.strips), CURVES_IN * len(self.curves) + 0.01]
         figure = Figure((WIDTH_IN, sum(heights)), layout="constrained")
-        head, *strips, foot = figure.subfigures(len(heights), 1, height_ratios=heights, hspace=0)
+        head, *strips, foot = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights, hspace=0)[:, 0]
         head.text(0.01, 0.68, shortened(self.title, 100), fontsize=14, fontweight="bold", va="center")
         head.text(0.01, 0.27, self.task, fontsize=11, color=MUTED, va="center")
         for strip, part in zip(self.strips, strips, strict=True):

@@ -17,7 +17,7 @@ CAMERA = "observation.images.top"
 TASKS = {"Reach the red ball": (222, 60, 55), "Reach the green ball": (50, 165, 85)}
 
 _BASE = np.array([0.5, 0.92])
-_LINK = 0.42
+_LINK = 0.38
 # The centre of each pixel, as (x, y) in [0, 1].
 _PIXELS = np.stack(np.meshgrid(*2 * [(np.arange(SIDE) + 0.5) / SIDE]), axis=-1)
 
@@ -42,7 +42,8 @@ def _episode(number: int, random: np.random.Generator) -> dict[str, NDArray[Any]
     task = list(TASKS)[number % len(TASKS)]
     start, goal = random.uniform([-1.0, 0.3], [0.2, 1.6], size=(2, 2))
     progress = np.linspace(0, 1, length)[:, None]
-    actions = start + (goal - start) * progress**2 * (3 - 2 * progress)
+    swerve = random.choice([-1, 1], 2) * [0.2, 0.4] * np.sin(2 * np.pi * progress) * np.sin(np.pi * progress)
+    actions = start + (goal - start) * progress + swerve
     states = [start]
     for action in actions[:-1]:  # The motors lag behind their commands, and shake a little.
         states.append(states[-1] + 0.35 * (action - states[-1]) + random.normal(0, 0.002, 2))
@@ -61,7 +62,7 @@ def _joints(angles: NDArray[Any]) -> NDArray[Any]:
     """Where the base, the elbow and the hand are in the picture, `[3, 2]`."""
     headings = angles.cumsum()
     links = _LINK * np.stack([np.sin(headings), -np.cos(headings)], axis=-1)
-    return np.vstack([_BASE, _BASE + links.cumsum(axis=0) * 0.9])
+    return np.vstack([_BASE, _BASE + links.cumsum(axis=0)])
 
 
 def _table_with_ball(ball: NDArray[Any], colour: tuple[int, int, int]) -> NDArray[Any]:

@@ -52,7 +52,7 @@ class Source:
     def sound(self, columns: Iterable[str] | None, **options: Any) -> Table:
         """The episodes in which `columns` are undamaged. The table's `damage` tells of the others."""
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Left out")
+            warnings.filterwarnings("ignore", message="Left out|Damaged data was left out")
             return self.open(columns=columns, on_damage="skip", **options)
 
     def lightly(self, columns: Iterable[str]) -> Table:

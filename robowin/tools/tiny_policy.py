@@ -44,7 +44,11 @@ class TinyPolicy(nn.Module):
 
 def _eye(channels: int) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(channels, 8, 4, stride=4), nn.GroupNorm(1, 8), nn.GELU(), nn.Conv2d(8, 4, 4, stride=4)
+        nn.Conv2d(channels, 8, 4, stride=4),
+        nn.GroupNorm(1, 8),
+        nn.GELU(),
+        nn.Conv2d(8, 4, 4, stride=4),
+        nn.Dropout(0.5),
     )
 
 

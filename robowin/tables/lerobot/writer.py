@@ -19,6 +19,7 @@ from robowin.tables.lerobot.writer_bookkeeping import Bookkeeping, task_texts
 from robowin.tables.lerobot.writer_cameras import CameraPlanner, Filmed
 from robowin.tables.lerobot.writer_columns import LANGUAGE, Stored, as_language, as_numbers, as_text
 from robowin.tables.lerobot.writer_files import Advance, FileSeries, write_data
+from robowin.tables.lerobot.writer_names import check_distinct
 from robowin.tables.table import Table
 
 MEGABYTE = 1 << 20
@@ -37,22 +38,17 @@ class DatasetWriter:
     """The plan for writing the columns `names` of `table`, each under its new name. `task` is the default."""
 
     def __init__(self, table: Table, names: Mapping[str, str], cameras: CameraPlanner, task: str) -> None:
-        self._table, self._rate = table, cameras.rate
-        self._rows = table.episodes.rows()
-        source = description_of(table)
+        self._table, self._cameras, self._rate = table, cameras, cameras.rate
+        self._rows, self._source = table.episodes.rows(), description_of(table)
         opened = table.open(names)
-        olds = {new: old for old, new in names.items()}
-        columns = {new: opened[old] for new, old in olds.items()}
-        known_tasks = source.tasks.values() if source and olds.get("task") == "task" else ()
-        self._books = Bookkeeping(table.episodes, self._rate, self._tasks(columns, task), known_tasks)
-        self._columns: dict[str, Stored | Filmed] = {}
-        for name, column in columns.items():
-            if kept_as := self._kept_name(olds[name], name, column):
-                if kept_as != name and kept_as in columns:
-                    raise ValueError(f"Column {name!r} would be kept as {kept_as!r}, which exists. Use rename.")
-                plan = self._columns[kept_as] = self._planned(kept_as, column, cameras)
-                plan.feature.update(_carried_over(source.features.get(olds[name], {}) if source else {}, plan.feature))
-        self._columns |= self._books.columns()
+        known_tasks = self._source.tasks.values() if self._source and names.get("task") == "task" else ()
+        tasks = self._tasks({new: opened[old] for old, new in names.items()}, task)
+        self._books = Bookkeeping(table.episodes, self._rate, tasks, known_tasks)
+        made = self._books.columns()
+        kept = {old: new for old, new in names.items() if not self._is_replaced(old, new, opened[old])}
+        kept = {old: f"source_{new}" if new in made else new for old, new in kept.items()}
+        check_distinct(kept)
+        self._columns = {new: self._planned(old, new, opened[old]) for old, new in kept.items()} | made
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -82,23 +78,21 @@ class DatasetWriter:
             return task_texts(columns["task_index"], self._rows)
         return repeat(default, len(self._rows))
 
-    def _kept_name(self, old: str, name: str, column: Column) -> str | None:
-        """None for a column that the bookkeeping replaces. One that says more than that is kept beside it."""
-        is_key = old in (self._table.group_key, self._table.order_key)
-        if name in ("task", "task_index", "index") or (is_key and name in ("episode_index", "frame_index")):
-            return None
-        if name == "timestamp" and self._table.kinds[old] == "numeric" and self._books.is_on_the_clock(column):
-            return None
-        return f"source_{name}" if name in ("timestamp", "episode_index", "frame_index") else name
+    def _is_replaced(self, old: str, new: str, column: Column) -> bool:
+        """Whether the bookkeeping says all that the column does. Numbering it afresh loses nothing."""
+        numbering = {self._table.group_key, self._table.order_key, *(("index", "task_index") if self._source else ())}
+        return new == "task" or (new in self._books.columns() and (old in numbering or self._books.equals(new, column)))
 
-    def _planned(self, name: str, column: Column, cameras: CameraPlanner) -> Stored | Filmed:
+    def _planned(self, old: str, new: str, column: Column) -> Stored | Filmed:
         if isinstance(column, Camera):
-            return cameras.plan(name, column)
-        if name in LANGUAGE:
-            return as_language(name, column)
-        return (as_numbers if isinstance(column.take(self._rows[:1]), np.ndarray) else as_text)(
-            name, column, self._rows
-        )
+            plan = self._cameras.plan(new, column)
+        elif new in LANGUAGE:
+            plan = as_language(new, column)
+        else:
+            is_array = isinstance(column.take(self._rows[:1]), np.ndarray)
+            plan = (as_numbers if is_array else as_text)(new, column, self._rows)
+        plan.feature.update(_carried_over(self._source.features.get(old, {}) if self._source else {}, plan.feature))
+        return plan
 
     def _episode_listing(self) -> dict[str, Any]:
         episodes = self._table.episodes

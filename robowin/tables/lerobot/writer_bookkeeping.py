@@ -42,13 +42,12 @@ class Bookkeeping:
         by_episode = np.split(self._task_numbers, self.ends[:-1])
         return [[self.tasks[number] for number in dict.fromkeys(own.tolist())] for own in by_episode]
 
-    def is_on_the_clock(self, timestamps: Column) -> bool:
-        """Whether the new timestamps say all that these do."""
+    def equals(self, name: str, column: Column) -> bool:
+        """Whether `column` holds the values of our column `name`, to the tolerance of a timestamp."""
         rows = self._episodes.rows()
-        stored = np.ravel(timestamps.take(rows))
-        return len(stored) == len(rows) and np.allclose(
-            stored, self._seconds(rows), rtol=2**-23, atol=DEFAULT_TOLERANCE_S
-        )
+        theirs, ours = column.take(rows), self.columns()[name].read(rows).to_numpy()
+        is_scalar = isinstance(theirs, np.ndarray) and theirs.size == len(rows)
+        return is_scalar and np.allclose(np.ravel(theirs), ours, rtol=2**-23, atol=DEFAULT_TOLERANCE_S)
 
     def _positions(self, rows: Ints) -> Ints:
         return rows - self._episodes.starts[self._episodes.owning(rows)]
@@ -62,10 +61,8 @@ class Bookkeeping:
 
 def task_texts(column: Column, rows: Ints) -> Iterable[str]:
     """A column's cells as tasks. LeRobot needs text, even where a table has only numbers."""
-    return (
-        "" if cell is None else cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
-        for cell in each_cell(column, rows)
-    )
+    for cell in each_cell(column, rows):
+        yield cell.decode(errors="replace") if isinstance(cell, bytes) else "" if cell is None else str(cell)
 
 
 def _made(dtype: str, values: Callable[[Ints], NDArray[Any]]) -> Stored:

@@ -20,6 +20,15 @@ from robowin.windows.episodes import Episodes
 
 CameraForm = Literal["auto", "video", "image"]
 
+_NOT_COPIED = (
+    "The video of {!r} is encoded again: its rows skip or repeat frames, or it is rotated or in a codec that MP4 "
+    'lacks. cameras="image" keeps every pixel.'
+)
+_OPEN_GROUPS = (
+    "The video of {!r} has open groups of pictures, in which LeRobot cannot seek. It is copied with fewer "
+    "keyframes, and reads more slowly. For speed at some loss, give an encoding (--codec)."
+)
+
 
 @dataclass(frozen=True)
 class Filmed:
@@ -56,31 +65,28 @@ class CameraPlanner:
                 f"Camera {name!r} has {channels} channels of {dtype}, and LeRobot's colour has eight bits. "
                 "Leave it out with columns."
             )
-        if self.form != "image" and (camera.is_depth or not self.encoding) and (copy := self._copied(name, plain)):
+        filmed = None if self.form == "image" else self._filmed(name, plain)
+        return filmed or as_images(plain, **_depth_unit(camera))
+
+    def _filmed(self, name: str, camera: Camera) -> Filmed | None:
+        is_colour = camera.layout.shape[0] == 3 and not camera.is_depth
+        if is_colour and self.encoding:
+            return self._encoded(camera)
+        if copy := self._copied(name, camera):
             return copy
-        is_colour = channels == 3 and not camera.is_depth
-        if (
-            is_colour
-            and self.form != "image"
-            and (self.form == "video" or self.encoding or not self._has_images(plain))
-        ):
-            return self._encoded(plain)
-        return as_images(plain, **_depth_unit(camera))
+        return self._encoded(camera) if is_colour and (self.form == "video" or not self._has_images(camera)) else None
 
     def _copied(self, name: str, camera: Camera) -> Filmed | None:
-        source, steps = camera.source, camera.adjustments
-        if not isinstance(source, VideoSource) or not all(isinstance(step, Dequantize) for step in steps):
+        source, quantizers = camera.source, [step for step in camera.adjustments if isinstance(step, Dequantize)]
+        if not isinstance(source, VideoSource) or len(camera.adjustments) > len(quantizers):
             return None
         if (stretches := copyable_stretches(source, self.episodes)) is None:
-            warnings.warn(
-                f"The video of {name!r} is encoded again: its rows skip or repeat frames, or it is rotated or "
-                'in a codec that MP4 lacks. cameras="image" keeps every pixel.',
-                stacklevel=2,
-            )
+            warnings.warn(_NOT_COPIED.format(name), stacklevel=2)
             return None
+        if any(stretch.loses_keyframes for stretch in stretches):
+            warnings.warn(_OPEN_GROUPS.format(name), stacklevel=2)
         info = self._video_info(camera, source.format.codec, source.format.pixel_format) | _depth_unit(camera)
-        for step in steps:
-            info |= {f"video.{key}": value for key, value in asdict(step).items() if key != "unit"}
+        info |= {f"video.{key}": value for step in quantizers for key, value in asdict(step).items() if key != "unit"}
         return Filmed(camera_feature("video", camera, **info), partial(copy_videos, stretches, self.rate))
 
     def _encoded(self, camera: Camera) -> Filmed:

@@ -13,8 +13,11 @@ _IMAGES = re.compile(r"^(images|rgb_images)/")
 
 def feature_names(table: Table, columns: Iterable[str] | None, rename: Mapping[str, str]) -> dict[str, str]:
     """The new name of each of `columns`. Nested names, as in HDF5, become the ones that policies look for."""
-    # A choice of columns does not cost a frame its task.
-    columns = table.column_names if columns is None else [*columns, *table.kinds.keys() & {"task"}]
+    if isinstance(columns, str):
+        raise ValueError(f"columns must be a list of names, such as [{columns!r}].")
+    # A choice of columns does not cost a frame its task, unless another column is to give that.
+    tasks = () if "task" in rename.values() else table.kinds.keys() & {"task"}
+    columns = table.column_names if columns is None else [*columns, *tasks]
     table.check_names("columns", columns)
     table.check_names("rename", rename)
     is_nested = any("/" in name for name in table.kinds)
@@ -22,14 +25,18 @@ def feature_names(table: Table, columns: Iterable[str] | None, rename: Mapping[s
         name: rename.get(name, _flattened(name, table.kinds[name] == "camera") if is_nested else name)
         for name in columns
     }
-    counts = Counter(names.values())
     for old, new in names.items():
         if not isinstance(new, str) or not new.strip(". ") or re.search(r"[/\\\0]", new):
             raise ValueError(f"LeRobot cannot call column {old!r} {new!r}. Give it a plain name with rename.")
-        if counts[new] > 1:
-            clashing = [name for name in names if names[name] == new]
-            raise ValueError(f"Columns {clashing} would all be called {new!r}. Part them with rename.")
+    check_distinct(names)
     return names
+
+
+def check_distinct(names: Mapping[str, str]) -> None:
+    for new, count in Counter(names.values()).items():
+        if count > 1:
+            clashing = [old for old in names if names[old] == new]
+            raise ValueError(f"Columns {clashing} would all be called {new!r}. Part them with rename.")
 
 
 def _flattened(name: str, is_camera: bool) -> str:

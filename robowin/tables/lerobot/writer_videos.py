@@ -38,7 +38,9 @@ def copyable_stretches(source: VideoSource, episodes: Episodes) -> list[Stretch]
     stretches = []
     for start, length in spans(episodes):
         file, first = source.locate(start)
-        stretch = Stretch(source.files[file], source.index(file), range(first, first + length))
+        # LeRobot reads depth with PyAV alone, and there it seeks one frame early.
+        margin = int(source.is_depth)
+        stretch = Stretch(source.files[file], source.index(file), range(first, first + length), margin)
         if not can_copy(stretch.index.format) or any(
             source.locate(start + step)[1] != frame for step, frame in enumerate(stretch.frames)
         ):
@@ -69,6 +71,9 @@ class _Run:
 
     def goes_on_with(self, episode: Stretch) -> bool:
         last = self.episodes[-1]
+        # Starting afresh gives such an episode one keyframe at least.
+        if last.loses_keyframes or episode.loses_keyframes:
+            return False
         return episode.file is last.file and episode.frames.start == last.frames.stop
 
     def joined(self) -> Stretch:

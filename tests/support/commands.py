@@ -1,0 +1,32 @@
+"""The command line, run in this process."""
+
+import contextlib
+import io
+import json
+from typing import NamedTuple
+
+import pytest
+
+from robowin.cli import main
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def run(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ending:
+        main(list(map(str, arguments)))
+    return Outcome(ending.value.code, out.getvalue(), err.getvalue())
+
+
+def contents(folder):
+    """Every file below `folder`, with its bytes."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

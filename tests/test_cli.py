@@ -1,0 +1,79 @@
+import subprocess
+import sys
+from importlib.metadata import version
+
+import matplotlib.mathtext
+import pytest
+
+import robowin
+from tests.support.commands import run
+from tests.support.lerobot_folders import write_folder
+
+COMMANDS = ["demo", "info", "check", "show", "stats", "convert", "cache", "bench", "train"]
+HOSTILE = "\x1b[2J\x9b\u202e[bold]$\\nope{$\r\nend"
+
+
+def test_help_lists_every_command_and_imports_nothing_slow():
+    finished = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "robowin", "--help"], capture_output=True, text=True
+    )
+    assert all(f"  {command} " in finished.stdout for command in COMMANDS)
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "numpy", "pyarrow", "av", "matplotlib"}
+
+
+def test_version():
+    assert run("--version")[:2] == (0, f"robowin {version('robowin')}\n")
+
+
+def test_train_passes_on_its_arguments(monkeypatch):
+    seen, arguments = [], ["--help", "--policy.type=act", "-h", "--steps", "3"]
+    monkeypatch.setattr("robowin.lerobot.training.main", seen.append)
+    assert run("train", *arguments).status == 0
+    assert seen == [arguments]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        *((f"{command} nowhere", "nowhere") for command in ("demo", "info", "check", "show", "stats", "bench")),
+        ("convert nowhere out", "nowhere"),
+        ("convert data data", "inside the source"),
+        ("convert data .", "overwrites nothing"),
+        ("convert data out --rename action", "OLD=NEW"),
+        ("convert data out --without actoin", "actoin"),
+        ("convert data out --codec gif", "Choose from"),
+        ("convert data out --episodes 3-1", "must rise"),
+        ("show data --episode 9", "unknown episodes"),
+        ("show data --episode first", "first"),
+        ("show data --frame 5", "frames 0 to 4"),
+        ("show data --columns task", "cannot be drawn"),
+        ("show data -o picture.doc", "not supported"),
+        ("show data -o data/picture.png", "inside the dataset"),
+        ("demo data -o data", "inside the dataset"),
+        ("stats data --columns task", "not numbers"),
+        ("stats data --quantiles half", "0.01,0.99"),
+        ("info data --image-size big", "224x224"),
+        ("info data/meta/info.json", "info.json"),
+        ("cache data --to cache", "nothing to cache"),
+        ("frobnicate", "No such command"),
+    ],
+)
+def test_a_mistake_is_a_short_message(tmp_path, monkeypatch, line, message):
+    monkeypatch.chdir(tmp_path)
+    write_folder("data", camera=None)
+    status, out, err = run(*line.split())
+    assert status != 0 and message in out + err and len((out + err).splitlines()) <= 6
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_text_from_a_dataset_stays_text(tmp_path, monkeypatch):
+    columns = {"episode_index": [0, 0], "frame_index": [0, 1], "task": [HOSTILE] * 2, "x": [[1.0, 1.0]] * 2}
+    options = {"rename": {"x": HOSTILE.replace("\\", "")}, "robot_type": HOSTILE}
+    options["dimension_names"] = {options["rename"]["x"]: [HOSTILE, "_hidden"]}
+    root = robowin.write_lerobot(robowin.open_table(columns), tmp_path / "data", fps=10, **options)
+    monkeypatch.setattr(matplotlib.mathtext.MathTextParser, "parse", lambda *_, **__: pytest.fail("typeset"))
+    for line in (["info"], ["check"], ["stats"], ["stats", "--columns", "y"], ["show", "-o", tmp_path / "a.png"]):
+        _, out, err = run(*line, root)
+        assert (out + err).replace("\n", "").isprintable()
+        assert "Saved" in out or r"\x1b[2J\x9b\u202e[bold]$" in out + err
