@@ -1,28 +1,47 @@
 """A LeRobot dataset read from moto's S3 with 30 ms added to each request: python -m benchmarks.remote DATASET"""
 
+import importlib
 import multiprocessing
 import os
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
+from werkzeug.wrappers import Request, Response
 
 from robowin import LeRobotDataset, Loader
 from robowin.media.video_decoder import byte_range
 from robowin.storage.blocks import LIMIT_VARIABLE
-from tests.support.servers import s3_server
+from tests.support.servers import BUCKET, s3_server
 
-DELAY_S, BATCH, MAX_BATCHES, MAX_SECONDS = 0.03, 32, 120, 8
+DELAY_S, BATCH, MAX_BATCHES, MAX_SECONDS = 0.03, 32, 120, 6
+# Keeping 3 MB stands for a dataset far larger than the local disk.
+CASES = [("local", "", 2), ("moto", "", 2), ("moto", "3", 2), ("lean", "3", 2), ("lean", "3", 8)]
 
 
 def serve(root, pipe):
     """In a process of its own, so that the server does not share the reader's interpreter lock."""
     with s3_server() as server:
         pipe.send((server.upload(root, "dataset"), server.options))
-        while pipe.recv():
+        apps = {"moto": server.app, "lean": lean(server.app, Path(root))}
+        while name := pipe.recv():
             pipe.send((len(server.requests), server.bytes_sent))
             server.reset()
-            server.delay_s = DELAY_S
+            server.app, server.delay_s = apps[name], DELAY_S
+
+
+def lean(moto, root):
+    """Answers ranged reads itself, as moto copies the whole object for each and so serves few a second."""
+    files = {f"/{BUCKET}/dataset/{path.relative_to(root)}": path.read_bytes() for path in root.rglob("*.mp4")}
+
+    @Request.application
+    def app(request):
+        if not (request.range and request.path in files):
+            return moto
+        return Response(files[request.path][slice(*request.range.ranges[0])], 206)
+
+    return app
 
 
 def bytes_used(dataset, rows):
@@ -55,17 +74,18 @@ if __name__ == "__main__":
     pipe, servers_end = multiprocessing.Pipe()
     multiprocessing.Process(target=serve, args=(sys.argv[1], servers_end), daemon=True).start()
     uri, options = pipe.recv()
+    for module in ("s3fs", "pandas"):  # Their imports would count against whichever case came first.
+        importlib.import_module(module)
 
-    def traffic():
-        pipe.send(True)
+    def traffic(next_server):
+        pipe.send(next_server)
         return pipe.recv()
 
-    print(f"{'source':26}{'first batch s':>14}{'samples/s':>11}{'requests':>10}{'MB fetched':>12}{'MB used':>9}")
-    cases = [("local", "", None), ("S3", "", None), ("S3, 3 MB kept", "3", None), ("S3, 3 MB kept, 8 threads", "3", 8)]
-    for name, limit, workers in cases:
+    print("source  MB kept  threads  first batch s  samples/s  requests  MB fetched  MB used")
+    for source, limit, workers in CASES:
         os.environ[LIMIT_VARIABLE] = limit
-        traffic()
-        dataset, rows, first_s, rate = measure(sys.argv[1] if name == "local" else uri, options, workers)
-        requests, fetched = traffic()
-        used = bytes_used(dataset, rows)
-        print(f"{name:26}{first_s:14.2f}{rate:11.0f}{requests:10}{fetched / 1e6:12.1f}{used / 1e6:9.1f}", flush=True)
+        traffic("lean" if source == "lean" else "moto")
+        dataset, rows, first_s, rate = measure(sys.argv[1] if source == "local" else uri, options, workers)
+        requests, fetched = traffic("moto")
+        row = source, limit or "all", workers, first_s, rate, requests, fetched / 1e6, bytes_used(dataset, rows) / 1e6
+        print("{:8}{:>7}{:9}{:15.2f}{:11.0f}{:10}{:12.1f}{:9.1f}".format(*row), flush=True)

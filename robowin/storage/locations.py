@@ -8,12 +8,13 @@ from typing import Any
 
 from robowin.storage.files import Folder, LocalFolder
 from robowin.storage.hub import HubFolder, Repository, downloaded_commit, lerobot_home
-from robowin.storage.remote import RemoteFolder
+from robowin.storage.remote import HDF5_SUFFIXES, PARQUET_SUFFIXES, RemoteFolder
 
 Location = str | os.PathLike[str]
 
 INFO_NAME = "meta/info.json"
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.parquet)(?<!\.parq)(?<!\.pq)(?<!\.hdf5)(?<!\.hdf)(?<!\.h5)", re.ASCII)
+DATA_SUFFIXES = PARQUET_SUFFIXES + HDF5_SUFFIXES
+HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def is_uri(location: Location) -> bool:
@@ -34,7 +35,7 @@ def open_folder(location: Location, storage_options: Mapping[str, Any] | None = 
 
 def is_hub_id(location: Location) -> bool:
     """Whether it has the form `owner/name`. A `Path` never means the Hub, nor does the name of a data file."""
-    return isinstance(location, str) and bool(HUB_ID.fullmatch(location)) and not re.search(r"--|\.\.", location)
+    return isinstance(location, str) and bool(HUB_ID.fullmatch(location)) and not location.endswith(DATA_SUFFIXES)
 
 
 def open_repository(

@@ -5,7 +5,7 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any, BinaryIO, cast
 
 from xxhash import xxh3_64_intdigest
@@ -23,6 +23,8 @@ DENSITY = 8
 SMALL_FILE_BYTES = 1 << 20
 FOOTER_BYTES = 1 << 16
 FILES_AT_ONCE = 256
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
 
 Blocks = dict[int, bytes]
 
@@ -72,27 +74,36 @@ class RemoteFile:
         numbers, blocks = self._numbers(offset, size), Blocks()
         while missing := [number for number in numbers if number not in blocks]:
             blocks |= self._stored(missing)
-            for future in self.request(number for number in missing if number not in blocks):
+            for future in self._request(number for number in missing if number not in blocks):
                 blocks |= future.result()
         start = offset % BLOCK_BYTES
         return b"".join([blocks[number] for number in numbers])[start : start + size]
 
     def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
         """It does not wait. A failure is reported by the read that needs those bytes."""
-        self.request(number for offset, size in ranges for number in self._numbers(offset, size))
+        self._request(number for offset, size in ranges for number in self._numbers(offset, size))
 
     def verify(self) -> None:
         if self._has_changed:
             raise changed(self.path, "changed or removed")
 
-    def request(self, numbers: Iterable[int]) -> set[Future[Blocks]]:
+    def request_opening(self) -> set[Future[Blocks]]:
+        """Ask for what opening a table will read first. Videos wait until one of their frames is wanted."""
+        footer = self._numbers(self.size - FOOTER_BYTES, FOOTER_BYTES)
+        if self.path.endswith(HDF5_SUFFIXES):
+            return self._request([*self._numbers(0, 1), *footer])
+        if self.path.endswith((*PARQUET_SUFFIXES, ".json", ".jsonl")):
+            return self._request(self._numbers(0, self.size) if self.size <= SMALL_FILE_BYTES else footer)
+        return set()
+
+    def _request(self, numbers: Iterable[int]) -> set[Future[Blocks]]:
         """The requests, old or new, for those of the blocks `numbers` that are not stored."""
         if not (absent := {number for number in numbers if not self._holds(number)}):
             return set()
         with _pending.lock:
             for run in list(self._runs(sorted(number for number in absent if not self._expects(number)))):
-                future = requests().submit(self._fetch, run)
-                _pending.futures.update({(self, number): future for number in run})
+                fetching = requests().submit(self._fetch, run, self._service.last_failure)
+                _pending.futures |= dict.fromkeys(product([self], run), fetching)
             return {future for number in absent if (future := _pending.futures.get((self, number)))}
 
     def _runs(self, numbers: list[int]) -> Iterator[range]:
@@ -108,8 +119,11 @@ class RemoteFile:
                 run = [number for _, number in pairs]
                 yield range(run[0], run[-1] + 1)
 
-    def _fetch(self, run: range) -> Blocks:
+    def _fetch(self, run: range, known_failure: ConnectionError | None) -> Blocks:
         try:
+            # In an outage, each request in the queue would otherwise use up its own attempts.
+            if (failure := self._service.last_failure) is not known_failure:
+                raise ConnectionError(str(failure))
             start, stop = run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, self.size)
             data = self._service.read(self._name, self._stat, start, stop)
             self._has_changed |= data is None
@@ -137,13 +151,6 @@ class RemoteFile:
 
     def _numbers(self, offset: int, size: int) -> range:
         return range(max(offset, 0) // BLOCK_BYTES, -(-min(offset + size, self.size) // BLOCK_BYTES))
-
-    def request_opening(self) -> set[Future[Blocks]]:
-        """Ask for what opening a table will read first. Videos wait until one of their frames is wanted."""
-        if self.path.endswith((".json", ".jsonl", ".parquet", ".parq", ".pq")):
-            size = self.size if self.size <= SMALL_FILE_BYTES else FOOTER_BYTES
-            return self.request(self._numbers(self.size - size, size))
-        return self.request(self._numbers(0, 1)) if self.path.endswith((".hdf5", ".h5", ".hdf")) else set()
 
 
 class RemoteFolder:

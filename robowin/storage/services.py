@@ -43,6 +43,7 @@ class Service:
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         self._uri, self._options = uri, dict(options)
         self.path = redacted(uri).rstrip("/")
+        self.last_failure: ConnectionError | None = None
         # A forked worker keeps its parent's clients, unused: closing them would disturb the parent's sockets.
         self._clients: dict[tuple[int, int], tuple[Any, str]] = {}
         self._client()
@@ -73,6 +74,9 @@ class Service:
             return self._ask(name, read_whole_range)
         except FileNotFoundError:
             return None
+        except ConnectionError as error:
+            self.last_failure = ConnectionError(str(error))
+            raise
 
     def _read(self, client: Any, path: str, stat: Stat, start: int, stop: int) -> bytes | None:
         try:

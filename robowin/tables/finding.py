@@ -8,12 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from robowin.storage.files import Folder, SourceFile
-from robowin.storage.locations import Location, is_hub_id, is_uri, open_folder, open_repository
+from robowin.storage.locations import DATA_SUFFIXES, Location, is_hub_id, is_uri, open_folder, open_repository
 from robowin.storage.network import redacted
+from robowin.storage.remote import HDF5_SUFFIXES
 
-PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
-HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
-DATA_SUFFIXES = PARQUET_SUFFIXES + HDF5_SUFFIXES
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # A query can hold slashes, and nothing can follow it.
 SIGNED_URL = re.compile(r"(https?://[^?]*)/([^/?]*\?.*)")
@@ -70,8 +68,8 @@ def _find(location: Location, storage_options: Options) -> dict[str, SourceFile]
     if found := _single_file(text, storage_options):
         return found
     # An object store has a folder wherever it has files below a name.
-    if is_uri(text) and (names := _visible(folder := open_folder(text, storage_options))):
-        return _data_files(folder, names)
+    if is_uri(text) and (names := _visible(remote := open_folder(text, storage_options))):
+        return _data_files(remote, names)
     return _matching(text, storage_options)
 
 

@@ -286,3 +286,16 @@ def test_a_single_file_needs_no_right_to_list(s3, tmp_path):
     uri = put(s3, write_frames(tmp_path / "frames.parquet", 0))
     s3.fails, s3.failure_status = lambda request: not request.path.endswith(".parquet"), 403
     assert len(open_table(uri, storage_options=s3.options)) == 3
+
+
+def test_an_outage_fails_the_whole_queue_at_once(s3, tmp_path):
+    for number in range(150):
+        (tmp_path / f"{number}.mp4").write_bytes(b"video")
+    folder = open_folder(put(s3, tmp_path), s3.options)
+    files = folder.pin(folder.names(""))
+    s3.fails = lambda request: True
+    for file in files:
+        file.prefetch([(0, 5)])
+    with pytest.raises(ConnectionError, match=r"\.mp4 could not be fetched"):
+        files[-1].read(0, 5)
+    assert len(s3.fetched(".mp4")) < 150 * 2
