@@ -231,3 +231,14 @@ def test_an_hf_uri_is_read_in_place(hub, folders, tmp_path):
     dataset = LeRobotDataset(f"hf://datasets/{ID}", storage_options={"endpoint": hub.url, "token": False})
     assert torch.equal(dataset[13][CAMERA], LeRobotDataset(folders["new"])[13][CAMERA])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_lerobot_finds_the_download_in_its_own_cache(hub, tmp_path, monkeypatch):
+    metadata = pytest.importorskip("lerobot.datasets.dataset_metadata")
+    monkeypatch.setattr(metadata, "HF_LEROBOT_HOME", tmp_path / "home")
+    monkeypatch.setattr(metadata, "HF_LEROBOT_HUB_CACHE", tmp_path / "home/hub")
+    ours = LeRobotDatasetMetadata(ID)
+    hub.reset()
+    assert metadata.LeRobotDatasetMetadata(ID, revision="main").root == ours.root
+    assert not any("/resolve/" in path for _, path in hub.requests)
