@@ -234,7 +234,7 @@ def cache(
 
 @app.command()
 def bench(
-    path: Annotated[str, Argument(help="A LeRobot folder.")],
+    path: Annotated[str, Argument(help="A LeRobot folder, Hub id or URI.")],
     columns: Columns = None,
     batch_size: int = 32,
     frames: Annotated[int, Option(help="Consecutive frames of each camera in a sample.")] = 1,

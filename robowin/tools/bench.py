@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -67,19 +67,21 @@ def bench(
     for name, value, least in (("batch_size", batch_size, 1), ("frames", frames, 1), ("actions", actions, 1)):
         check_count(name, value, least)
     check_count("epochs", epochs, least=2)
-    dataset = LeRobotDataset(Path(path), columns=columns, image_size=image_size, cache=cache)
+    dataset = LeRobotDataset(path, columns=columns, image_size=image_size, cache=cache)
     windows = window_times(dataset, frames, actions)
     chosen = tuple(columns) if columns else None
-    workload = Workload(dataset.root, windows, batch_size, chosen, image_size, seconds, epochs - 1)
+    workload = Workload(path, windows, batch_size, chosen, image_size, seconds, epochs - 1)
     workers = default_workers() if dataset.decodes else 0
     ours = [Reader("robowin", "Loader", cache=cache), Reader("robowin", "DataLoader", workers, cache)]
     timings = [measure(workload, reader) for reader in tqdm(ours, "robowin", leave=False, disable=None)]
     if not find_spec("lerobot"):
         return BenchReport(timings, None, "it is not installed.")
+    if not isinstance(dataset.root, Path):
+        return BenchReport(timings, None, "it does not read remote datasets in place.")
     if columns:
         return BenchReport(timings, None, "it cannot leave columns out.")
     try:
-        return BenchReport(timings, best_peer(workload))
+        return BenchReport(timings, best_peer(replace(workload, path=dataset.root)))
     except Exception as error:
         return BenchReport(timings, None, f"it fails on this dataset with {type(error).__name__}.")
 

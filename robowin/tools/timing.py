@@ -32,7 +32,7 @@ COMPARED_SAMPLES = 64
 class Workload:
     """Shuffled uint8 batches. `seconds` limits each pass, and `later_passes` follow the first."""
 
-    path: Path
+    path: str | os.PathLike[str]
     delta_timestamps: Mapping[str, list[float]]
     batch_size: int = 32
     columns: tuple[str, ...] | None = None
@@ -112,7 +112,7 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
 
 def _robowin_opener(workload: Workload, reader: Reader) -> Any:
     return lambda: LeRobotDataset(
-        str(workload.path),
+        workload.path,
         delta_timestamps=dict(workload.delta_timestamps),
         return_uint8=True,
         columns=workload.columns,
@@ -129,7 +129,7 @@ def _lerobot_opener(workload: Workload) -> Any:
 
     return lambda: Peer(
         "local/bench",
-        workload.path,
+        Path(workload.path),
         delta_timestamps=dict(workload.delta_timestamps),
         return_uint8=True,
         image_transforms=workload.image_size and Resize(workload.image_size),
