@@ -48,7 +48,7 @@ def align(
     period = float(np.median(np.diff(times))) if len(times) > 1 else 1 / fps
     firsts = times.searchsorted(clips.starts_s - period / 2)
     stretches = list(map(range, firsts.tolist(), [*firsts[1:].tolist(), len(times)]))
-    if lost := _lost_frames(times, period, clips, stretches[-1], row_times):
+    if lost := _lost_frames(times, period, clips, stretches, row_times):
         return [lost] * len(stretches)
     found: list[Sequence[int] | Misaligned] = []
     for clip, stretch in enumerate(stretches):
@@ -64,14 +64,19 @@ def align(
 
 
 def _lost_frames(
-    times: Seconds, period: float, clips: Clips, last_stretch: range, row_times: Callable[[int], Seconds]
+    times: Seconds, period: float, clips: Clips, stretches: list[range], row_times: Callable[[int], Seconds]
 ) -> Misaligned | None:
     """Nobody can tell where a file that ends too soon lost its frames, so this spoils all its episodes."""
     file_end = times[-1] + period
     said_end = np.fmax.reduce(clips.ends_s)
-    if len(last_stretch) < clips.lengths[-1]:
-        said_end = np.fmax(said_end, clips.starts_s[-1] + row_times(len(clips.lengths) - 1).max() + period)
-    if last_stretch and not said_end > file_end + period / 2:
+    counts = np.array(list(map(len, stretches)))
+    if counts[-1] < clips.lengths[-1]:
+        duration = row_times(len(counts) - 1).max() + period
+        if (counts == clips.lengths).any():
+            # The file was meant to have one frame a row, so the timestamps may be no guide to its end.
+            duration = np.fmax(duration, clips.lengths[-1] * period)
+        said_end = np.fmax(said_end, clips.starts_s[-1] + duration)
+    if counts[-1] and not said_end > file_end + period / 2:
         return None
     return Misaligned(
         f"the video has lost frames: it has {len(times)} and ends at {file_end:.3f} s, but its episodes have "
@@ -86,6 +91,8 @@ def _nearest(
     counts = f"its stretch of video has {len(own)} frames for {len(wanted)} rows"
     if not np.isfinite(wanted).all():
         return Misaligned(f"{counts}, and a timestamp is not a number")
+    if len(wanted) > 1 and not np.ptp(wanted):
+        return Misaligned(f"{counts}, and their timestamps are all the same")
     if not len(own):
         return Misaligned(f"{counts}, so it would run into the next episode's frames")
     nearest = ((own[1:] + own[:-1]) / 2).searchsorted(wanted)

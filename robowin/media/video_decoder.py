@@ -5,11 +5,12 @@ Packets go from the file straight to the codec, so there is no demuxer to open, 
 
 import threading
 from collections.abc import Collection, Iterator
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 import av
 
+from robowin.media.units import has_units, is_open_h264_keyframe, parameter_sets
 from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex
 from robowin.storage.files import SourceFile
 from robowin.storage.processes import after_fork
@@ -21,19 +22,21 @@ MAX_WHOLE_GROUP = 1000
 READ_BYTES = 1 << 18
 # Other codecs may remember settings from one file's packets, and apply them to the next file's.
 SELF_CONTAINED_KEYFRAMES = {"av1", "vp8", "vp9", "mjpeg"}
-H264_IDR_UNIT = 5
 
 
 def decode(
-    file: SourceFile, index: VideoIndex, group: range, wanted: Collection[int], whole: bool
+    file: SourceFile, index: VideoIndex, group: range, wanted: Collection[int], opening: int, whole: bool
 ) -> Iterator[tuple[int, av.VideoFrame]]:
-    """`(number, frame)` for the `wanted` frames of one group, in order; with `whole`, for the others too."""
+    """`(number, frame)` for the `wanted` frames of one group, in order; with `whole`, for the others too.
+
+    `opening` is the first frame of their episode.
+    """
     decoder = _pool.take(file, index.format)
     first = group.start if whole else min(wanted)
     last = group[-1] if whole and len(group) <= MAX_WHOLE_GROUP else max(wanted)
     missing = set(wanted)
     try:
-        for number, frame in decoder.frames(file, index, group, first):
+        for number, frame in decoder.frames(file, index, group, first, opening):
             if whole or number in missing:
                 missing.discard(number)
                 yield number, frame
@@ -62,36 +65,47 @@ class _Decoder:
     def __init__(self, format: VideoFormat) -> None:
         self.format = format
         self.file: SourceFile | None = None
-        self._contexts: dict[bool, Any] = {}
+        self._contexts: dict[tuple[bool, bool], Any] = {}
         self._context: Any = None
         self._ahead = range(0)
         self._packets: Iterator[av.Packet | None] = iter(())
         self._decoded: list[av.VideoFrame] = []
 
     def frames(
-        self, file: SourceFile, index: VideoIndex, group: range, first: int
+        self, file: SourceFile, index: VideoIndex, group: range, first: int, opening: int
     ) -> Iterator[tuple[int, av.VideoFrame]]:
-        """The frames of `group` from `first` on."""
+        """The frames of `group` from `first` on. An absent one before them would leave them wrong, so it raises."""
         if file is not self.file or first not in self._ahead:
-            self._start(file, _read_packets(file, index, group))
-        self._ahead = range(first, group.stop)
+            self._start(file, index, group, opening)
+        if self.format.codec == "h264":
+            self._ahead = range(first, group.stop)  # Some of those before it are skipped on purpose.
         while frame := self._next_frame(first):
             number = frame.pts or 0
             if frame.is_corrupt or number > self._ahead.start:
                 raise BadVideo("a frame is incomplete or absent")
             if number == self._ahead.start:
                 self._ahead = self._ahead[1:]
-                yield number, frame
+                if number >= first:
+                    yield number, frame
 
-    def _start(self, file: SourceFile, packets: Iterator[av.Packet | None]) -> None:
-        keyframe = next(packets)
+    def _start(self, file: SourceFile, index: VideoIndex, group: range, opening: int) -> None:
+        codec, payloads = self.format.codec, _read_payloads(file, index, group)
+        number, keyframe = next(payloads, (group.start, memoryview(b"")))
+        own_sets = inherited_sets = b""
+        if has_units(self.format) and not (own_sets := parameter_sets(codec, keyframe)):
+            inherited_sets = _opening_sets(file, index, opening)
         # After an open keyframe, H.264 refers to frames that were never decoded, which is no damage.
-        is_strict = self.format.codec != "h264" or _is_closed_keyframe(memoryview(keyframe or b""))
-        if is_strict not in self._contexts:
-            self._contexts[is_strict] = _new_context(self.format, is_strict)
-        self._context = self._contexts[is_strict]
+        is_strict = not is_open_h264_keyframe(codec, keyframe)
+        # A context that has met parameter sets in a packet never goes back to those of the header.
+        kind = is_strict, bool(own_sets or inherited_sets)
+        if kind not in self._contexts:
+            self._contexts[kind] = _new_context(self.format, is_strict)
+        self._context = self._contexts[kind]
         self._context.flush_buffers()
-        self.file, self._packets, self._decoded = file, chain([keyframe], packets), []
+        head = _packet(number, inherited_sets + keyframe if inherited_sets else keyframe)
+        head.is_keyframe = True
+        self._packets = chain([head], starmap(_packet, payloads), [None])  # None drains a decoder.
+        self.file, self._ahead, self._decoded = file, group, []
 
     def _next_frame(self, first: int) -> av.VideoFrame | None:
         if not self._decoded:
@@ -117,17 +131,17 @@ def _new_context(format: VideoFormat, is_strict: bool) -> Any:
     return context
 
 
-def _is_closed_keyframe(units: memoryview) -> bool:
-    """Whether an H.264 packet, a chain of units that each follow their length, holds an IDR picture."""
-    while len(units) > 4:
-        if units[4] & 0x1F == H264_IDR_UNIT:
-            return True
-        units = units[4 + int.from_bytes(units[:4]) :]
-    return False
+def _opening_sets(file: SourceFile, index: VideoIndex, opening: int) -> bytes:
+    """Where episodes of different settings were joined, only an episode's first keyframe may state its own."""
+    if opening not in index.opening_sets:
+        first = index.packets(index.group(opening))[0]
+        packet = file.read(index.offsets[first], index.sizes[first]) if first else b""
+        index.opening_sets[opening] = parameter_sets(index.format.codec, memoryview(packet))
+    return index.opening_sets[opening]
 
 
-def _read_packets(file: SourceFile, index: VideoIndex, group: range) -> Iterator[av.Packet | None]:
-    """The group's packets, stamped with their frames' numbers, and then the None that drains a decoder."""
+def _read_payloads(file: SourceFile, index: VideoIndex, group: range) -> Iterator[tuple[int, memoryview]]:
+    """The bytes of the group's packets, with their frames' numbers."""
     packets = index.packets(group)
     end, start, data = sum(byte_range(index, packets)), 0, memoryview(b"")
     for position in packets:
@@ -138,11 +152,14 @@ def _read_packets(file: SourceFile, index: VideoIndex, group: range) -> Iterator
         if not start <= offset <= start + len(data) - size:
             start, data = offset, memoryview(file.read(offset, max(size, min(end - offset, READ_BYTES))))
             file.verify()
-        packet: Any = av.Packet(size)
-        packet.update(data[offset - start : offset - start + size])
-        packet.pts = number
-        yield packet
-    yield None
+        yield number, data[offset - start : offset - start + size]
+
+
+def _packet(number: int, payload: bytes | memoryview) -> Any:
+    packet: Any = av.Packet(len(payload))
+    packet.update(payload)
+    packet.pts = number
+    return packet
 
 
 class _Pool:

@@ -68,6 +68,7 @@ class VideoIndex:
         self.frame_of_packet, self._packet_of_rank = _compact(frames), _compact(order)
         self._keyframes = _compact(np.sort(frames[packets.is_key]))
         self._pts = _compact(packets.pts[order[shown]] - packets.pts[order[shown[0]]])
+        self.opening_sets: dict[int, bytes] = {}  # The decoder's notes: parameter sets by an episode's first frame.
 
     def __len__(self) -> int:
         return len(self._pts)

@@ -54,7 +54,11 @@ class _Reel:
     def __init__(self, index: VideoIndex, frames: dict[int, Sequence[int]], damage: list[Damage]) -> None:
         self.index, self.frames, self.damage = index, frames, damage
         self._first_rows = list(frames)
-        self._first_frames = [min(own[0], own[-1]) for own in frames.values()]
+        self._first_frames = [own[0] if isinstance(own, range) else min(own) for own in frames.values()]
+
+    def opening(self, frame: int) -> int:
+        """The first frame of the episode that shows `frame`."""
+        return self._first_frames[bisect_right(self._first_frames, frame) - 1]
 
     def rows_showing(self, frame: int) -> list[int]:
         first_row = self._first_rows[bisect_right(self._first_frames, frame) - 1]
@@ -172,9 +176,9 @@ class VideoSource:
         self, file: int, group: range, wanted: dict[int, list[int]], neighbours: bool
     ) -> Iterator[tuple[int, VideoPicture]]:
         reel = self._reels[file]
-        format = reel.index.format
+        format, opening = reel.index.format, reel.opening(min(wanted))
         try:
-            for number, frame in decode(self.files[file], reel.index, group, wanted, whole=neighbours):
+            for number, frame in decode(self.files[file], reel.index, group, wanted, opening, whole=neighbours):
                 if (frame.width, frame.height) != (format.width, format.height):
                     raise BadVideo(f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video")
                 picture = VideoPicture(frame, self.is_depth, format.quarter_turns)

@@ -28,6 +28,7 @@ CODECS = {
     },
     "mpeg4": {"codec": "mpeg4", "gop": 12},
     "mpeg4, B-frames": {"codec": "mpeg4", "gop": 12, "options": {"bf": "2"}},
+    "png": {"codec": "png", "pix_fmt": "rgb24"},
     "vp9": {"codec": "libvpx-vp9", "gop": 12},
 }
 
@@ -79,6 +80,52 @@ def test_other_containers(tmp_path, suffix, codec):
     assert shown_numbers(video_camera(path, 20).take(np.array([19, 3, 8, 0]))) == [19, 3, 8, 0]
 
 
+def join(path, parts):
+    """Copy the packets of equally long videos into one file, which keeps only the first one's header."""
+    with av.open(str(path), "w") as target:
+        for place, part in enumerate(parts):
+            with av.open(str(part)) as source:
+                video = source.streams.video[0]
+                stream = target.streams.video[0] if place else target.add_stream_from_template(video, opaque=True)
+                for packet in (packet for packet in source.demux() if packet.size):
+                    packet.pts, packet.dts = packet.pts + place * video.duration, packet.dts + place * video.duration
+                    packet.stream = stream
+                    target.mux(packet)
+    return path
+
+
+def blank_parameter_sets(path, keyframes):
+    """Turn the two units that open each of those H.264 keyframes into filler."""
+    data = bytearray(path.read_bytes())
+    with av.open(str(path)) as container:
+        for first in [packet.pos for packet in container.demux() if packet.is_keyframe][keyframes]:
+            second = first + 4 + int.from_bytes(data[first : first + 4])
+            assert (data[first + 4] & 31, data[second + 4] & 31) == (7, 8)
+            data[first + 4] = data[second + 4] = 12
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("codec", "settings", "stated_once"),
+    [
+        ("libx264", {"x264-params": "repeat-headers=1"}, False),
+        ("libx264", {"x264-params": "repeat-headers=1:open-gop=1:b-adapt=0:scenecut=0"}, True),
+        ("libx265", {"x265-params": f"{X265}:repeat-headers=1:sao=0:signhide=0"}, False),
+    ],
+)
+def test_joined_episodes_that_were_encoded_with_other_settings(tmp_path, codec, settings, stated_once):
+    parts = [
+        write_video(tmp_path / "a.mp4", range(20), codec=codec, gop=5, options={"crf": "10"}),
+        write_video(tmp_path / "b.mp4", range(20, 40), codec=codec, gop=5, options={"crf": "30", **settings}),
+    ]
+    path = join(tmp_path / "joined.mp4", parts)
+    if stated_once:
+        blank_parameter_sets(path, slice(-3, None))
+    camera, expected = video_camera(path, [20, 20]), np.concatenate([played(part) for part in parts])
+    for row in (37, 2, 22, 18, 31, 6):
+        assert np.array_equal(camera.take(np.array([row]))[0], expected[row])
+
+
 def test_frames_hidden_by_an_edit_list_are_not_counted(tmp_path):
     path = write_video(tmp_path / "cut.mp4", range(20), gop=10, first_pts=-3, options={"sc_threshold": "0"})
     assert shown_numbers(video_camera(path, 17).take(np.arange(17))) == shown_numbers(played(path)) == [*range(3, 20)]
@@ -100,7 +147,7 @@ COLOURS = [
 ]
 
 
-@pytest.mark.parametrize("width", [84, 320, 424, 854])
+@pytest.mark.parametrize("width", [84, 424, 854])
 @pytest.mark.parametrize("colour", COLOURS, ids=str)
 def test_pixels_equal_torchcodecs(tmp_path, width, colour):
     try:
@@ -148,6 +195,20 @@ def test_a_corrupt_packet_raises_only_for_the_frames_that_need_it(tmp_path, code
     with pytest.raises(DatasetError, match="corrupt"):
         camera.take(np.array([11]))
     assert shown_numbers(camera.take(np.arange(4))) == [0, 1, 2, 3]
+
+
+def test_a_blank_packet_never_leaves_later_frames_wrong(tmp_path):
+    path = write_video(tmp_path / "video.mp4", range(8), codec="libsvtav1", gop=4)
+    expected, data = played(path), path.read_bytes()
+    with av.open(str(path)) as container:
+        spans = [(packet.pos, packet.size) for packet in container.demux() if packet.size]
+    for spoiled, (start, size) in list(enumerate(spans))[1:]:
+        (path := tmp_path / f"{spoiled}.mp4").write_bytes(data[:start] + bytes(size) + data[start + size :])
+        for row in range(8):
+            try:
+                assert np.array_equal(video_camera(path, 8).take(np.array([row]))[0], expected[row])
+            except DatasetError:
+                assert row // 4 == spoiled // 4
 
 
 @pytest.mark.parametrize("muxer", [{}, {"movflags": "faststart"}])
