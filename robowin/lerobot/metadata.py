@@ -83,7 +83,7 @@ class LeRobotDatasetMetadata:
 
     @cached_property
     def episodes(self) -> "datasets.Dataset":
-        """One row an episode, by ascending `episode_index`, with v3.0's columns in every format."""
+        """One row an episode, by ascending `episode_index`, with its tasks, length and frames in every format."""
         import datasets
 
         fingerprint = xxhash.xxh3_64_hexdigest(

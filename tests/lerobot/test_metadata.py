@@ -15,6 +15,7 @@ from tests.support.lerobot_folders import (
     edited_rows,
     video_name,
     write_folder,
+    write_json,
 )
 
 
@@ -46,6 +47,15 @@ def test_statistics_of_episodes_are_pooled_by_count(tmp_path):
         for name, values in stats.items():
             np.testing.assert_allclose(pooled[feature][name], values, strict=True)
     assert (pooled[ACTION]["q01"][0], pooled[ACTION]["q99"][0]) == (2.5, 14)
+
+
+@pytest.mark.parametrize("name", ["stats.json", "episodes_stats.jsonl"])
+def test_statistics_written_as_text_or_null_are_numbers(tmp_path, name):
+    stats = {ACTION: {"mean": ["1.5", "-2e0"], "max": [3, None]}}
+    (write_folder(tmp_path, "v2.1", camera=None) / "meta/episodes_stats.jsonl").unlink()
+    write_json(tmp_path / "meta" / name, stats if name == "stats.json" else {"episode_index": 0, "stats": stats})
+    found = LeRobotDatasetMetadata(tmp_path).stats[ACTION]
+    np.testing.assert_array_equal([found["mean"], found["max"]], [[1.5, -2], [3, np.nan]], strict=True)
 
 
 def test_depth_statistics_are_rescaled_once(tmp_path):

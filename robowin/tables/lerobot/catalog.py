@@ -1,7 +1,6 @@
 """The list of episodes, from `meta/episodes.jsonl` or `meta/episodes/`."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,9 +11,8 @@ import pyarrow as pa
 from robowin.errors import abridged
 from robowin.storage.files import SourceFile
 from robowin.tables.lerobot.info import LIMITS
-from robowin.tables.lerobot.metafiles import read_json_lines, unusable
+from robowin.tables.lerobot.metafiles import read_list, unusable
 from robowin.tables.lerobot.numbers import counts
-from robowin.tables.parquet import read_schema, read_small
 from robowin.windows.planner import Ints
 
 
@@ -46,12 +44,13 @@ class Catalog:
 
     def tasks(self) -> list[list[str]]:
         """The task texts that each episode lists."""
-        listed = self.rows["tasks"].to_pylist() if "tasks" in self.rows.column_names else [[]] * len(self)
+        column = next((name for name in ("tasks", "task") if name in self.rows.column_names), None)
+        listed = self.rows[column].to_pylist() if column else [[]] * len(self)
         as_lists = (tasks if isinstance(tasks, list) else [tasks] for tasks in listed)
         return [[task for task in tasks if isinstance(task, str)] for tasks in as_lists]
 
     def table(self) -> pa.Table:
-        """The rows as v3.0 has them, with frame ranges that count the frames of the whole dataset."""
+        """The rows, with lists of tasks and with frame ranges that count the frames of the whole dataset."""
         stored = dict(zip(self.rows.column_names, self.rows.columns, strict=True))
         ranges = {"dataset_from_index": self.bounds[:-1], "dataset_to_index": self.bounds[1:]}
         tasks = pa.array(self.tasks(), pa.list_(pa.string()))
@@ -67,11 +66,7 @@ def listed_ids(episodes: Any) -> list[int]:
 
 
 def read_catalog(files: Sequence[SourceFile]) -> Catalog:
-    path = files[0].path
-    try:
-        rows = pa.concat_tables(map(_read_rows, files), promote_options="permissive")
-    except pa.ArrowException as error:
-        raise unusable(path, f"the files of episodes disagree on a column's type ({error})") from None
+    path, rows = files[0].path, read_list(files)
     ids = counts(rows, "episode_index")
     if (ids < 0).any():
         raise unusable(path, f"entry {np.argmax(ids < 0) + 1} has no whole number as its episode_index")
@@ -88,18 +83,3 @@ def _lengths(rows: pa.Table) -> Ints:
     lengths, starts, stops = (counts(rows, name) for name in ("length", "dataset_from_index", "dataset_to_index"))
     lengths = np.where((lengths < 0) & (starts >= 0), stops - starts, lengths)
     return np.where(lengths > LIMITS["total_frames"], -1, lengths)
-
-
-def _read_rows(file: SourceFile) -> pa.Table:
-    if file.path.endswith(".jsonl"):
-        return _as_table(read_json_lines(file))
-    return read_small(file, [name for name in read_schema(file).names if not name.startswith("stats/")])
-
-
-def _as_table(entries: list[dict[str, Any]]) -> pa.Table:
-    columns = {"episode_index": pa.nulls(len(entries))}
-    for name in dict.fromkeys(name for entry in entries for name in entry):
-        # People add notes of mixed types. A needed column that is dropped here is reported as absent.
-        with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            columns[name] = pa.array([entry.get(name) for entry in entries])
-    return pa.table(columns)

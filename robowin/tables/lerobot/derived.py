@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.tables.columns import Column
-from robowin.tables.lerobot.info import Feature
+from robowin.tables.lerobot.info import Feature, declared_dtype
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
@@ -62,12 +62,6 @@ class Recast:
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows).tolist()
-
-
-def declared_dtype(feature: Feature) -> np.dtype[Any] | None:
-    """The feature's dtype, if it is a number's."""
-    is_number = feature["dtype"].rstrip("0123456789") in ("float", "int", "uint", "bool")
-    return np.dtype(feature["dtype"]) if is_number and feature["dtype"] in np.sctypeDict else None
 
 
 def as_declared(name: str, column: Column, feature: Feature, num_rows: int) -> Column:

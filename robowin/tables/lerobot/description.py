@@ -18,7 +18,7 @@ INFO_NAME = "meta/info.json"
 
 # Where each part may be, the newest format first. A converted dataset can still hold the older files.
 EPISODES = (r"meta/episodes(/[^.][^/]*)+\.parquet", r"meta/episodes\.parquet", r"meta/episodes\.jsonl")
-TASKS = (r"meta/tasks\.parquet", r"meta/tasks\.jsonl")
+TASKS = (r"meta/tasks\.parquet", r"meta/tasks(/[^.][^/]*)+\.parquet", r"meta/tasks\.jsonl")
 STATS = (r"meta/stats\.json", r"meta/episodes_stats\.jsonl")
 
 
@@ -60,7 +60,7 @@ class Description:
 
     @cached_property
     def stored_tasks(self) -> dict[int, str]:
-        return read_tasks(self.task_files[0]) if self.task_files else {}
+        return read_tasks(self.task_files) if self.task_files else {}
 
     @cached_property
     def tasks(self) -> dict[int, str]:

@@ -5,6 +5,8 @@ import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+import numpy as np
+
 from robowin.storage.files import SourceFile
 from robowin.tables.lerobot.metafiles import read_json, unusable
 
@@ -62,7 +64,8 @@ class Info:
 
 
 def read_info(file: SourceFile) -> Info:
-    stored = read_json(file)
+    # A null means as much as no entry, but for a path, where it says that there are no such files.
+    stored = {key: value for key, value in read_json(file).items() if value is not None or key in V2_PATHS}
     stored["codebase_version"] = _spelled_out(stored.get("codebase_version"))
     _check_format(file, stored)
     if problem := _problem(stored):
@@ -78,6 +81,12 @@ def feature_info(feature: Feature) -> dict[str, Any]:
     """A feature's `info`, which older datasets call `video_info`."""
     parts = (feature.get("video_info"), feature.get("info"))
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+
+
+def declared_dtype(feature: Feature) -> np.dtype[Any] | None:
+    """The feature's dtype, if it is a number's."""
+    is_number = feature["dtype"].rstrip("0123456789") in ("float", "int", "uint", "bool")
+    return np.dtype(feature["dtype"]) if is_number and feature["dtype"] in np.sctypeDict else None
 
 
 def _spelled_out(version: Any) -> Any:

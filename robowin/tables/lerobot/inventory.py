@@ -23,7 +23,7 @@ class Inventory:
         self.description, self._chosen, self._columns = description, chosen, columns
         self._lengths = description.catalog.lengths[chosen]
         self._survey = Survey(description, chosen[self._lengths >= 0])
-        self._in_data = stored_kinds(self._survey.distinct_schemas())
+        self._in_data = stored_kinds(self._survey.distinct_schemas(), description.features)
         known = column_kinds(description.features, self._in_data)
         # With no rows to look at, a name that is not declared cannot be called wrong.
         self.kinds = chosen_kinds(known, columns) if self._in_data or not columns else chosen_kinds(known, [])

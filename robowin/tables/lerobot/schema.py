@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import pyarrow as pa
 
 from robowin.tables.columns import Kind
-from robowin.tables.lerobot.info import Feature
+from robowin.tables.lerobot.info import Feature, declared_dtype
 from robowin.tables.parquet import kind_of
 
 DERIVABLE: dict[str, Kind] = {
@@ -22,9 +22,9 @@ ID_FEATURES: dict[str, Feature] = {
 DECLARED_KINDS: dict[str, Kind] = {"video": "camera", "image": "camera", "language": "cells"}
 
 
-def stored_kinds(schemas: Iterable[pa.Schema]) -> dict[str, Kind]:
+def stored_kinds(schemas: Iterable[pa.Schema], features: Mapping[str, Feature]) -> dict[str, Kind]:
     """The columns that all of these data files have, but for the index that pandas adds."""
-    files = [{field.name: kind_of(field.type) for field in schema} for schema in schemas]
+    files = [{field.name: _kind(field, features.get(field.name)) for field in schema} for schema in schemas]
     shared = [name for name in files[0] if all(name in kinds for kinds in files)] if files else []
     # A file in which a column is all null, or is text by mistake, must not hide that the others have numbers.
     return {
@@ -32,6 +32,12 @@ def stored_kinds(schemas: Iterable[pa.Schema]) -> dict[str, Kind]:
         for name in shared
         if not name.startswith("__index_level_")
     }
+
+
+def _kind(field: pa.Field, feature: Feature | None) -> Kind:
+    """Nothing but nulls is no evidence against declared numbers."""
+    is_number = feature is not None and declared_dtype(feature) is not None
+    return "numeric" if is_number and pa.types.is_null(field.type) else kind_of(field.type)
 
 
 def column_kinds(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> dict[str, Kind]:

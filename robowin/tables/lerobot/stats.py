@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,15 @@ def read_stats(file: SourceFile, lengths: dict[int, int]) -> StoredStats:
 
 
 def _as_arrays(stats: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _as_arrays(value) if isinstance(value, dict) else np.array(value, ndmin=1)
-        for name, value in stats.items()
-    }
+    return {name: _as_arrays(value) if isinstance(value, dict) else _as_array(value) for name, value in stats.items()}
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    """Numbers written as text become floats, and nulls NaN. Notes stay text."""
+    array = np.array(value, ndmin=1)
+    with suppress(TypeError, ValueError):
+        return array.astype(np.float64) if array.dtype.kind in "OU" else array
+    return array
 
 
 def _pooled_by_feature(entries: list[dict[str, Any]], lengths: dict[int, int]) -> StoredStats:
@@ -41,7 +47,7 @@ def _pooled_by_feature(entries: list[dict[str, Any]], lengths: dict[int, int]) -
 
 def _pooled(parts: Sequence[dict[str, Any]]) -> FeatureStats:
     shared = [name for name in parts[0] if all(name in part for part in parts)]
-    stacked = {name: np.array([np.atleast_1d(part[name]) for part in parts]) for name in shared}
+    stacked = {name: np.array([_as_array(part[name]) for part in parts]) for name in shared}
     # Quantiles cannot be pooled, so each takes its outermost value among the episodes, as in LeRobot.
     pooled = {
         name: values.min(axis=0) if re.fullmatch(r"min|q[0-4]\d|q50", name) else values.max(axis=0)

@@ -135,12 +135,12 @@ class LeRobotStorage:
             yield replace(as_damage(flaw, self.episodes), remedy=MEND_REMEDY)
 
     def _unclear_tasks(self) -> Iterator[Damage]:
-        """Rows that number their tasks may change between those that their episode lists."""
-        if "task_index" in self.stored and "task" not in self.stored:
+        """Rows that number their tasks, or are said to, may change between those that their episode lists."""
+        if "task" not in self.stored and "task_index" in {*self.stored, *self.description.features}:
             catalog = self.description.catalog
             has_several = np.array([len(set(tasks)) > 1 for tasks in catalog.tasks()])
             if unclear := self.episodes.ids[has_several[self._chosen]].tolist():
-                cause = "they list several tasks, and there is no list of tasks to say which a task_index means"
+                cause = "they list several tasks, and it takes a task_index column and a list of tasks to tell which"
                 yield Damage(f"{self.description.folder.path}/meta", tuple(unclear), cause)
 
 

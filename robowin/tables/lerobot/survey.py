@@ -128,10 +128,9 @@ def _read_keys(file: SourceFile) -> tuple[pa.Schema, pa.Table]:
 
 
 def _row_problem(runs: Runs, length: int) -> str:
-    total = f"{runs['count'].sum()} rows where the list of episodes says {length}"
-    ends, nexts = (runs["step"] + runs["count"])[:-1], runs["step"][1:]
-    for end, next_ in zip(ends, nexts, strict=True):
+    for end, next_ in zip((runs["step"] + runs["count"])[:-1], runs["step"][1:], strict=True):
         if next_ != end:
-            problem = f"frame {next_} has duplicate rows" if next_ < end else f"the row of frame {end} is missing"
-            return f"{problem} ({total})"
-    return f"rows are {'missing' if runs['count'].sum() < length else 'surplus'}: the episode has {total}"
+            return f"frame {next_} has duplicate rows" if next_ < end else f"the row of frame {end} is missing"
+    count = runs["count"].sum()
+    problem = "missing" if count < length else "surplus"
+    return f"rows are {problem}: the episode has {count} rows where the list of episodes says {length}"

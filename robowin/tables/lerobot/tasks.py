@@ -1,29 +1,30 @@
 """Task texts by their numbers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from robowin.storage.files import SourceFile
 from robowin.tables.lerobot.catalog import Catalog
-from robowin.tables.lerobot.metafiles import read_json_lines, unusable
-from robowin.tables.parquet import read_small
+from robowin.tables.lerobot.metafiles import read_list, unusable
+from robowin.tables.lerobot.numbers import counts
 from robowin.windows.planner import Ints
 
 
-def read_tasks(file: SourceFile) -> dict[int, str]:
+def read_tasks(files: Sequence[SourceFile]) -> dict[int, str]:
     """Text by ascending `task_index`."""
-    is_text = file.path.endswith(".jsonl")
-    entries = read_json_lines(file) if is_text else read_small(file).to_pylist()
-    tasks: dict[int, str] = {}
+    rows, path = read_list(files), files[0].path
     # pandas stores a plain range as no column at all.
-    is_numbered = any("task_index" in entry for entry in entries)
-    for position, entry in enumerate(entries):
-        number, text = entry.get("task_index") if is_numbered else position, _text(entry)
-        if not isinstance(number, int | float) or not 0 <= number < 2**62 or number % 1 or text is None:
-            raise unusable(file.path, f"entry {position + 1} lacks a whole task_index or the text of its task")
-        if tasks.setdefault(int(number), text) != text:
-            raise unusable(file.path, f"task_index {number} has two different texts")
+    is_numbered = "task_index" in rows.column_names
+    numbers = counts(rows, "task_index") if is_numbered else np.arange(len(rows))
+    entries = (rows.drop_columns("task_index") if is_numbered else rows).to_pylist()
+    tasks: dict[int, str] = {}
+    for place, (number, text) in enumerate(zip(numbers.tolist(), map(_text, entries), strict=True), start=1):
+        if number < 0 or text is None:
+            raise unusable(path, f"entry {place} lacks a whole task_index or the text of its task")
+        if tasks.setdefault(number, text) != text:
+            raise unusable(path, f"task_index {number} has two different texts")
     return dict(sorted(tasks.items()))
 
 

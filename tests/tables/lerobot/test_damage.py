@@ -128,6 +128,12 @@ def test_a_declared_column_that_a_file_lacks(tmp_path):
     assert len(LeRobotDataset(tmp_path, columns=[ACTION])[:]) == 16
 
 
+def test_declared_numbers_that_are_all_null(tmp_path):
+    edit_data(write_folder(tmp_path, camera=None), lambda table: with_column(table, STATE, pa.nulls(len(table))))
+    with pytest.raises(DatasetError, match=f"{STATE}.*null"):
+        LeRobotDataset(tmp_path)
+
+
 def test_rows_in_two_other_files_are_ambiguous(tmp_path):
     path = write_folder(tmp_path) / DATA
     shutil.copy(path.rename(path.with_stem("one")), path.with_stem("two"))
@@ -145,8 +151,15 @@ def test_task_numbers_that_are_vectors(tmp_path):
         LeRobotDataset(tmp_path)
 
 
-def test_several_tasks_in_an_episode_need_the_list_of_tasks(tmp_path):
-    (write_folder(tmp_path) / "meta/tasks.parquet").unlink()
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda root: (root / "meta/tasks.parquet").unlink(),
+        lambda root: edit_data(root, lambda table: table.drop_columns("task_index") if len(table) == 12 else table),
+    ],
+)
+def test_several_tasks_in_an_episode_need_their_numbers_and_texts(tmp_path, spoil):
+    spoil(write_folder(tmp_path))
     with edited_rows(tmp_path / EPISODES_FILE) as rows:
         rows[1]["tasks"] = list(TASKS)
     assert_damaged(tmp_path, "meta", [1], "several tasks")

@@ -117,6 +117,30 @@ def test_absent_frame_numbers_are_derived(tmp_path, version, names):
     assert (batch["index"].tolist(), batch["task_index"].tolist()) == ([5, 11], [1, 1])
 
 
+@pytest.mark.parametrize("key", ["tasks", "task"])
+def test_episodes_that_give_their_task_as_plain_text(tmp_path, key):
+    drop_features(write_folder(tmp_path, "v2.1", camera=None), "task_index")
+    with edited_rows(tmp_path / "meta/episodes.jsonl") as rows:
+        for row in rows:
+            tasks = row.pop("tasks")
+            row[key] = tasks if key == "tasks" and row["episode_index"] else tasks[0]
+    assert_right(open_windowed(tmp_path))
+
+
+def test_tasks_in_several_files_with_numbers_as_text(tmp_path):
+    (write_folder(tmp_path, camera=None) / "meta/tasks.parquet").unlink()
+    for number, task in enumerate("ab"):
+        tasks = pa.table({"task_index": [str(number)], "instruction": [task]})
+        write_parquet(tmp_path / f"meta/tasks/chunk-000/file-00{number}.parquet", tasks)
+    assert_right(open_windowed(tmp_path), tasks="ab")
+
+
+def test_nulls_in_info_mean_the_defaults(tmp_path):
+    with edited_info(write_folder(tmp_path, "v2.1", camera=None)) as info:
+        info |= dict.fromkeys(["chunks_size", "splits", "total_frames", "video_path"])
+    assert_right(open_windowed(tmp_path))
+
+
 def test_tasks_numbered_only_by_their_rows(tmp_path):
     write_parquet(write_folder(tmp_path, camera=None) / "meta/tasks.parquet", pa.table({"task": ["a", "b"]}))
     assert_right(open_windowed(tmp_path), tasks="ab")
