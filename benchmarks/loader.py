@@ -11,21 +11,21 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import robowin
+from robowin.datasets.batched import BatchedDataset
 
 BATCH = 32
 
 
-class Free:
+class Free(BatchedDataset):
     """A dataset that costs nothing to read."""
+
+    read = decodes = None
 
     def __init__(self, length):
         self.length = length
 
     def __len__(self):
         return self.length
-
-    def __getitem__(self, index):
-        return index
 
     def get_batch(self, indices):
         return indices

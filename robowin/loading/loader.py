@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -9,12 +10,14 @@ import torch
 from robowin.loading.batching import Batching, find_rank
 from robowin.loading.devices import check_device, open_transfer
 from robowin.loading.fingerprint import fingerprint
-from robowin.loading.orders import BatchSource, Order, OwnOrder, SamplerOrder, SourceOrder
+from robowin.loading.orders import BatchSource, Order, OwnOrder, SourceOrder
 from robowin.loading.processes import read_in_processes
 from robowin.loading.reading import BatchReader, Collate, at_epoch, decodes
+from robowin.loading.samplers import SamplerOrder
 from robowin.loading.state import Position, from_state, to_state
-from robowin.loading.streams import StreamOrder, is_stream
+from robowin.loading.streams import StreamOrder, is_one_shot, is_stream
 from robowin.loading.threads import ThreadMap, default_workers
+from robowin.tables.table import Table
 from robowin.windows.offsets import check_count
 
 
@@ -67,7 +70,9 @@ class Loader:
         return self._order.steps(self._batching())
 
     def __iter__(self) -> Iterator[Any]:
-        self._position = self._position.for_new_loop()
+        here = self._position
+        is_over = here.in_use and not is_one_shot(self.dataset)
+        self._position = here.start_of(here.epoch + 1) if is_over else replace(here)
         return self._run_epoch(self._position)
 
     @property
@@ -78,8 +83,11 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop that epoch. A state just loaded for the same epoch keeps its place."""
         check_count("epoch", epoch, least=0)
-        if self._position.in_use or self._position.epoch != epoch:
-            self._position = Position(int(epoch))
+        here = self._position
+        if is_one_shot(self.dataset) and (here.in_use or here.step):
+            return  # It lasts one epoch, and that has begun.
+        if here.in_use or here.epoch != epoch:
+            self._position = here.start_of(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain values. One rank's state serves every rank."""
@@ -100,7 +108,7 @@ class Loader:
             # No variable here holds a batch, so its memory is recycled as soon as the caller drops it.
             yield from map(count, batches)
         if self._position is position:
-            self._position = Position(position.epoch + 1)
+            self._position = position.start_of(position.epoch + 1)
 
     def _start(self, position: Position, workers: ExitStack) -> Iterator[Any]:
         batching, transfer = self._batching(), open_transfer(self.device, self.pin_memory)
@@ -164,13 +172,12 @@ def _batch_size(given: int, sampler: Any) -> int:
 
 
 def _choose_order(data: Any, shuffle: bool, seed: int, sampler: Any, stream_shuffle_size: int) -> Order:
+    _check_data(data, sampler)
     if is_stream(data):
-        _check_stream(data, shuffle, sampler)
+        _check_stream_options(shuffle, sampler)
         return StreamOrder(data, stream_shuffle_size, seed)
     if stream_shuffle_size:
         raise ValueError(f"stream_shuffle_size={stream_shuffle_size} applies only to a stream. Use shuffle=True.")
-    if isinstance(data, str | bytes) or (sampler is None and not isinstance(data, Sized)):
-        raise TypeError(f"data must be a dataset with a length, a list or a stream, not {data!r}.")
     if sampler is None:
         return OwnOrder(data, shuffle, seed)
     if shuffle:
@@ -179,12 +186,22 @@ def _choose_order(data: Any, shuffle: bool, seed: int, sampler: Any, stream_shuf
         return SourceOrder(data, sampler)
     if not isinstance(sampler, Iterable):
         raise ValueError(f"sampler must be an iterable of indices, not {sampler!r}.")
-    return SamplerOrder(sampler)
+    return SamplerOrder(sampler, seed)
 
 
-def _check_stream(data: Any, shuffle: bool, sampler: Any) -> None:
-    if not isinstance(data, Iterable):
-        raise TypeError(f"data must be a dataset, a list or a stream, not {data!r}.")
+def _check_data(data: Any, sampler: Any) -> None:
+    """With a sampler, the data needs no length, and its keys may be anything."""
+    is_columns = sampler is None and isinstance(data, Mapping) and len(data) > 0 and 0 not in data
+    if is_columns or isinstance(data, Table):
+        raise TypeError(
+            f"data must be samples, not the columns of a {type(data).__name__}. Make a WindowDataset of their table."
+        )
+    is_readable = isinstance(data, Iterable) if is_stream(data) else sampler is not None or isinstance(data, Sized)
+    if isinstance(data, str | bytes) or not is_readable:
+        raise TypeError(f"data must be a dataset with a length, a list or a stream, not {data!r}.")
+
+
+def _check_stream_options(shuffle: bool, sampler: Any) -> None:
     if shuffle:
         raise ValueError("shuffle=True needs indices, and this data is a stream. Use stream_shuffle_size.")
     if sampler is not None:

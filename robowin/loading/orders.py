@@ -2,17 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
 from robowin.loading.batching import Batching
-from robowin.loading.fingerprint import digest
 from robowin.loading.state import Position
-
-OPENING_LENGTH = 64
 
 
 @dataclass(slots=True)
@@ -110,50 +107,24 @@ class EpochRelay:
     def __init__(self, target: Any) -> None:
         self._target, self._last_seen = target, 0
 
-    def announce(self, epoch: int) -> None:
+    def begin(self, epoch: int) -> Iterator[Any]:
         if hasattr(self._target, "set_epoch") and self._seen() == self._last_seen:
             self._target.set_epoch(epoch)
+        items = iter(self._target)  # LeRobot's sampler moves its `_epoch` on here, by itself.
         self._last_seen = self._seen()
+        return items
 
     def _seen(self) -> int:
-        return getattr(self._target, "epoch", None) or 0
-
-
-class SamplerOrder:
-    """A user's indices, as given: they are this rank's share already."""
-
-    name = "sampler"
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler, self._relay = sampler, EpochRelay(sampler)
-
-    def steps(self, batching: Batching) -> int:
-        return Batching(batching.size, batching.drop_last).steps(len(self._sampler))
-
-    def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
-        self._relay.announce(start.epoch)
-        indices = iter(self._sampler.tolist() if hasattr(self._sampler, "tolist") else self._sampler)
-        # Drawn on the caller's thread, as torch's samplers take their seed from global state at this point.
-        opening = list(islice(indices, OPENING_LENGTH))
-        _check_opening(start, digest(opening), batching.rank)
-        remaining = islice(chain(opening, indices), start.step * batching.size, None)
-        least = batching.size if batching.drop_last else 1
-        return (Request(chunk) for chunk in chunks(remaining, batching.size) if len(chunk) >= least)
-
-
-def _check_opening(start: Position, opening: str, rank: int) -> None:
-    if start.step and start.opened_on == rank and start.opening != opening:
-        raise ValueError(
-            f"sampler gives other indices for epoch {start.epoch} than when the state was saved, so it "
-            "cannot resume. Give it a set_epoch that fixes its order, or move on with the loader's "
-            f"set_epoch({start.epoch + 1})."
-        )
-    start.opening, start.opened_on = opening, rank
+        return getattr(self._target, "epoch", None) or getattr(self._target, "_epoch", None) or 0
 
 
 def frozen_random(*key: int) -> np.random.RandomState:
     """A private generator whose stream, unlike `default_rng`'s, no NumPy upgrade will change."""
     return np.random.RandomState(np.random.PCG64(key))
+
+
+def torch_generator(*key: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(frozen_random(*key).randint(2**31)))
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from robowin.datasets.parcel import as_parcel
-from robowin.loading.orders import Request, frozen_random
+from robowin.loading.orders import Request, torch_generator
 from robowin.loading.reading import BatchReader, with_extras
 from robowin.loading.threads import Failure, unwrap
 
@@ -34,8 +34,6 @@ def read_in_processes(
         batch, extras = _unpacked(unwrap(outcome)), waiting.popleft().extras
         return with_extras(batch, extras) if extras else batch
 
-    # DataLoader seeds its workers from this. Given none, it would draw from the global generator.
-    generator = torch.Generator().manual_seed(int(frozen_random(*reader.key, rank).randint(2**31)))
     outcomes = iter(
         DataLoader(
             _Batches(reader),
@@ -43,7 +41,8 @@ def read_in_processes(
             sampler=map(send, requests),
             num_workers=count,
             collate_fn=_unchanged,
-            generator=generator,
+            # It seeds the workers. Given none, DataLoader would draw from the global generator.
+            generator=torch_generator(*reader.key, rank),
             multiprocessing_context=context,
         )
     )

@@ -1,6 +1,5 @@
 """From a request to a collated batch, by the quickest way that the data offers."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
+from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.mixture import Mixture
 from robowin.loading.orders import Request
 from robowin.transforms import draws
@@ -37,7 +37,7 @@ class BatchReader:
 
 
 def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
-    if collate_fn is None and "get_batch" in _shortcuts(data.__class__):
+    if collate_fn is None and isinstance(data, BatchedDataset) and _reads_batches(data.__class__):
         return data.get_batch(indices)
     indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
     # A subclass of Subset may change the samples, so it is read like any other dataset.
@@ -47,7 +47,7 @@ def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
 
 
 def _samples(data: Any, indices: list[Any]) -> list[Any]:
-    if "__getitems__" in _shortcuts(data.__class__):
+    if _reads_batches(data.__class__):
         return data.__getitems__(indices)
     samples = []
     for position, index in enumerate(indices):
@@ -57,11 +57,10 @@ def _samples(data: Any, indices: list[Any]) -> list[Any]:
 
 
 @lru_cache
-def _shortcuts(kind: type) -> set[str]:
-    """The batched reads of `kind`, less any that would bypass a subclass's own way to make samples."""
-    methods = ["get_batch", "__getitems__", "__getitem__"]
-    depths = [next((at for at, base in enumerate(kind.__mro__) if name in vars(base)), math.inf) for name in methods]
-    return {name for at, name in enumerate(methods) if getattr(kind, name, None) and depths[at] <= min(depths[at:])}
+def _reads_batches(kind: type) -> bool:
+    """Whether `kind` has a `__getitems__`, and that bypasses no subclass's `__getitem__`."""
+    nearest = next((vars(base) for base in kind.__mro__ if vars(base).keys() & {"__getitem__", "__getitems__"}), None)
+    return bool(nearest and nearest.get("__getitems__"))
 
 
 def with_extras(batch: Any, extras: Mapping[str, Any]) -> dict[str, Any]:

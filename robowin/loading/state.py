@@ -1,47 +1,43 @@
 """Where a loader stands, and that as a plain dict."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from robowin.windows.offsets import check_count
 
 VERSION = 1
+_COUNTS = "epoch", "step", "loops", "opened_on"
 
 
 @dataclass(slots=True)
 class Position:
     """The next batch to deliver. Each loop over a loader advances a position of its own.
 
-    `opening` names the first indices that a user's sampler gave in this epoch, on the rank `opened_on`.
+    `loops` counts the loops before this one, which `set_epoch` may make differ from `epoch`. `opening` names the
+    first indices that a user's sampler gave in this epoch, on the rank `opened_on`.
     """
 
     epoch: int = 0
     step: int = 0
+    loops: int = 0
     opening: str | None = None
     opened_on: int = 0
     in_use: bool = False
 
-    def for_new_loop(self) -> "Position":
-        """Here, unless an earlier loop took batches from this epoch."""
-        return Position(self.epoch + 1) if self.in_use else replace(self)
+    def start_of(self, epoch: int) -> "Position":
+        return Position(epoch, loops=self.loops + (self.in_use or self.step > 0))
 
 
 def to_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "epoch": position.epoch,
-        "step": position.step,
-        "opening": position.opening,
-        "opened_on": position.opened_on,
-        **settings,
-    }
+    counts = {name: getattr(position, name) for name in _COUNTS}
+    return {"version": VERSION, **counts, "opening": position.opening, **settings}
 
 
 def from_state(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
     """The position in `state`, which must have been saved with `settings`."""
-    check_state(state, VERSION, settings, ["epoch", "step", "opened_on"], "Or begin a fresh epoch with set_epoch.")
-    return Position(state["epoch"], state["step"], state.get("opening"), state["opened_on"])
+    check_state(state, VERSION, settings, _COUNTS, "Or begin a fresh epoch with set_epoch.")
+    return Position(opening=state.get("opening"), **{name: state[name] for name in _COUNTS})
 
 
 def check_state(state: Any, version: int, settings: Mapping[str, Any], counts: Sequence[str], remedy: str = "") -> None:

@@ -1,7 +1,8 @@
 """Batches from data that can only be read from start to end."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,39 @@ def is_stream(data: Any) -> bool:
     return isinstance(data, IterableDataset) or not hasattr(data, "__getitem__")
 
 
+def is_one_shot(stream: Any) -> bool:
+    """Whether a new loop over `stream` goes on where the last one stopped, rather than starting again."""
+    return getattr(stream, "is_one_shot", isinstance(stream, Iterator) and not isinstance(stream, IterableDataset))
+
+
+class Passes:
+    """Passes over the stream called `name`. One that comes up empty because its iterator is spent is an error."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._spent: Iterator[Any] | None = None
+
+    def over(self, items: Iterator[Any]) -> Iterator[Any]:
+        is_spent = items is self._spent
+        # Not `yield from`, which would close the user's generator when a loop ends early.
+        for item in items:
+            is_spent, self._spent = False, None
+            yield item
+        if is_spent:
+            raise ValueError(
+                f"{self._name} is an iterator ({type(items).__name__}) that an earlier epoch used up. For more "
+                "epochs, pass an object whose __iter__ starts again."
+            )
+        self._spent = items
+
+
 class StreamOrder:
     """One reader, so that each item comes once. Every rank reads the whole stream and keeps its share."""
 
     def __init__(self, stream: Any, shuffle_size: int, seed: int) -> None:
         self._stream, self._shuffle_size, self._seed = stream, shuffle_size, seed
-        self._relay, self._used_up = EpochRelay(stream), False
+        self._relay, self._passes = EpochRelay(stream), Passes("data")
+        self._backlog: _Backlog | None = None
 
     @property
     def name(self) -> str:
@@ -31,22 +59,42 @@ class StreamOrder:
         return batching.steps(len(self._stream))
 
     def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
-        if self._used_up:
-            raise ValueError(
-                f"data is an iterator ({type(self._stream).__name__}) that an earlier epoch used up. For "
-                "more epochs, pass an object whose __iter__ starts again."
-            )
-        self._relay.announce(start.epoch)
-        items = self._items()
-        if self._shuffle_size > 1:
-            items = _shuffled(items, self._shuffle_size, frozen_random(self._seed, start.epoch))
-        return islice(_dealt(items, batching), start.step, None)
+        if not is_one_shot(self._stream):
+            return islice(self._whole_epoch(batching, start.epoch), start.step, None)
+        if self._backlog is None or self._backlog.epoch != start.epoch:
+            self._backlog = _Backlog(self._whole_epoch(batching, start.epoch), start.epoch)
+        return self._backlog.requests(start)
 
-    def _items(self) -> Iterator[Any]:
-        # Not `yield from`, which would close the user's generator when a loop ends early.
-        for item in self._stream:  # noqa: UP028
-            yield item
-        self._used_up = isinstance(self._stream, Iterator) and iter(self._stream) is self._stream
+    def _whole_epoch(self, batching: Batching, epoch: int) -> Iterator[Request]:
+        items = self._passes.over(self._relay.begin(epoch))
+        if self._shuffle_size > 1:
+            items = _shuffled(items, self._shuffle_size, frozen_random(self._seed, epoch))
+        return _dealt(items, batching)
+
+
+class _Backlog:
+    """An epoch that cannot be read again. It keeps what workers read ahead, for the loop after a `break`."""
+
+    def __init__(self, requests: Iterator[Request], epoch: int) -> None:
+        self.epoch, self._unread = epoch, requests
+        self._held: deque[Request] = deque()
+        self._read = 0
+
+    def requests(self, position: Position) -> Iterator[Request]:
+        if position.step < self._read - len(self._held):
+            raise ValueError(
+                "The state is from an earlier batch, and data is an iterator, which cannot go back. Load it into a "
+                "new Loader over a stream that starts again."
+            )
+        for step in count(position.step):
+            while self._read <= step:
+                if (request := next(self._unread, None)) is None:
+                    return
+                self._held.append(request)
+                self._read += 1
+                while self._read - len(self._held) < position.step and self._held:
+                    self._held.popleft()
+            yield self._held[step - self._read]
 
 
 def _dealt(items: Iterable[Any], batching: Batching) -> Iterator[Request]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.errors import DatasetError
+from robowin.loading.streams import Passes, is_one_shot
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.online.frames import Frame, check_frame, key_of
 from robowin.online.live import LiveWindows
@@ -24,7 +25,7 @@ class WindowStream:
 
     An episode's frames come together and in order; without an `order_key` they are numbered from 0. It holds one
     window's span of frames, and yields each sample as soon as its last frame is read. It can be iterated as
-    often as `frames` can.
+    often as `frames` can. If that is an iterator, a loop after a `break` goes on at the next sample.
     """
 
     # A Loader then batches text and other cells as it does for a WindowDataset.
@@ -43,19 +44,24 @@ class WindowStream:
         inspect.signature(WindowDataset).bind(frames, **options)
         check_count("stride", stride)
         self._frames, self._keys, self._stride = frames, (group_key, order_key), int(stride)
-        self._cameras, self._options, self._used_up = CameraOptions(image_size, cache=False), options, False
+        self._cameras, self._options = CameraOptions(image_size, cache=False), options
+        self._passes, self.is_one_shot = Passes("frames"), is_one_shot(frames)
+        self._unfinished: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        if self._used_up:
-            raise ValueError(
-                "frames is an iterator that an earlier loop used up. Pass one whose __iter__ starts again."
-            )
+        if not self.is_one_shot:
+            return self._all_samples()
+        # Starting afresh would take the middle of an episode for its start.
+        self._unfinished = self._unfinished or self._all_samples()
+        return self._unfinished
+
+    def _all_samples(self) -> Iterator[Any]:
         windows = None
         for episode, first_step, frames in self._episodes():
             first = next(frames)
             windows = windows or LiveWindows(first, self._keys, self._cameras, self._options)
             yield from self._samples(windows, episode, first_step, chain([first], frames))
-        self._used_up = isinstance(self._frames, Iterator) and iter(self._frames) is self._frames
+        self._unfinished = None
 
     def _samples(self, windows: LiveWindows, episode: Any, first_step: int, frames: Iterable[Frame]) -> Iterator[Any]:
         windows.length, position = 0, self._first_anchor(windows)
@@ -83,7 +89,7 @@ class WindowStream:
     def _episodes(self) -> Iterator[tuple[int | str, int, Iterator[Frame]]]:
         """Each episode's id, the number of its first frame, and its frames."""
         first_steps: dict[int | str, Any] = {}
-        for episode, frames in groupby(self._frames, self._episode_of):
+        for episode, frames in groupby(self._passes.over(iter(self._frames)), self._episode_of):
             first = next(frames)
             step = key_of(first, self._keys[1])
             if isinstance(step, str):

@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
 from robowin import Loader
-from tests.support.loading import Counting, NoisePicker, flat, numbered_windows, plain
+from tests.support.loading import Counting, NoisePicker, flat, numbered_table, numbered_windows, plain
 
 
 def test_unshuffled_order_is_kept_every_epoch():
@@ -57,6 +57,7 @@ def test_global_random_state_is_untouched(options):
     before = states()
     list(Loader(range(9), 2, shuffle=True, **options))
     list(Loader(Counting(9), 2, stream_shuffle_size=4, **options))
+    list(Loader(range(9), 2, sampler=RandomSampler(range(9)), **options))
     assert states() == before
 
 
@@ -90,6 +91,31 @@ def test_a_sampler_is_never_sharded_again(form):
     assert (plain(loader), len(loader)) == ([[9, 3], [3, 0], [5]], 3)
     dropping = Loader(range(10), 2, sampler=form([9, 3, 3, 0, 5]), drop_last=True)
     assert (plain(dropping), len(dropping)) == ([[9, 3], [3, 0]], 2)
+
+
+def test_a_random_sampler_differs_by_seed_epoch_and_rank():
+    sampler = RandomSampler(range(30))
+    loaders = [Loader(range(30), sampler=sampler, **more) for more in ({}, {"seed": 1}, {"rank": 1, "world_size": 2})]
+    assert len({tuple(flat(loader)) for loader in loaders * 2}) == 6
+    assert sampler.generator is None
+
+
+def test_a_sampler_that_counts_its_own_epochs_obeys_both_the_loader_and_its_owner():
+    class AsInLeRobot:
+        _epoch = 0
+
+        def set_epoch(self, epoch):
+            self._epoch = epoch
+
+        def __iter__(self):
+            self._epoch += 1
+            return iter([self._epoch - 1])
+
+    loader = Loader(range(9), sampler=AsInLeRobot())
+    loader.sampler.set_epoch(5)
+    assert flat(loader) == [5]
+    loader.set_epoch(3)
+    assert flat(loader) + flat(loader) == [3, 4]
 
 
 def test_a_sampler_may_give_keys():
@@ -156,7 +182,9 @@ def test_an_option_that_is_wrong_or_does_not_apply_is_refused(data, options, mes
         Loader(data, **options)
 
 
-@pytest.mark.parametrize("data", ["lerobot/pusht", 7, None, torch.utils.data.Dataset()])
+@pytest.mark.parametrize(
+    "data", ["lerobot/pusht", {"state": [1]}, numbered_table(), 7, None, torch.utils.data.Dataset()]
+)
 def test_what_is_not_data_is_refused(data):
     with pytest.raises(TypeError, match="data must be"):
         Loader(data)

@@ -3,10 +3,13 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from robowin import Loader
+from robowin.datasets.batched import BatchedDataset
 from tests.support.loading import Counting, flat, numbered_windows, plain, with_draw
 
 
-class ThreeWays:
+class ThreeWays(BatchedDataset):
+    read = decodes = None
+
     def __len__(self):
         return 4
 
@@ -33,9 +36,25 @@ def test_a_subclass_that_changes_the_samples_is_not_bypassed():
 
     class OwnItems(ThreeWays):
         def __getitems__(self, indices):
-            return [10 * index for index in indices]
+            return [10 * int(index) for index in indices]
+
+    class Negating:
+        def __getitem__(self, index):
+            return -index
+
+    class MixedIn(Negating, ThreeWays):
+        pass
 
     assert plain([*Loader(OwnItem(), 4), *Loader(OwnItems(), 4)]) == [[0, -1, -2, -3], [0, 10, 20, 30]]
+    assert plain(Loader(MixedIn(), 4)) == [[0, -1, -2, -3]]
+
+
+def test_a_foreign_get_batch_may_mean_anything_and_is_left_alone():
+    class Corpus(list):
+        def get_batch(self, split):
+            return "a random batch"
+
+    assert plain(Loader(Corpus(range(3)), 3)) == [[0, 1, 2]]
 
 
 def test_a_wrapper_that_forwards_attributes_is_not_bypassed():

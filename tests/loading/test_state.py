@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler, Subset, TensorDataset
+from torch.utils.data import DistributedSampler, RandomSampler, Subset, TensorDataset, WeightedRandomSampler
 
 import robowin
 from robowin import Loader
@@ -16,9 +16,15 @@ KINDS = {
     "shuffled": lambda **more: Loader(numbered_windows(adapter=with_draw), 6, shuffle=True, **more),
     "ranked": lambda **more: Loader(range(21), 3, shuffle=True, rank=1, world_size=2, drop_last=True, **more),
     "sampler": lambda **more: Loader(range(21), 3, sampler=DistributedSampler(range(21), 2, 0), **more),
+    "random sampler": lambda **more: Loader(range(9), 3, sampler=WeightedRandomSampler(range(9), 12), **more),
+    "seeded sampler": lambda **more: Loader(range(9), 3, sampler=seeded_sampler(9, 0), **more),
     "batch sampler": lambda **more: Loader(numbered_windows(), sampler=NoisePicker(), **more),
     "stream": lambda **more: Loader(Counting(14), 4, stream_shuffle_size=5, **more),
 }
+
+
+def seeded_sampler(length, seed):
+    return RandomSampler(range(length), generator=torch.Generator().manual_seed(seed))
 
 
 def state_after(loader, steps):
@@ -143,9 +149,17 @@ def test_the_same_dataset_in_another_folder_is_accepted(tmp_path):
     assert plain(resumed(there, state_after(here, 1))) == expected
 
 
+def test_a_sampler_with_a_generator_gives_its_own_passes_whatever_the_epochs_are_called():
+    twin, (loader, later) = seeded_sampler(9, 0), (Loader(range(9), 9, sampler=seeded_sampler(9, 0)) for _ in "ab")
+    for epoch in (100, 200):
+        loader.set_epoch(epoch)
+        assert plain(loader) == [list(twin)]
+    assert plain(resumed(later, loader.state_dict())) == [list(twin)]
+
+
 def test_a_sampler_that_cannot_repeat_its_order_is_refused():
     def make(seed):
-        return Loader(range(99), 2, sampler=RandomSampler(range(99), generator=torch.Generator().manual_seed(seed)))
+        return Loader(range(99), 2, sampler=seeded_sampler(99, seed))
 
     with pytest.raises(ValueError, match="other indices"):
         list(resumed(make(1), state_after(make(0), 3)))

@@ -1,6 +1,7 @@
 from itertools import count, islice
 
 import pytest
+from torch.utils.data import IterableDataset
 
 from robowin import Loader
 from tests.support.loading import Counting, flat, plain
@@ -33,11 +34,56 @@ def test_a_break_leaves_the_generator_open():
     assert flat(loader) == [2, 3, 4, 5]
 
 
-def test_a_used_up_iterator_is_not_an_empty_epoch():
-    loader = Loader(iter(range(4)), 2)
+@pytest.mark.parametrize("options", [{"num_workers": 3}, {"stream_shuffle_size": 9}])
+def test_a_break_loses_nothing_of_a_generator_and_keeps_its_state_true(options):
+    def make():
+        return Loader((item for item in range(20)), 2, **options)
+
+    whole, loader, resumed = plain(make()), make(), make()
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        assert plain(next(iter(loader))) == whole[epoch]
+    resumed.load_state_dict(loader.state_dict())
+    assert plain(loader) == plain(resumed) == whole[3:]
+
+
+def test_a_generator_cannot_go_back_to_an_earlier_state():
+    loader = Loader(count())
+    state = loader.state_dict()
+    list(islice(loader, 3))
+    loader.load_state_dict(state)
+    with pytest.raises(ValueError, match="cannot go back"):
+        next(iter(loader))
+
+
+class Wrapping(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return self.items
+
+
+@pytest.mark.parametrize("wrap", [iter, Wrapping])
+def test_a_used_up_iterator_is_not_an_empty_epoch(wrap):
+    loader = Loader(wrap(iter(range(4))), 2)
     list(loader)
     with pytest.raises(ValueError, match="used up"):
         list(loader)
+
+
+@pytest.mark.parametrize("base", [object, IterableDataset])
+def test_a_stream_that_rewinds_and_returns_itself_lasts_many_epochs(base):
+    class Rewinding(base):
+        def __iter__(self):
+            self.items = iter(range(3))
+            return self
+
+        def __next__(self):
+            return next(self.items)
+
+    loader = Loader(Rewinding(), 2)
+    assert flat(loader) == flat(loader) == [0, 1, 2]
 
 
 def test_a_stream_hears_of_the_epoch():

@@ -44,6 +44,14 @@ def test_a_sample_comes_as_soon_as_its_last_frame_and_memory_is_bounded():
     assert peak < 20 * 80_000
 
 
+def test_a_loop_after_a_break_does_not_take_the_middle_of_an_episode_for_its_start():
+    frames, options = frames_of(recording([9, 4])), {"frame_offsets": {"state": [-1, 0, 1]}, "boundary": "pad"}
+    stream = WindowStream(iter(frames), **options)
+    assert_same([next(iter(stream)), *stream], list(WindowStream(frames, **options)))
+    loader = Loader(WindowStream(iter(frames), **options), 2, num_workers=2)
+    assert_same([next(iter(loader)), *loader], list(Loader(WindowStream(frames, **options), 2)))
+
+
 def test_it_feeds_a_loader_for_as_many_epochs_as_its_frames_allow():
     columns, options = recording([5, 4]), {"columns": ["state", "note"], "frame_offsets": {"state": [0, 1]}}
     expected = list(Loader(WindowDataset(open_table(columns), **options), 3))
