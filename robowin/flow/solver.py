@@ -1,7 +1,8 @@
 """Semidiscrete optimal transport from Gaussian noise to a set of targets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from robowin.flow.coupling import Coupling, check_epsilon
 from robowin.flow.scoring import COLDEST, Draws, Problem
 from robowin.flow.sites import Block, Sites
 from robowin.flow.targets import Targets
+from robowin.loading.devices import check_device
 from robowin.windows.offsets import check_count
 
 EPSILON_SHARE = 0.05
@@ -23,6 +25,7 @@ MIN_DRAWS = 512
 CHEAP_SCORES = 5e7
 CHEAP_STEPS = 10
 CHEAP_DRAWS = 100_000
+MOST_SITES_ON_ONE_THREAD = 4096
 
 
 def solve_coupling(
@@ -57,10 +60,10 @@ def solve_coupling(
     blocks = list(sites.blocks())
     epsilon = _default_epsilon(blocks) if epsilon is None else float(epsilon)
     affordable, seeds = _affordable_distance(blocks), np.random.default_rng(seed)
-    device = checked.values.device if device is None else torch.device(device)
+    device = check_device(device) or checked.values.device
     potential, distance = np.zeros(len(sites.weights)), 0.0
     for block in blocks:
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), _useful_threads(block):
             search = _Search(Problem.of(block, device), epsilon, seeds)
             found, misfit = search.run(affordable, tolerance, max_rounds)
         real = block.mass > 0
@@ -68,6 +71,17 @@ def solve_coupling(
         distance += misfit * float(block.group_weights.sum())
     by_target = torch.from_numpy(sites.to_targets(potential, len(checked)))
     return Coupling(checked, by_target, epsilon, distance, float(tolerance)).warn_unless_converged()
+
+
+@contextmanager
+def _useful_threads(block: Block) -> Iterator[None]:
+    """A small block takes many brief operations. On a busy machine, threads wait far longer for each other at each."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if block.mass.numel() > MOST_SITES_ON_ONE_THREAD else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _default_epsilon(blocks: Sequence[Block]) -> float:

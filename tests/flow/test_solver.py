@@ -116,6 +116,13 @@ def test_a_seed_fixes_the_result_and_global_state_is_untouched():
     assert torch.equal(before[0], torch.get_rng_state()) and (before[1] == np.random.get_state()[1]).all()
 
 
+def test_the_number_of_threads_is_put_back():
+    torch.set_num_threads(3)
+    solve_coupling(normal(3, 2), groups=None)
+    assert torch.get_num_threads() == 3
+    torch.set_num_threads(1)
+
+
 def test_a_saved_coupling_loads_for_its_own_targets_only(tmp_path):
     targets, path = normal(4, 2, 3), tmp_path / "coupling.npz"
     coupling = solve_coupling(targets, groups=[0, 0, 1, 1], weights=[1, 2, 3, 0])
@@ -152,6 +159,7 @@ def test_a_newer_or_damaged_file_is_refused_by_name(tmp_path):
         ("epsilon", -1),
         ("epsilon", float("nan")),
         ("tolerance", 0),
+        ("device", "abacus"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(name, value):
