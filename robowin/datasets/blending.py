@@ -25,17 +25,30 @@ class _TensorKey:
     dtype: np.dtype[Any]
     widths: list[int]
     blanks: list[bool]
+    is_bfloat16: bool
 
     def joined(self, key: str, pieces: Pieces, size: int) -> torch.Tensor:
         joined = empty((size, *self.shape), self.dtype)
         for number, places, batch in pieces:
             if key not in batch:
                 joined[places] = self.blanks[number]
-            elif self.shape and (width := self.widths[number]) < self.shape[-1]:
-                joined[places, ..., :width], joined[places, ..., width:] = batch[key].numpy(), 0
+                continue
+            values = self._checked(key, batch[key], number)
+            if self.shape and (width := self.widths[number]) < self.shape[-1]:
+                joined[places, ..., :width], joined[places, ..., width:] = values, 0
             else:
-                joined[places] = batch[key].numpy()
-        return torch.from_numpy(joined)
+                joined[places] = values
+        return torch.from_numpy(joined).bfloat16() if self.is_bfloat16 else torch.from_numpy(joined)
+
+    def _checked(self, key: str, values: Any, number: int) -> np.ndarray:
+        """NumPy would spread a value of width 1 over the others, without a word."""
+        shape = (*self.shape[:-1], self.widths[number]) if self.shape else ()
+        if not isinstance(values, torch.Tensor) or values.shape[1:] != shape:
+            raise ValueError(
+                f"In dataset {number}, {key!r} has shape {list(shape)} in the first sample, and is "
+                f"{_described(values)} in another. Pad it to one shape in that dataset's adapter."
+            )
+        return _as_array(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +105,7 @@ def _common_form(key: str, examples: Sequence[Batch], width: int | None) -> _Ten
     _check_alike(key, found)
     if not isinstance(first := next(iter(found.values())), torch.Tensor):
         return _ListKey(first[0])
-    cells = {number: values.numpy()[0, ...] for number, values in found.items()}
+    cells = {number: _as_array(values)[0, ...] for number, values in found.items()}
     shape = max(cell.shape for cell in cells.values())
     if width is not None:
         if len(shape) not in (1, 2):
@@ -102,7 +115,8 @@ def _common_form(key: str, examples: Sequence[Batch], width: int | None) -> _Ten
     widths = [cells[number].shape[-1] if shape and number in cells else 0 for number in range(len(examples))]
     # Every step of an absent window is padding.
     blanks = [key.endswith(MASK_SUFFIX) and key.removesuffix(MASK_SUFFIX) not in batch for batch in examples]
-    return _TensorKey(shape, _common_dtype(list(cells.values())), widths, blanks)
+    is_bfloat16 = all(values.dtype == torch.bfloat16 for values in found.values())
+    return _TensorKey(shape, _common_dtype(list(cells.values())), widths, blanks, is_bfloat16)
 
 
 def _check_alike(key: str, found: Mapping[int, Any]) -> None:
@@ -127,6 +141,10 @@ def _described(values: Any) -> str:
     if isinstance(values, torch.Tensor):
         return f"{values.dtype} {list(values.shape[1:])}"
     return f"a {type(values[0]).__name__}"
+
+
+def _as_array(values: torch.Tensor) -> np.ndarray:
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
 
 
 def _common_dtype(cells: list[Any]) -> np.dtype[Any]:

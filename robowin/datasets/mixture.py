@@ -33,7 +33,10 @@ class MixturePart:
 
     def __post_init__(self) -> None:
         if not isinstance(self.dataset, BatchedDataset):
-            raise TypeError(f"A mixture takes WindowDatasets and LeRobotDatasets, not {type(self.dataset)}.")
+            raise TypeError(
+                f"A mixture takes WindowDatasets and LeRobotDatasets, not a {type(self.dataset).__name__}. For part "
+                "of one, choose episodes as you open it, or use filter_anchors."
+            )
 
     @cached_property
     def steps(self) -> list[Step]:

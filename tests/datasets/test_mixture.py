@@ -195,3 +195,15 @@ def test_windows_must_cover_the_same_times_to_the_nearest_frame():
 def test_what_cannot_be_mixed_is_refused_at_construction(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_value_whose_width_varies_is_refused_and_not_spread():
+    data = numbered_windows(adapter=lambda sample: {"tokens": torch.ones(1 if sample["frame_index"] else 3)})
+    with pytest.raises(ValueError, match=r"dataset 0, 'tokens' has shape \[3\]"):
+        Mixture([data])[1]
+
+
+def test_bfloat16_stays_so():
+    datasets = [numbered_windows(width=n, adapter=lambda sample: {"x": sample["state"].bfloat16()}) for n in (1, 2)]
+    values = Mixture(datasets)[0]["x"]
+    assert (values.dtype, values.tolist()) == (torch.bfloat16, [[0, 0], [1, 0]])
