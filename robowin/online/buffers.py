@@ -18,7 +18,11 @@ class _Buffer:
     So the contents are always one slice, and no later write changes a view of them.
     """
 
-    def __init__(self, row_shape: Sequence[int] | None, dtype: torch.dtype | None, device: Device | None) -> None:
+    def __init__(
+        self, row_shape: Sequence[int] | None = None, *, dtype: torch.dtype | None = None, device: Device | None = None
+    ) -> None:
+        if not isinstance(dtype, torch.dtype | None):
+            raise ValueError(f"dtype must be one of torch's, such as torch.float32, not {dtype!r}.")
         if isinstance(row_shape, int):
             raise ValueError(f"row_shape must be a tuple, such as ({row_shape},), not {row_shape}.")
         for side in row_shape or ():
@@ -88,11 +92,6 @@ class _Buffer:
 class GrowingBuffer(_Buffer):
     """Every row appended. `row_shape`, `dtype` and `device` default to those of the first block."""
 
-    def __init__(
-        self, row_shape: Sequence[int] | None = None, *, dtype: torch.dtype | None = None, device: Device | None = None
-    ) -> None:
-        super().__init__(row_shape, dtype, device)
-
     def mark(self) -> int:
         """Remember the present length for `rollback`, and return it."""
         self._mark = len(self)
@@ -124,7 +123,7 @@ class RingBuffer(_Buffer):
     ) -> None:
         check_count("capacity", capacity)
         self.capacity = int(capacity)
-        super().__init__(row_shape, dtype, device)
+        super().__init__(row_shape, dtype=dtype, device=device)
 
     def _write(self, block: Tensor) -> None:
         newest = block[-self.capacity :] if block.shape[0] > self.capacity else block

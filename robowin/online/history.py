@@ -51,12 +51,10 @@ class History:
         `[T, C, H, W]`, float32 in [0, 1] unless `return_uint8`. A new `episode_index` acts as `reset`.
         """
         check_frame(frame)
-        if (episode := key_of(frame, GROUP_KEY)) != self._episode:
-            self.reset()
-            self._episode = episode
+        episode = key_of(frame, GROUP_KEY)
         windows = self._windows or LiveWindows(frame, (GROUP_KEY, ORDER_KEY), self._cameras, self._options)
-        windows.add(frame)
-        self._windows = windows
+        windows.add(frame, is_first=episode != self._episode)
+        self._windows, self._episode = windows, episode
         return windows.sample(windows.length - 1)
 
     def reset(self) -> None:

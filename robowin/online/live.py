@@ -38,12 +38,12 @@ class LiveWindows:
             self._rings[name].write(0, cell)
         self._bind()
 
-    def add(self, frame: Frame) -> None:
-        """Copy in the episode's next frame. If it is refused, nothing changes."""
-        cells, row = self._schema.cells(frame), self.length % self._size
-        if True in [ring.write(row, cells[name]) for name, ring in self._rings.items()]:
+    def add(self, frame: Frame, *, is_first: bool = False) -> None:
+        """Copy in the episode's next frame, or the first of a new one. If it is refused, nothing changes."""
+        cells, position = self._schema.cells(frame), 0 if is_first else self.length
+        if True in [ring.write(position % self._size, cells[name]) for name, ring in self._rings.items()]:
             self._bind()
-        self.length += 1
+        self.length = position + 1
 
     def sample(self, position: int) -> Any:
         """The sample around that frame, as if the episode ended with the newest."""

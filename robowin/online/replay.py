@@ -1,5 +1,6 @@
 """A frame table that one thread records into while others sample from it."""
 
+import inspect
 import math
 import threading
 import uuid
@@ -50,6 +51,13 @@ class ReplayBuffer:
     def __len__(self) -> int:
         with self._changed:
             return self._ended - self._start
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._changed:
+            return {**vars(self), "_lengths": self._lengths.copy(), "_snapshot": None, "_changed": None}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state, _identity=uuid.uuid4().hex, _changed=threading.Condition())
 
     def add(self, frame: Frame) -> None:
         """Copy in the open episode's next frame, which is like a `History`'s. If it is refused, nothing changes."""
@@ -123,6 +131,7 @@ class FreshWindows:
 
     def __init__(self, table: FrameTable, seed: int, options: Mapping[str, Any]) -> None:
         check_count("seed", seed, least=0)
+        inspect.signature(WindowDataset).bind(table, **options)  # To refuse a misspelt option now.
         self._table, self._seed, self._options, self._steps = table, int(seed), options, count()
         self._latest: tuple[Table, WindowDataset] | None = None
 

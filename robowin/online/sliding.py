@@ -15,6 +15,7 @@ from robowin.windows.offsets import MAX_WINDOW, check_count
 from robowin.windows.planner import plan
 
 STATE_VERSION = 1
+_NUMBERS = Number, np.bool_
 _ZERO = np.zeros(1, dtype=np.int64)
 
 
@@ -125,8 +126,8 @@ def _stacked(items: list[Any]) -> Any:
         return getattr(first, "_make", type(first))([_stacked(list(leaves)) for leaves in zip(*items, strict=True)])
     if isinstance(first, torch.Tensor | np.ndarray):
         _check_alike([tuple(np.shape(item)) for item in items], "shapes")
-        return torch.stack(items) if isinstance(first, torch.Tensor) else np.array(items)
-    return np.array(items) if isinstance(first, Number | np.bool_) else items
+        return torch.stack([*map(torch.as_tensor, items)]) if isinstance(first, torch.Tensor) else np.array(items)
+    return np.array(items) if all(issubclass(kind, _NUMBERS) for kind in set(map(type, items))) else items
 
 
 def _check_alike(traits: list[Any], name: str) -> None:

@@ -104,3 +104,8 @@ def test_bad_sizes_are_refused():
         GrowingBuffer(3)
     with pytest.raises(ValueError, match="only 0"):
         GrowingBuffer().rollback(1)
+
+
+def test_a_numpy_dtype_is_refused_at_once():
+    with pytest.raises(ValueError, match="dtype"):
+        GrowingBuffer(dtype=np.float32)

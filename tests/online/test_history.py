@@ -87,3 +87,11 @@ def test_a_refused_frame_changes_nothing(bad):
     with pytest.raises(ValueError, match="'y'"):
         history.push(bad)
     assert history.push({"x": 2, "y": np.ones(2)})["x"].tolist() == [1, 2]
+
+
+def test_a_refused_frame_does_not_begin_its_episode():
+    history = History({"x": [-1, 0]})
+    history.push({"x": 1, "episode_index": 0})
+    with pytest.raises(ValueError, match="'x'"):
+        history.push({"x": [1, 2], "episode_index": 1})
+    assert history.push({"x": 2, "episode_index": 0})["x"].tolist() == [1, 2]

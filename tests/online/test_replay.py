@@ -132,3 +132,18 @@ def test_misuse_is_refused_and_loses_nothing():
         replay.windows().sample(1)
     assert replay.end_episode() == 0
     assert replay.windows(window_size=2).sample(1)["x"].tolist() == [[1, 2]]
+
+
+def test_a_misspelt_window_option_is_refused_at_once():
+    with pytest.raises(TypeError, match="frame_offset"):
+        ReplayBuffer(5).windows(frame_offset={"x": [0]})
+
+
+def test_a_pickled_buffer_records_on_by_itself():
+    replay = ReplayBuffer(5)
+    replay.add({"x": 0})
+    restored = pickle.loads(pickle.dumps(replay))
+    for buffer, value in (replay, 1), (restored, 2):
+        buffer.add({"x": value})
+        buffer.end_episode()
+    assert [WindowDataset(buffer)[1]["x"].item() for buffer in (replay, restored)] == [1, 2]

@@ -102,3 +102,7 @@ def test_unlike_items_are_refused(items):
 def test_bad_sizes_are_refused_at_once(name, value):
     with pytest.raises(ValueError, match=name):
         sliding_window([], **{"size": 2, name: value})
+
+
+def test_numbers_beside_other_values_stay_as_they_are():
+    assert list(sliding_window([1, "a", None], 2)) == [[1, "a"], ["a", None]]
