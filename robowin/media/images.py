@@ -1,21 +1,19 @@
 """Still images, from their encoded bytes to pixels."""
 
 import io
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
+
+from robowin.media.buffers import empty
 
 # Pillow knows more formats, but some of them run an outside program.
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")
 MAX_PIXELS = 8192 * 8192
-# Pillow lends its memory only for a picture that lies in one of its 16 MiB blocks.
-MAX_LENT_PIXELS = 4_000_000
 
 # For each EXIF orientation: whether to transpose, and then the step along the rows and along the columns.
 ORIENTATIONS = {
@@ -89,11 +87,25 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _decode(image: Image.Image, data: bytes) -> NDArray[Any]:
-    channels = _channels_for_ffmpeg(image, data)
-    pixels = _by_ffmpeg(str(image.format), data)[:channels] if channels else _by_pillow(image)
+    if image.format in ("JPEG", "MPO") and image.mode == "RGB":
+        pixels = _colour_jpeg(data, *image.size)
+    elif channels := _channels_for_ffmpeg(image, data):
+        pixels = _by_ffmpeg(str(image.format), data)[:channels]
+    else:
+        pixels = _by_pillow(image)
     transposed, row_step, column_step = ORIENTATIONS.get(_orientation(image, data), (False, 1, 1))
     upright = (pixels.swapaxes(1, 2) if transposed else pixels)[:, ::row_step, ::column_step]
     return upright.astype(upright.dtype.newbyteorder("="), copy=False)
+
+
+def _colour_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
+    """Pillow's pixels, decoded in one call and into reused memory, four bytes to a pixel."""
+    memory = empty((4 * width * height + 2,), np.uint8)
+    canvas = Image.frombuffer("RGBX", (width, height), memory, "raw", "RGBX", 0, 1)
+    canvas.readonly = 0
+    canvas.frombytes(data, "jpeg", "RGB", "")
+    # Narrowing the word that begins at each wanted byte is far quicker than copying every fourth byte.
+    return np.ndarray((3, height, width), "<u4", memory, strides=(1, 4 * width, 4)).astype(np.uint8, order="C")
 
 
 def _channels_for_ffmpeg(image: Any, data: bytes) -> int:
@@ -123,19 +135,7 @@ def _by_pillow(image: Image.Image) -> NDArray[Any]:
     if image.mode not in KEPT_MODES:
         image.info.pop("transparency", None)
         image = image.convert(CONVERTED_MODES.get(image.mode, "RGB"))
-    if image.mode == "RGB" and image.width * image.height <= MAX_LENT_PIXELS and sys.byteorder == "little":
-        return _planar(image)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-
-
-def _planar(image: Image.Image) -> NDArray[np.uint8]:
-    """Pillow keeps a pixel in four bytes. Narrowing those words is far quicker than copying every fourth byte."""
-    words = np.frombuffer(pa.array(image).values.buffers()[1], np.uint32).reshape(image.height, image.width)
-    planes = np.empty((3, *words.shape), np.uint8)
-    planes[0] = words
-    for channel in (1, 2):
-        np.right_shift(words, 8 * channel, out=planes[channel], casting="unsafe")
-    return planes
 
 
 def _orientation(image: Image.Image, data: bytes) -> Any:
