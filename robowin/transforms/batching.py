@@ -1,7 +1,7 @@
 """Samples and batches, and running a chain of callables over either."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -9,23 +9,20 @@ from robowin.transforms import draws
 
 Sample = dict[str, Any]
 Batch = dict[str, Any]
+# A step takes one sample. One that also has `apply_batch` takes a whole batch there, with the same result.
 Step = Callable[[Any], Any]
 
 _NUMPY_DTYPES = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64}
-
-
-class BatchStep(Protocol):
-    """A callable on one sample that can also take a whole batch, with the same result."""
-
-    def __call__(self, sample: Any, /) -> Any: ...
-
-    def apply_batch(self, batch: Any, /) -> Any: ...
 
 
 class Chain:
     """A step made of other steps, which run as if they stood in its place."""
 
     steps: Sequence[Step]
+
+
+def flattened(steps: Iterable[Step]) -> list[Step]:
+    return [inner for step in steps for inner in (step.steps if isinstance(step, Chain) else [step])]
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -48,7 +45,7 @@ def uncollate(batch: Any) -> list[Any]:
 
 
 def run_as_batch(steps: Sequence[Step], batch: Any) -> Any:
-    """`batch` after `steps`. Leading `BatchStep`s run once; from the first other step on, each sees a sample."""
+    """`batch` after `steps`. They run once, up to the first without `apply_batch`, and then once a sample."""
     batch, rest = _run_leading(steps, batch)
     return collate(run_each(rest, uncollate(batch))) if rest else batch
 
@@ -66,7 +63,7 @@ def fits_numpy(value: Any) -> bool:
 
 
 def _run_leading(steps: Sequence[Any], batch: Any) -> tuple[Any, Sequence[Step]]:
-    steps = [inner for step in steps for inner in (step.steps if isinstance(step, Chain) else [step])]
+    steps = flattened(steps)
     for done, step in enumerate(steps):
         if not hasattr(step, "apply_batch"):
             return batch, steps[done:]

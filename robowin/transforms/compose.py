@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from robowin.transforms.batching import Chain, Step, run_as_batch
+from robowin.transforms.batching import Chain, Step, flattened, run_as_batch
 
 
 class Compose(Chain):
@@ -12,9 +12,7 @@ class Compose(Chain):
     def __init__(self, steps: Iterable[Step]) -> None:
         if not isinstance(steps, Iterable):
             raise TypeError(f"Compose takes a list of callables, not {steps!r}.")
-        self.steps: Sequence[Any] = tuple(
-            inner for step in steps for inner in (step.steps if isinstance(step, Chain) else [step])
-        )
+        self.steps: Sequence[Any] = tuple(flattened(steps))
         if strays := [step for step in self.steps if not callable(step)]:
             raise TypeError(f"Compose takes a list of callables, and this one holds {strays[0]!r}.")
 

@@ -6,6 +6,7 @@ from typing import Any
 Names = str | Sequence[str]
 
 MASK_SUFFIX = "_is_pad"
+SHARED_MASK = "is_pad"
 
 
 def value_at(sample: Mapping[str, Any], key: str, step: object) -> Any:

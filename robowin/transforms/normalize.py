@@ -1,14 +1,13 @@
 """Normalization by statistics that the caller supplies."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from robowin.transforms.arithmetic import computed
-from robowin.transforms.names import value_at
+from robowin.transforms.names import MissingKey, value_at
 from robowin.transforms.scaling import MODES, Scaling
 from robowin.transforms.statistics import ColumnStats, Statistics, as_statistics
 
@@ -18,7 +17,7 @@ class Normalize:
 
     The mode `"mean_std"` gives mean 0 and std 1. `"min_max"` maps the extremes to -1 and 1, and `"quantiles"`
     does so for `q01` and `q99`; neither clips. A constant dimension is only centred. Where the quantiles
-    coincide, the extremes stand in.
+    miss a dimension's movement, as they do a rarely used gripper's, the extremes stand in.
 
     Values are tensors on any device, or arrays, `[..., *shape of the statistics]`, so a sample and a batch
     are alike. Floats keep their dtype, and the rest become float32. uint8 pictures count as [0, 1].
@@ -44,6 +43,12 @@ class Normalize:
         """Back to the original units. One of the keys is enough, as a policy puts out only its action."""
         present = [key for key in self.modes if isinstance(sample, Mapping) and key in sample]
         return self._mapped(Scaling.inverse, sample, present or self.modes)
+
+    def only(self, *keys: str) -> Self:
+        """The same for some of the keys, as on a robot, which has a state to normalize and no action yet."""
+        if unknown := [key for key in keys if key not in self.modes]:
+            raise MissingKey(f"{self} does not normalize {unknown}.")
+        return type(self)(self.stats, {key: self.modes[key] for key in keys})
 
     def state_dict(self) -> dict[str, Any]:
         """Plain lists, numbers and text, which `torch.load(weights_only=True)` accepts."""
@@ -81,19 +86,19 @@ def _scaled(key: str, scaling: Scaling, direction: Callable[..., Any], values: A
             f"{key!r} has shape {list(values.shape)}, and its statistics are for [..., "
             f"{', '.join(map(str, shape))}]. Use statistics measured on the same dimensions."
         )
-    dtype = str(values.dtype).removeprefix("torch.") if values.itemsize < 4 else ""
-    floats = _as_floats(values)
-    if is_picture and dtype == "uint8" and scaling.centre.max() <= 1:
+    stored = _dtype_name(values.dtype)
+    # Wide integers, such as times or encoder counts, would lose their digits if they were rounded before centring.
+    is_wide = stored.endswith(("64", "int32")) and not getattr(values, "is_mps", False)
+    floats = _cast(values, "float64" if is_wide else "float32")
+    if is_picture and stored == "uint8" and scaling.centre.max() <= 1:
         floats /= 255
-    result = direction(scaling, floats)
-    return _cast(result, values.dtype) if dtype in ("float16", "bfloat16") else result
+    return _cast(direction(scaling, floats), stored if "float" in stored else "float32")
 
 
-def _as_floats(values: Any) -> Any:
-    if isinstance(values, torch.Tensor):
-        return values if values.dtype == torch.float64 else values.float()
-    return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+@cache
+def _dtype_name(dtype: Any) -> str:
+    return getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
 
 
-def _cast(values: Any, dtype: Any) -> Any:
-    return values.to(dtype) if isinstance(values, torch.Tensor) else values.astype(dtype)
+def _cast(values: Any, dtype: str) -> Any:
+    return values.to(getattr(torch, dtype)) if isinstance(values, torch.Tensor) else values.astype(dtype, copy=False)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from robowin.transforms.batching import Batch, Sample
-from robowin.transforms.names import MASK_SUFFIX, Names, as_names, value_at
+from robowin.transforms.names import MASK_SUFFIX, SHARED_MASK, Names, as_names, value_at
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Concatenate:
         if self.into in rest:
             raise ValueError(f"Concatenate would overwrite {self.into!r}. Choose another name for into.")
         masks = [rest.pop(key + MASK_SUFFIX) for key in keys if key + MASK_SUFFIX in rest]
-        if (vectors := _as_vectors(parts, masks or [sample.get("is_pad")], batch_axes)) is None:
+        if (vectors := _as_vectors(parts, masks or [sample.get(SHARED_MASK)], batch_axes)) is None:
             shapes = {key: list(part.shape[batch_axes:]) for key, part in zip(keys, parts, strict=True)}
             raise ValueError(f"Concatenate cannot join {shapes}. Give these columns the same offsets.")
         rest[self.into] = torch.cat(vectors, dim=-1)

@@ -1,5 +1,6 @@
 """The centre and scale that each normalization mode takes from statistics, and their arithmetic."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -14,6 +15,9 @@ from robowin.transforms.statistics import ColumnStats, Floats
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
 # The same for values at zero, which have no size: what is left of sin(pi), say.
 NEGLIGIBLE = 1e-13
+# Quantiles are too narrow if they would put a value further out than this, and it is no stray reading.
+MAX_NORMALIZED = 100
+STRAY_SHARE, STRAY_COUNT = 1e-4, 4
 MAX_TILED = 1 << 14
 
 
@@ -93,8 +97,22 @@ def _quantiles(stats: ColumnStats) -> Scaling:
     outer = _extremes(stats) or inner
     # A rarely used gripper's quantiles coincide, and only its extremes tell how far it moves.
     coincide = inner.is_constant | outer.is_constant | (2 * inner.scale <= stats.get("quantile_error", 0))
-    outer = outer.unscaled_where(outer.is_constant)
-    return Scaling(np.where(coincide, outer.centre, inner.centre), np.where(coincide, outer.scale, inner.scale))
+    if (narrow := _too_narrow(inner, outer, stats) & ~coincide).any():
+        warnings.warn(
+            f"The quantiles of dimensions {np.flatnonzero(narrow).tolist()} cover a sliver of their range, as a rarely "
+            "used gripper's do, so min and max scale them. If their extremes are faults, repair those frames.",
+            stacklevel=4,
+        )
+    outer, widened = outer.unscaled_where(outer.is_constant), coincide | narrow
+    return Scaling(np.where(widened, outer.centre, inner.centre), np.where(widened, outer.scale, inner.scale))
+
+
+def _too_narrow(inner: Scaling, outer: Scaling, stats: ColumnStats) -> Any:
+    """Where the quantiles span only the jitter of something at rest, whose movement is rare but real."""
+    reach = np.abs(outer.centre - inner.centre) + outer.scale
+    # If a share of the values lies out at `reach`, the variance is about that share of its square.
+    stray_share = max(STRAY_SHARE, STRAY_COUNT / stats.count if stats.count else 0)
+    return (reach > MAX_NORMALIZED * inner.scale) & (stats.get("std", reach) ** 2 > stray_share * reach**2)
 
 
 MODES: dict[str, Callable[[ColumnStats], Scaling]] = {

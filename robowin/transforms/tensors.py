@@ -11,11 +11,11 @@ from robowin.media.pixels import to_float
 
 
 def to_tensor(values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A window of numbers, or of nested lists of them, as a tensor `[T, ...]`.
+    """A window of numbers, nested lists, arrays or tensors, as a tensor `[T, ...]`.
 
     Without `dtype`, it is what `torch.as_tensor` infers: float32, int64 or bool for a list.
     """
-    tensor = torch.as_tensor(values, dtype=dtype)
+    tensor = torch.as_tensor(_stacked(values), dtype=dtype)
     if tensor.ndim == 0:
         raise ValueError(f"to_tensor takes a window with a time axis, not the scalar {values!r}. Wrap it in a list.")
     return tensor
@@ -43,6 +43,16 @@ def images_to_tensor(values: Iterable[bytes], return_uint8: bool = False) -> tor
 def check_flag(name: str, value: bool) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be a bool, True or False, not {value!r}.")
+
+
+def _stacked(values: Any) -> Any:
+    """A list of like arrays or tensors as one. Torch converts the first slowly, and refuses the second."""
+    if isinstance(values, list | tuple) and len({getattr(value, "shape", None) for value in values}) == 1:
+        if all(isinstance(value, torch.Tensor) for value in values):
+            return torch.stack(tuple(values))
+        if all(isinstance(value, np.ndarray) for value in values):
+            return np.stack(values)
+    return values
 
 
 def _as_bytes(value: Any) -> bytes:

@@ -138,3 +138,24 @@ def test_a_wrong_width_is_refused(width, shape):
 def test_unfit_statistics_are_refused(stats, modes, message):
     with pytest.raises(ValueError, match=message):
         Normalize({"x": stats}, modes)
+
+
+def test_a_gripper_that_jitters_while_closed_is_scaled_by_its_extremes_too():
+    closed = np.random.default_rng(0).normal(0, 1e-3, 5000)
+    frames = np.column_stack([np.linspace(0, 1, 5000), np.where(np.arange(5000) < 20, 1, closed)])
+    with pytest.warns(UserWarning, match=r"dimensions \[1\]"):
+        assert normalized(frames, "quantiles", [0.99, 1]) == pytest.approx([1, 1])
+
+
+def test_only_normalizes_a_state_without_an_action():
+    unit = {"mean": [1, 1], "std": [2, 2]}
+    normalize = Normalize({"state": unit, "action": unit}, {"state": "mean_std", "action": "mean_std"})
+    assert normalize.only("state")({"state": torch.zeros(2)})["state"].tolist() == [-0.5, -0.5]
+    with pytest.raises(KeyError, match="qpos"):
+        normalize.only("qpos")
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor])
+def test_large_integers_keep_their_digits(form):
+    times = [1_700_000_000_000 + step for step in range(3)]
+    assert Normalize(measured(times), {"x": "min_max"})({"x": form(times)})["x"].tolist() == [-1, 0, 1]

@@ -33,6 +33,13 @@ def png(width, height, depth, colour, rows):
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cell", [np.ones(2, np.int16), torch.ones(2, dtype=torch.int16)])
+def test_to_tensor_stacks_arrays_and_tensors(cell):
+    window = to_tensor([cell, cell * 2])
+    assert (window.dtype, window.tolist()) == (torch.int16, [[1, 1], [2, 2]])
+
+
 def test_to_tensor():
     assert [to_tensor(cells).dtype for cells in ([0.5], [[1]], [True])] == [torch.float32, torch.int64, torch.bool]
     assert to_tensor([[1, 2]], torch.float64).tolist() == [[1.0, 2.0]]
@@ -94,6 +101,22 @@ def test_undecodable_bytes(format):
     for broken in (b"", b"text", data[:20], data[:-60], stored(Image.new("RGB", (2, 2)), "EPS")):
         with pytest.raises(OSError):
             images_to_tensor([broken])
+
+
+def test_a_cut_jpeg_is_refused_even_if_another_library_told_pillow_to_fill_it_in(monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    with pytest.raises(OSError):
+        images_to_tensor([stored(Image.fromarray(NOISE[..., :3]), "JPEG")[:-60]])
+
+
+@pytest.mark.parametrize("options", [{"subsampling": 0}, {"progressive": True}, {"keep_rgb": True}])
+def test_large_jpegs_are_pillows_and_do_not_share_memory(options):
+    window = [
+        stored(Image.fromarray(noise).resize((641, 479)), "JPEG", **options)
+        for noise in (NOISE[..., :3], NOISE[..., 1:])
+    ]
+    found = images_to_tensor([data + b"trailer" for data in window], return_uint8=True)
+    assert np.array_equal(found.permute(0, 2, 3, 1), [by_pillow(data) for data in window])
 
 
 def test_a_png_with_a_flipped_bit_is_refused():
