@@ -13,13 +13,15 @@ from robowin.act.images import EachCamera, check_alike, leave_unread, stacked
 from robowin.act.statistics import joined_stats
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.reader import Field, WindowReader
-from robowin.tables.columns import Column
-from robowin.tables.table import FrameTable, Table
+from robowin.datasets.window_spec import consecutive
+from robowin.tables.columns import NO_ROWS, Column, is_dense
+from robowin.tables.table import FrameTable, Table, as_table
+from robowin.tables.views import with_named_images
 from robowin.transforms.batching import Batch, Step
 from robowin.transforms.names import Names, as_names
 from robowin.transforms.normalize import Normalize
 from robowin.windows.anchors import Anchors
-from robowin.windows.offsets import MAX_WINDOW, check_count
+from robowin.windows.offsets import check_count
 from robowin.windows.planner import Ints, Mask
 
 
@@ -28,7 +30,7 @@ class ActDataset(AnchoredDataset):
 
     A sample has `qpos [D]` and `action [H, D]`, float32, joined from the columns `state` and `action`;
     `is_pad [H]`, bool; `images [K, 3, h, w]` of `cameras`, float32 in [0, 1] or uint8; `episode_id` and
-    `frame_index`; and both as the text `sample_id`. `cameras` defaults to all in colour, sorted by name.
+    `frame_index`; and both as the text `sample_id`. `cameras` defaults to all but depth, sorted by name.
 
     `stats` normalizes by `mode`, and None leaves the units as stored. Past an episode's end the last action
     repeats, or with `zero_padding` is zero before normalization. With `real_robot`, actions start at frame
@@ -54,10 +56,10 @@ class ActDataset(AnchoredDataset):
         adapter: Step | None = None,
         form: Literal["dict", "tuple", "lerobot"] = "dict",
     ) -> None:
-        table = table.snapshot()
+        table = with_named_images(as_table(table, "ActDataset"), _named(cameras))
         check_count("stride", stride)
-        self.state = _names_of_kind(table, "state", state, "numeric")
-        self.action = _names_of_kind(table, "action", action, "numeric")
+        self.state = _vector_names(table, "state", state)
+        self.action = _vector_names(table, "action", action)
         self.camera_names = _camera_names(table, cameras)
         self.zero_padding, self.real_robot, self.return_uint8 = zero_padding, real_robot, return_uint8
         fields = [Field(name, gather=_as_vectors) for name in self.state]
@@ -69,7 +71,7 @@ class ActDataset(AnchoredDataset):
         if stats is not None:
             self.normalize = Normalize(joined_stats(stats, state, action), {"qpos": mode, "action": mode})
             # Statistics of another width are refused now, and not by the first read.
-            self.normalize(self._vectors(self.reader.read(_NONE, _NONE), _NONE, _NONE))
+            self.normalize(self._vectors(self.reader.read(NO_ROWS, NO_ROWS), NO_ROWS, NO_ROWS))
         steps = (self.normalize, None if image_transforms is None else EachCamera(image_transforms), adapter)
         self._steps = (*(step for step in steps if step is not None), *form_steps(form, self.camera_names))
 
@@ -82,11 +84,7 @@ class ActDataset(AnchoredDataset):
         seen = self.reader.read(episodes, positions)
         pictures = [seen[name] for name in self.camera_names]
         images = stacked(pictures, self.return_uint8) if pictures else torch.empty(len(indices), 0, 3, 0, 0)
-        return {
-            **self._ids(episodes, positions),
-            **self._vectors(seen, episodes, positions),
-            "images": images,
-        }
+        return self._ids(episodes, positions) | self._vectors(seen, episodes, positions) | {"images": images}
 
     def _ids(self, episodes: Ints, positions: Ints) -> Batch:
         ids, frames = self.table.episodes.ids[episodes], self.table.episodes.first_steps[episodes] + positions
@@ -104,9 +102,6 @@ class ActDataset(AnchoredDataset):
         return {"qpos": _joined(seen, self.state), "action": action, "is_pad": is_pad}
 
 
-_NONE = np.zeros(0, np.int64)
-
-
 def _names_of_kind(table: Table, argument: str, given: Names, kind: str) -> tuple[str, ...]:
     names, fitting = as_names(argument, given), [name for name, found in table.kinds.items() if found == kind]
     if unfit := [name for name in names if name not in fitting]:
@@ -114,18 +109,26 @@ def _names_of_kind(table: Table, argument: str, given: Names, kind: str) -> tupl
     return names
 
 
+def _vector_names(table: Table, argument: str, given: Names) -> tuple[str, ...]:
+    names = _names_of_kind(table, argument, given, "numeric")
+    if ragged := [name for name, column in table.open(names).items() if not is_dense(column)]:
+        raise ValueError(f"{argument} names {ragged}, whose cells differ in length. Choose columns of one width.")
+    return names
+
+
+def _named(cameras: Names | None) -> tuple[str, ...]:
+    return as_names("cameras", cameras) if cameras is not None and len(cameras) else ()
+
+
 def _camera_names(table: Table, cameras: Names | None) -> tuple[str, ...]:
     if cameras is not None:
-        return _names_of_kind(table, "cameras", cameras, "camera") if len(cameras) else ()
+        return _named(cameras) and _names_of_kind(table, "cameras", cameras, "camera")
     every = table.open(sorted(name for name, kind in table.kinds.items() if kind == "camera"))
     return tuple(name for name, camera in every.items() if not getattr(camera, "is_depth", False))
 
 
 def _action_fields(names: Sequence[str], horizon: int) -> list[Field]:
-    check_count("horizon", horizon)
-    if horizon > MAX_WINDOW:
-        raise ValueError(f"horizon is {horizon:,}, and the limit is {MAX_WINDOW:,}.")
-    offsets = np.arange(horizon)
+    offsets = consecutive("horizon", horizon)
     return [Field(name, offsets, None if at else "is_pad", _as_vectors) for at, name in enumerate(names)]
 
 

@@ -26,22 +26,27 @@ def leave_unread(camera: Any, rows: Ints, is_pad: Mask | None) -> Unread:
 
 
 def stacked(parts: Sequence[Any], return_uint8: bool) -> torch.Tensor:
-    """`[B, K, C, H, W]` from each camera's `Unread`, or from tensors that stand in for them."""
+    """`[B, K, 3, H, W]` from each camera's `Unread`, or from tensors that stand in for them."""
     if not isinstance(parts[0], Unread):
         return torch.stack(list(parts), dim=1)
-    shape, dtype = parts[0].camera.layout
+    (_, *size), dtype = parts[0].camera.layout
     as_stored = return_uint8 and dtype == np.uint8
-    images = empty((len(parts[0].rows), len(parts), *shape), dtype if as_stored else np.float32)
+    images = empty((len(parts[0].rows), len(parts), 3, *size), dtype if as_stored else np.float32)
     for position, (camera, rows) in enumerate(parts):
-        if as_stored:
-            camera.take(rows, out=images[:, position])
+        channels, place = camera.layout.shape[0], images[:, position]
+        # Alpha is left out, and grey fills all three channels.
+        colour = np.s_[:, : 1 if channels < 3 else 3]
+        if not as_stored:
+            to_float(camera.take(rows)[colour], out=place)
+        elif channels == 3:
+            camera.take(rows, out=place)
         else:
-            to_float(camera.take(rows), out=images[:, position])
+            place[...] = camera.take(rows)[colour]
     return torch.from_numpy(images)
 
 
 def check_alike(cameras: Mapping[str, Camera]) -> None:
-    if len(cameras) > 1 and len({camera.layout for camera in cameras.values()}) > 1:
+    if len(cameras) > 1 and len({(each.layout.shape[1:], each.layout.dtype) for each in cameras.values()}) > 1:
         forms = {name: f"{each.layout.dtype} {list(each.layout.shape)}" for name, each in cameras.items()}
         raise ValueError(
             f"ACT stacks its cameras, and these differ: {forms}. "

@@ -39,12 +39,9 @@ def compute_stats(
     `ddof=1` gives the sample standard deviation.
     """
     shares = _checked_shares(quantiles)
-    for argument, value, least in (
-        ("ddof", ddof, 0),
-        ("camera_samples", camera_samples, 1),
-        ("seed", seed, 0),
-    ):
-        check_count(argument, value, least)
+    check_count("ddof", ddof, least=0)
+    check_count("camera_samples", camera_samples)
+    check_count("seed", seed, least=0)
     wanted = None if columns is None else list(dict.fromkeys(as_names("columns", columns)))
     survey = _survey(source, wanted, seed)
     names = survey.numeric if wanted is None else _checked_columns(survey, wanted)
@@ -62,7 +59,7 @@ def _survey(source: Any, wanted: list[str] | None, seed: int) -> Survey:
     if not isinstance(source, BatchedDataset) and not hasattr(source, "snapshot"):
         raise TypeError(
             f"compute_stats takes a table or a robowin dataset, not a {type(source).__name__}. "
-            "Pass it through open_table first."
+            "Pass data through open_table first, and divide it with table.split or table.select."
         )
     if not len(source := source if isinstance(source, BatchedDataset) else source.snapshot()):
         raise ValueError("There is nothing to measure: the source has no frames.")

@@ -10,9 +10,8 @@ import torch
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.mixture import Mixture
-from robowin.datasets.window_spec import SHARED_MASK
 from robowin.transforms.batching import Batch
-from robowin.transforms.names import MASK_SUFFIX
+from robowin.transforms.names import MASK_SUFFIX, SHARED_MASK
 from robowin.windows.planner import Mask
 
 WIDTH_SUFFIX = "_dim_is_pad"
@@ -59,7 +58,7 @@ class Padding:
         if self.outputs[key].ndim < read_axes:
             own = self._mask(key + MASK_SUFFIX)
             return own if own is not None and own.ndim == 1 else np.zeros(shape[:1], bool)
-        is_window = read_as in self.windowed and read_axes > 0
+        is_window = read_as in self.windowed and (read_axes > 0 or self._has_length_of(read_as, shape))
         names = [key + MASK_SUFFIX, read_as + MASK_SUFFIX, *([SHARED_MASK] if is_window or len(shape) > 2 else [])]
         for mask in map(self._mask, names):
             if mask is not None and mask.shape == shape[: mask.ndim]:
@@ -67,6 +66,11 @@ class Padding:
         if is_window:
             return np.zeros(shape[:2], bool)
         return self._by_length(key, shape) if len(shape) > 2 and not read_axes else np.zeros(shape[:1], bool)
+
+    def _has_length_of(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether a user's transform kept the length of the raw cells that were read as `name`."""
+        cells = self.read.get(name)
+        return isinstance(cells, list) and isinstance(cells[0], list) and shape[1:2] == (len(cells[0]),)
 
     def _by_length(self, key: str, shape: tuple[int, ...]) -> Mask:
         """A new key without a mask is padded like the windows of its length."""

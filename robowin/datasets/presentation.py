@@ -17,13 +17,12 @@ from robowin.media.camera import Camera
 from robowin.media.images import decode_image
 from robowin.media.pixels import to_float
 from robowin.tables.arrow.kinds import channels_first
-from robowin.tables.columns import Column
+from robowin.tables.columns import NO_ROWS, Column, is_dense
 from robowin.transforms.batching import Sample
 from robowin.transforms.tensors import check_flag, images_to_tensor, to_tensor
 
 Transform = Callable[[list[Any]], Any]
 
-NO_ROWS = np.empty(0, np.int64)
 # Casts to these cannot overflow or be refused, so they give the same from an array as from a list.
 SAFE_DTYPES = (torch.float16, torch.float32, torch.float64)
 
@@ -52,7 +51,7 @@ class Presentation:
     def default(self, return_uint8: bool) -> Gather:
         if isinstance(self.column, Camera):
             return self._padded(gathers.as_uint8_pixels if return_uint8 else as_float_pixels)
-        return self._padded(as_stored) if isinstance(self.column.take(NO_ROWS), np.ndarray) else self.raw()
+        return self._padded(as_stored) if is_dense(self.column) else self.raw()
 
     def batched(self, transform: Transform) -> Gather | None:
         """A gather that gives what one of our two transforms would, or None if it must see each sample."""

@@ -2,6 +2,7 @@
 
 import operator
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from robowin.transforms.batching import Batch
 from robowin.windows.planner import Ints, Mask, Window, plan
 
 Gather = Callable[[Column, Ints, Mask | None], Any]
+
+# The share of the time that may go to looking at all of a batch's files.
+VERIFYING_SHARE = 0.01
 
 
 def as_stored(column: Column, rows: Ints, is_pad: Mask | None) -> Any:
@@ -49,7 +53,9 @@ class Field:
 
 
 class WindowReader:
-    """Reads `fields` around anchors. It has no state that reading changes, so threads share it."""
+    """Reads `fields` around anchors. No result depends on an earlier read, so threads share it."""
+
+    _next_full_look = 0.0
 
     def __init__(self, table: Table, fields: Sequence[Field]) -> None:
         self.table, self.fields = table, tuple(fields)
@@ -69,8 +75,7 @@ class WindowReader:
         starts, lengths = self.table.episodes.starts[episodes], self.table.episodes.lengths[episodes]
         anchor_rows = starts + positions
         if len(anchor_rows):
-            # Columns in memory cannot mix versions, so one look a batch is enough to report a change.
-            self.table.storage.verify(anchor_rows.item(0))
+            self._verify(anchor_rows)
         threads = self._camera_threads(anchor_rows) if len(self.cameras) > 1 else 1
         batch: Batch = {}
         windows: dict[bytes, Window] = {}
@@ -87,6 +92,13 @@ class WindowReader:
             if field.mask and is_pad is not None:
                 batch[field.mask] = torch.from_numpy(is_pad.copy())
         return batch | _side_by_side(put_off, threads) if put_off else batch
+
+    def _verify(self, rows: Ints) -> None:
+        """Loaded columns cannot mix versions, so this only reports a change, and need not look at every file."""
+        if len(rows) == 1 or (began := time.perf_counter()) < self._next_full_look:
+            return self.table.storage.verify(rows.item(0))
+        self.table.verify(rows)
+        self._next_full_look = began + (time.perf_counter() - began) / VERIFYING_SHARE
 
     def _camera_threads(self, rows: Ints) -> int:
         """Cameras decode side by side where cores would otherwise idle, as under `dataset[i]`."""

@@ -7,11 +7,13 @@ from typing import Any
 from robowin.datasets.gathers import no_values
 from robowin.datasets.presentation import Presentation, Transform, TransformColumns, keywords_of
 from robowin.datasets.reader import Field
-from robowin.datasets.window_spec import SHARED_MASK, WindowSpec, by_column, chosen_names
+from robowin.datasets.window_spec import WindowSpec, by_column
+from robowin.tables.columns import chosen_names
 from robowin.tables.flawed import FlawedColumn
 from robowin.tables.table import Table
 from robowin.tables.views import with_cameras
 from robowin.transforms.batching import Step
+from robowin.transforms.names import SHARED_MASK
 from robowin.transforms.tensors import check_flag, images_to_tensor, to_tensor
 
 

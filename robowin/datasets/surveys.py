@@ -13,7 +13,9 @@ from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.blinding import NeedsPixels, blinded, first_outputs, outputs_of
 from robowin.datasets.mixture import Mixture
 from robowin.datasets.padding import Padding, is_mask, windowed_keys
+from robowin.tables.columns import is_dense
 from robowin.tables.table import Table
+from robowin.tables.views import with_named_images
 from robowin.transforms import draws
 from robowin.transforms.batching import run_as_batch
 from robowin.windows.planner import Ints, Mask
@@ -54,10 +56,12 @@ class TableSurvey:
     """Opens only the `wanted` columns, if those are given."""
 
     def __init__(self, table: Table, wanted: Sequence[str] | None) -> None:
-        self.table, self.rows = table, table.episodes.rows()
+        table.verify(table.episodes.starts)
+        self.table = table = with_named_images(table, wanted or ())
+        self.rows = table.episodes.rows()
         numeric = [name for name, kind in table.kinds.items() if kind == "numeric"]
         opened = table.open(name for name in numeric if wanted is None or name in wanted)
-        ragged = [name for name, column in opened.items() if isinstance(column.take(self.rows[:0]), list)]
+        ragged = [name for name, column in opened.items() if not is_dense(column)]
         self.numeric = [name for name in numeric if name not in ragged]
         self.cameras = [name for name, kind in table.kinds.items() if kind == "camera"]
 

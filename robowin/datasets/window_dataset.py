@@ -6,7 +6,7 @@ from typing import Any
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.presentation import Transform
 from robowin.datasets.recipe import Recipe
-from robowin.tables.table import FrameTable
+from robowin.tables.table import FrameTable, as_table
 from robowin.transforms.batching import Step
 
 
@@ -47,9 +47,7 @@ class WindowDataset(AnchoredDataset):
         adapter: Callable[[dict[str, Any]], Any] | None = None,
         return_uint8: bool = False,
     ) -> None:
-        if not hasattr(table, "snapshot"):
-            raise TypeError(f"WindowDataset takes a table, not a {type(table).__name__}. Pass it to open_table first.")
-        table = table.snapshot()
+        table = as_table(table, "WindowDataset")
         self.recipe = Recipe(
             table,
             columns=columns,

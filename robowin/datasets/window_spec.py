@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from robowin.tables.columns import chosen_names
+from robowin.transforms.names import MASK_SUFFIX, SHARED_MASK
 from robowin.windows.anchors import Anchors
 from robowin.windows.episodes import Episodes
 from robowin.windows.offsets import (
@@ -21,7 +23,6 @@ from robowin.windows.offsets import (
 from robowin.windows.planner import Ints
 
 BOUNDARIES = ("drop", "pad", "error")
-SHARED_MASK = "is_pad"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class WindowSpec:
             raise ValueError("fps and tolerance_s apply only to delta_timestamps. Give that, or leave them out.")
         if window_size is None and (anchor_columns is not None or tail is not None):
             raise ValueError("anchor_columns and tail need window_size. Use frame_offsets and boundary without it.")
-        horizon = None if window_size is None else _horizon(window_size)
+        horizon = None if window_size is None else consecutive("window_size", window_size)
         if horizon is not None:
             still = chosen_names("anchor_columns", anchor_columns or (), columns)
             named = {name: horizon for name in columns if name not in still}
@@ -73,7 +74,7 @@ class WindowSpec:
         return int(reach.min()), int(reach.max())
 
     def mask(self, column: str) -> str | None:
-        return f"{column}_is_pad" if self.horizon is None else None
+        return column + MASK_SUFFIX if self.horizon is None else None
 
     def check_masks(self, outputs: Sequence[str]) -> None:
         masks = {self.mask(column) or SHARED_MASK for column in self.offsets}
@@ -95,14 +96,6 @@ class WindowSpec:
         return anchors
 
 
-def chosen_names(argument: str, names: Iterable[str], columns: Sequence[str]) -> list[str]:
-    """`names` as a list, all of them among `columns`."""
-    chosen = [names] if isinstance(names, str) else list(names)
-    if unknown := [name for name in chosen if name not in columns]:
-        raise ValueError(f"{argument} names unknown columns {unknown}. Choose from {list(columns)}.")
-    return chosen
-
-
 def by_column(argument: str, given: Mapping[str, Any] | None, columns: Sequence[str]) -> dict[str, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"{argument} must be a mapping from column names, not {given!r}.")
@@ -110,11 +103,12 @@ def by_column(argument: str, given: Mapping[str, Any] | None, columns: Sequence[
     return dict(given or {})
 
 
-def _horizon(window_size: int) -> Ints:
-    check_count("window_size", window_size)
-    if window_size > MAX_WINDOW:
-        raise ValueError(f"window_size is {window_size}, and the limit is {MAX_WINDOW:,}.")
-    return np.arange(window_size)
+def consecutive(argument: str, length: int) -> Ints:
+    """The offsets 0 to `length - 1`."""
+    check_count(argument, length)
+    if length > MAX_WINDOW:
+        raise ValueError(f"{argument} is {length:,}, and the limit is {MAX_WINDOW:,}.")
+    return np.arange(length)
 
 
 def _from_seconds(seconds: Mapping[str, Any], fps: float | None, tolerance_s: float | None) -> dict[str, Ints]:

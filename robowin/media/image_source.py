@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Damage, DatasetError
+from robowin.media.camera import Camera, CameraOptions
 from robowin.media.images import decode_image, image_header
 from robowin.media.source import Job, Layout
 from robowin.windows.episodes import Episodes
@@ -48,6 +49,10 @@ class ImageSource:
         """That of most of a few frames, so that one bad frame spoils only the windows that hold it."""
         votes = Counter(islice(self._sampled_layouts(), LAYOUT_VOTES))
         return votes.most_common(1)[0][0] if votes else Layout((3, 1, 1), np.dtype(np.uint8))
+
+    def camera(self, options: CameraOptions) -> Camera:
+        """A bare table does not say what is depth, so a camera of one channel is depth if its name says so."""
+        return options.camera(self.name, self, is_depth="depth" in self.name and self.layout.shape[0] == 1)
 
     def jobs(self, rows: list[int]) -> list[Job]:
         if announce := getattr(self.stored, "announce", None):

@@ -1,14 +1,17 @@
 """What a table's columns can do, and the plainest one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from robowin.windows.planner import Ints
 
 Kind = Literal["numeric", "camera", "cells"]
+
+NO_ROWS: Ints = np.empty(0, np.int64)
 
 
 class Column(Protocol):
@@ -35,6 +38,19 @@ class ArrayColumn:
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows).tolist()
+
+
+def is_dense(column: Column) -> bool:
+    """Whether it gives arrays. A numeric column does not, if its cells differ in length."""
+    return isinstance(column.take(NO_ROWS), np.ndarray)
+
+
+def chosen_names(argument: str, names: Iterable[str], columns: Collection[str]) -> list[str]:
+    """`names` as a list, all of them among `columns`."""
+    chosen = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in chosen if name not in columns]:
+        raise ValueError(f"{argument} names unknown columns {unknown}. Choose from {list(columns)}.")
+    return chosen
 
 
 def nested_like(rows: Ints, cells: Sequence[Any]) -> list[Any]:

@@ -39,9 +39,10 @@ def open_table(
 ) -> Table:
     """Index a table of frames, pinned at its present version. No image is read.
 
-    `source` is a LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`; or
-    a dict of arrays. Rows are sorted by `group_key`, integers or strings, and by `order_key`, which must rise
-    by one. With `group_key=None` each file is an episode, and with `order_key=None` rows keep their order.
+    `source` is a LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`, data
+    frame or Hugging Face dataset; or a dict of arrays. Rows are sorted by `group_key`, integers or strings, and by
+    `order_key`, which must rise by one. With `group_key=None` each file is an episode, and with `order_key=None`
+    rows keep their order.
 
     `episodes` chooses by id, `columns` by name, and `where` by a pyarrow expression or list of tuples.
     `cameras` names binary columns that hold encoded images. Cameras are resized to `image_size`,
@@ -66,6 +67,8 @@ def open_table(
 
 
 def _open(source: Any, request: Request, storage_options: Options) -> Table:
+    if hasattr(source, "with_format") and not isinstance(source, Mapping):  # A Hugging Face dataset.
+        source = source.with_format("arrow")[:]
     if isinstance(source, Mapping) or hasattr(source, "__arrow_c_stream__"):
         request.refuse_swap()
         return open_in_memory(source, request)

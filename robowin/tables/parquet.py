@@ -14,9 +14,9 @@ from robowin.errors import Damage, DatasetError
 from robowin.media.image_source import ImageSource
 from robowin.storage.files import SourceFile
 from robowin.tables.arrow.building import BATCH_BYTES, BATCH_ROWS, Fault, Piece, build_columns
-from robowin.tables.arrow.kinds import kind_of
+from robowin.tables.arrow.kinds import kind_of, without_views
 from robowin.tables.columns import Column, Kind
-from robowin.tables.parts import Part, RowMap, as_array
+from robowin.tables.parts import Part, RowMap, Rows, as_array
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
@@ -133,14 +133,17 @@ def _pieces(parquet: pq.ParquetFile, part: Part, names: Sequence[str]) -> Iterat
         size = min(max(BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), BATCH_ROWS)
         for batch in parquet.iter_batches(size, [number], names, use_threads=False):
             reached = bisect_left(part.source_rows, start + len(batch), done, stop)
-            wanted = (
-                batch if reached - done == len(batch) else batch.take(as_array(part.source_rows[done:reached]) - start)
-            )
             if reached > done:
-                yield Piece(as_array(part.table_rows[done:reached]), _only(wanted, names))
+                wanted = _taken(_only(batch, names), part.source_rows[done:reached], start)
+                yield Piece(as_array(part.table_rows[done:reached]), wanted)
             start, done = start + len(batch), reached
             if done == stop:
                 break
+
+
+def _taken(batch: pa.RecordBatch, rows: Rows, start: int) -> pa.RecordBatch:
+    """The file's `rows`, from a batch that begins at its row `start`."""
+    return batch if len(rows) == len(batch) else without_views(batch).take(as_array(rows) - start)
 
 
 def _only(read: pa.Table, names: Sequence[str] | None) -> pa.Table:

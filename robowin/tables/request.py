@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from robowin.media.camera import CameraOptions
-from robowin.tables.columns import Kind
+from robowin.tables.columns import Kind, chosen_names
 
 GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
 
@@ -36,12 +36,10 @@ class Request:
 
     def chosen(self, stored: Mapping[str, Kind]) -> dict[str, Kind]:
         """The columns asked for, of those `stored`. Cells named in `cameras` or `image_size` become cameras."""
-        for argument, names in (("columns", self.columns or ()), ("cameras", self.camera_names)):
-            if unknown := [name for name in names if name not in stored]:
-                raise ValueError(f"{argument} names unknown columns {unknown}. Choose from {list(stored)}.")
-        if numeric := [name for name in self.camera_names if stored[name] == "numeric"]:
+        names = chosen_names("columns", stored if self.columns is None else self.columns, stored)
+        cameras = chosen_names("cameras", self.camera_names, stored)
+        if numeric := [name for name in cameras if stored[name] == "numeric"]:
             raise ValueError(f"cameras names {numeric}, which hold numbers. Name columns of encoded images.")
         self.cameras.check_names([name for name, kind in stored.items() if kind != "numeric"])
         sized = self.cameras.image_size if isinstance(self.cameras.image_size, Mapping) else ()
-        names = list(stored) if self.columns is None else self.columns
-        return {name: "camera" if name in self.camera_names or name in sized else stored[name] for name in names}
+        return {name: "camera" if name in cameras or name in sized else stored[name] for name in names}

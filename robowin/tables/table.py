@@ -10,8 +10,11 @@ import xxhash
 
 from robowin.errors import Damage, abridged
 from robowin.storage.processes import after_fork, pickling_for_worker
-from robowin.tables.columns import Column, Kind
+from robowin.tables.columns import Column, Kind, chosen_names
 from robowin.windows.episodes import Episodes
+from robowin.windows.planner import Ints
+
+MAX_VERIFIED_ROWS = 1000
 
 
 class Storage(Protocol):
@@ -95,16 +98,19 @@ class Table:
 
     def open(self, names: Iterable[str]) -> dict[str, Column]:
         """The named columns, each loaded once. Their rows are those of `episodes`, not `range(len(table))`."""
-        names = list(names)
-        self.check_names("columns", names)
+        names = chosen_names("columns", names, self.kinds)
         with _OpenColumns.lock:
             if missing := [name for name in names if name not in self._opened]:
                 self._opened.update(self.storage.open(missing))
         return {name: self._opened[name] for name in names}
 
+    def verify(self, rows: Ints) -> None:
+        """Raise `DatasetError` if a file that holds one of `rows` has changed. Of very many, a spread is looked at."""
+        for row in rows[:: len(rows) // MAX_VERIFIED_ROWS + 1].tolist():
+            self.storage.verify(row)
+
     def check_names(self, argument: str, names: Iterable[str]) -> None:
-        if unknown := [name for name in names if name not in self.kinds]:
-            raise ValueError(f"{argument} names unknown columns {unknown}. Choose from {self.column_names}.")
+        chosen_names(argument, names, self.kinds)
 
     def select(self, episodes: Iterable[int | str]) -> Self:
         """The episodes with these ids, in storage order."""
@@ -125,6 +131,14 @@ class Table:
         held_out = ranks < min(max(round(count * validation_share), 1), count - 1)
         train, validation = self.episodes.take(~held_out), self.episodes.take(held_out)
         return replace(self, episodes=train), replace(self, episodes=validation)
+
+
+def as_table(source: FrameTable, user: str) -> Table:
+    """The present frames of `source`, which was given to the function or class called `user`."""
+    if not hasattr(source, "snapshot"):
+        kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{user} takes a robowin table, not a {kind}. Pass it through open_table first.")
+    return source.snapshot()
 
 
 def _plain(value: Any) -> Any:

@@ -20,6 +20,13 @@ def with_cameras(table: Table, names: Iterable[str]) -> Table:
     return Table(table.episodes, view, table.fps, table.group_key, table.order_key, table.damage)
 
 
+def with_named_images(table: Table, names: Iterable[str]) -> Table:
+    """The same, for `names` that may also be unknown or hold text. A column's first cell shows which."""
+    cells = table.open(name for name in names if table.kinds.get(name) == "cells")
+    first = table.episodes.starts[:1]
+    return with_cameras(table, [name for name in cells if bytes in map(type, cells[name].cells(first))])
+
+
 @dataclass(frozen=True, eq=False)
 class _CameraView:
     table: Table
@@ -40,7 +47,7 @@ class _CameraView:
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         columns = self.table.open(names)
         for name in set(names).intersection(self.names):
-            columns[name] = self.cameras.camera(name, ImageSource(name, columns[name], self, self.table.episodes))
+            columns[name] = ImageSource(name, columns[name], self, self.table.episodes).camera(self.cameras)
         return columns
 
     def verify(self, row: int) -> None:

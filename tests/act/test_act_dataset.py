@@ -182,3 +182,24 @@ def test_lerobots_policy_trains_on_its_form():
     )
     loss, _ = ACTPolicy(config)(act(form="lerobot").get_batch([0, 4]))
     assert loss.requires_grad and loss.isfinite()
+
+
+@pytest.mark.parametrize("return_uint8", [False, True])
+def test_cameras_may_be_plain_binary_grey_or_with_alpha(return_uint8):
+    top = COLUMNS["top"]
+    columns = COLUMNS | {"png": list(map(encoded, top)), "grey": top[..., :1], "alpha": top[..., [0, 1, 2, 0]]}
+    dataset = act(columns, cameras=["top", "png", "alpha", "grey"], return_uint8=return_uint8)
+    expected, png, alpha, grey = dataset[2]["images"]
+    assert torch.equal(png, expected) and torch.equal(alpha, expected) and torch.equal(grey, expected[[0, 0, 0]])
+
+
+def test_depth_is_no_default_camera():
+    depth = [{"bytes": encoded(np.full((32, 48), 999, np.uint16)), "path": None}] * 5
+    assert act(COLUMNS | {"depth": depth}).camera_names == ("top", "wrist")
+
+
+def test_ragged_joints_and_a_bare_source_are_refused():
+    with pytest.raises(ValueError, match=r"'arm'.*differ in length"):
+        act(COLUMNS | {"arm": [[1.0], [1.0, 2], [1.0], [1.0], [1.0]]})
+    with pytest.raises(TypeError, match=r"not a pyarrow\.Table.*open_table"):
+        ActDataset(pa.table({}), **JOINTS, horizon=1, stats=None)

@@ -14,6 +14,7 @@ from robowin.datasets import measuring, surveys, tally
 from robowin.datasets.mixture import Mixture, MixturePart
 from robowin.media.camera import Camera
 from tests.support import oracle
+from tests.support.footage import encoded
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, write_folder
 
 LENGTHS = (5, 9, 3, 7)
@@ -247,3 +248,15 @@ def test_other_sources_are_refused():
         compute_stats({"action": torch.zeros(3)})
     with pytest.raises(ValueError, match="nothing to measure"):
         compute_stats(open_table(frames()).select([]))
+
+
+def test_naming_a_plain_binary_column_measures_it_as_a_camera():
+    pictures = [encoded(np.full((4, 6, 3), 51, np.uint8))] * sum(LENGTHS)
+    stats = compute_stats(open_table(frames() | {"image": pictures}), columns=["image"])
+    assert stats["image"].mean.ravel() == pytest.approx([0.2] * 3)
+
+
+def test_a_transformed_window_of_scalars_follows_the_shared_mask():
+    windows = {"table": open_table(frames()), "columns": ["reward"], "window_size": HORIZON, "tail": "pad"}
+    transformed = WindowDataset(**windows, column_transforms={"reward": np.array})
+    assert compute_stats(transformed) == compute_stats(WindowDataset(**windows))

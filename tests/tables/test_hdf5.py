@@ -176,3 +176,15 @@ def test_threads_and_forked_workers_over_more_files_than_handles(tmp_path):
         assert [shown_numbers(sample[TOP][0]) for sample in pool.map(dataset.__getitem__, range(80))] == [*range(80)]
     (batch,) = DataLoader(dataset, 80, num_workers=1, multiprocessing_context="fork")
     assert shown_numbers(batch[TOP][:, 0]) == [*range(80)]
+
+
+@pytest.mark.parametrize(("key", "argument"), [("episode_index", "group_key"), ("frame_index", "order_key")])
+def test_a_file_of_several_episodes_is_not_taken_for_one(tmp_path, key, argument):
+    with h5py.File(tmp_path / "all.hdf5", "w") as file:
+        file.update({"action": np.zeros((4, 2)), "episode_index": [3] * 4, "frame_index": np.arange(4)})
+    assert len(open_table(tmp_path)) == 4
+    with h5py.File(tmp_path / "all.hdf5", "w") as file:
+        file.update({"action": np.zeros((4, 2)), key: [0, 1, 0, 1]})
+    with pytest.raises(DatasetError, match=f"one episode.*{key}"):
+        open_table(tmp_path)
+    assert len(open_table(tmp_path, **{argument: None})) == 4

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robowin import DatasetError, WindowDataset, open_table
+from robowin import DatasetError, WindowDataset, compute_stats, open_table
 from robowin.storage.files import LocalFile
 from tests.support.footage import numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames, saved, with_cells
@@ -197,6 +197,50 @@ def test_a_table_is_pinned(tmp_path):
     for read in (lambda: dataset[0], lambda: WindowDataset(copy, columns=["note"])):
         with pytest.raises(DatasetError, match=r"a\.parquet.*changed"):
             read()
+
+
+def test_a_change_in_any_file_of_a_batch_is_reported(tmp_path):
+    saved(frames(), tmp_path / "a.parquet")
+    path = saved(frames((2,), ids=[7]), tmp_path / "b.parquet")
+    dataset = WindowDataset(open_table(tmp_path))
+    saved(frames((3,), ids=[7]), path)
+    for read in (lambda: dataset[:], lambda: compute_stats(dataset.table, columns=["state"])):
+        with pytest.raises(DatasetError, match=r"b\.parquet.*changed"):
+            read()
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_text_and_bytes_may_be_views_as_polars_has_them(tmp_path, in_file):
+    source = frames(ids="abc", images=True)
+    cell = pa.struct({"bytes": pa.binary_view(), "path": pa.string_view()})
+    source = pa.table(
+        {name: source[name] for name in ("frame_index", "number")}
+        | {name: source[name].cast(pa.string_view()) for name in ("episode_index", "note")}
+        | {"image": pa.array([{"bytes": data} for data in source["image"].to_pylist()], cell)}
+    )
+    table = open_table(
+        saved(source, tmp_path / "a.parquet") if in_file else source, where=[("episode_index", "=", "c")]
+    )
+    assert every(table, "note") == ["10", "11", "12"]
+    assert shown_numbers(every(table, "image")) == [10, 11, 12]
+
+
+def test_hugging_face_pixel_arrays_are_cameras_whether_or_not_it_is_imported(tmp_path):
+    pictures = pa.array([numbered_frame(n).tolist() for n in range(3)], pa.list_(pa.list_(pa.list_(pa.uint8()))))
+    declared = {
+        "ARROW:extension:name": "datasets.features.features.Array3DExtensionType",
+        "ARROW:extension:metadata": '[[32, 48, 3], "uint8"]',
+    }
+    source = frames((3,)).append_column(pa.field("top", pictures.type, metadata=declared), pictures)
+    for table in (open_table(source), open_table(saved(source, tmp_path / "a.parquet"))):
+        assert shown_numbers(every(table, "top")) == [0, 1, 2]
+
+
+def test_data_frames_and_hugging_face_datasets():
+    shuffled = pytest.importorskip("datasets").Dataset(frames()).shuffle(seed=0)
+    labelled = frames().to_pandas().sample(frac=1, random_state=0)
+    for table in (open_table(shuffled), open_table(labelled)):
+        assert (table.column_names, numbers(table)) == (frames().column_names, list(range(13)))
 
 
 def test_a_snapshot_in_memory_follows_the_data_and_not_the_caller():

@@ -1,13 +1,13 @@
 """From the keys of Arrow data to a table: filter, sort, select and check."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from robowin.errors import Damage, DatasetError
-from robowin.tables.arrow.kinds import holds_pictures, kind_of
+from robowin.tables.arrow.kinds import holds_pictures, kind_of, without_views
 from robowin.tables.arrow.storage import ArrowRows, ArrowStorage
 from robowin.tables.columns import Kind
 from robowin.tables.filters import GAP_REMEDY, filtered_columns, matching_rows
@@ -38,23 +38,23 @@ def index_columns(path: str, names: Sequence[str], request: Request) -> list[str
 
 
 def assemble(
-    index: pa.Table, sizes: Sequence[int], types: dict[str, pa.DataType], place: Place, request: Request
+    index: pa.Table, sizes: Sequence[int], fields: Iterable[pa.Field], place: Place, request: Request
 ) -> Table:
-    """The table of sources with these `sizes` and column `types`, whose `index_columns` are joined in `index`."""
-    index, keys = _with_keys(index, sizes, types, request)
-    stored: dict[str, Kind] = {
-        name: "camera" if holds_pictures(type_) else kind_of(type_) for name, type_ in types.items()
-    }
+    """The table of sources with these `sizes` and `fields`, whose `index_columns` are joined in `index`."""
+    # Pandas saves its row labels beside the columns.
+    fields = [field for field in fields if not field.name.startswith("__index_level_")]
+    pictures = {field.name for field in fields if holds_pictures(field)}
+    stored: dict[str, Kind] = {each.name: "camera" if each.name in pictures else kind_of(each.type) for each in fields}
+    index, keys = _with_keys(without_views(index), sizes, stored, request)
     key_kinds: dict[str, Kind] = {key: kind_of(index[key].type) for key in keys}
     kinds = key_kinds | request.chosen(key_kinds | stored)
-    pictures = {name for name, type_ in types.items() if holds_pictures(type_)}
 
     def storage_of(order: Ints, episodes: Episodes) -> ArrowStorage:
         targets = np.full(len(index), -1)
         targets[order] = np.arange(len(order))
         return ArrowStorage(place(targets), episodes, keys, kinds, pictures, request.cameras)
 
-    kept = None if request.where is None else matching_rows(index, request.where, types)
+    kept = None if request.where is None else matching_rows(index, request.where, stored)
     order, episodes, breaks = arrange(index if kept is None else index.select(keys).take(kept), *keys)
     order = order if kept is None else kept[order]
     storage = storage_of(order, episodes)
@@ -81,11 +81,11 @@ def assemble(
 
 
 def _with_keys(
-    index: pa.Table, sizes: Sequence[int], types: dict[str, pa.DataType], request: Request
+    index: pa.Table, sizes: Sequence[int], names: Collection[str], request: Request
 ) -> tuple[pa.Table, tuple[str, str]]:
     """`index` with the keys that the sources do not store, and the two keys' names."""
-    group_key = request.group_key or ("file_index" if GROUP_KEY in types else GROUP_KEY)
-    order_key = request.order_key or ("row_index" if ORDER_KEY in types else ORDER_KEY)
+    group_key = request.group_key or ("file_index" if GROUP_KEY in names else GROUP_KEY)
+    order_key = request.order_key or ("row_index" if ORDER_KEY in names else ORDER_KEY)
     columns = dict(zip(index.column_names, index.columns, strict=True))
     if request.group_key is None:
         columns[group_key] = np.arange(len(sizes)).repeat(sizes)

@@ -44,7 +44,7 @@ def open_parquet(files: Mapping[str, SourceFile], request: Request) -> Table:
         raise DatasetError(*damage)
     filled = [survey for survey in surveys if survey.size] or surveys
     sizes = [survey.size for survey in surveys]
-    table = assemble(_joined_keys(filled), sizes, _types(filled), partial(_placed, surveys), request)
+    table = assemble(_joined_keys(filled), sizes, _fields(filled), partial(_placed, surveys), request)
     return without_damage(table, damage, request.on_damage)
 
 
@@ -103,15 +103,14 @@ def _joined_keys(surveys: Sequence[_Survey]) -> pa.Table:
         raise DatasetError(Damage(surveys[0].file.path, (), cause, "Open files of one schema.")) from None
 
 
-def _types(surveys: Sequence[_Survey]) -> dict[str, pa.DataType]:
+def _fields(surveys: Sequence[_Survey]) -> list[pa.Field]:
     """Every column of any file, with the first type that says what it holds."""
-    types: dict[str, pa.DataType] = {}
+    fields: dict[str, pa.Field] = {}
     for survey in surveys:
-        for name, type_ in zip(survey.schema.names, survey.schema.types, strict=True):
-            if name not in types or pa.types.is_null(types[name]):
-                types[name] = type_
-    # Pandas saves its row labels beside the columns.
-    return {name: type_ for name, type_ in types.items() if not name.startswith("__index_level_")}
+        for name in survey.schema.names:
+            if name not in fields or pa.types.is_null(fields[name].type):
+                fields[name] = survey.schema.field(name)
+    return list(fields.values())
 
 
 def _placed(surveys: Sequence[_Survey], targets: Ints) -> ParquetRows:

@@ -1,5 +1,6 @@
 """What a column is, by its Arrow type."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from robowin.tables.columns import Kind
 
 PICTURE_CHANNELS = (1, 3, 4)
+VIEW_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def kind_of(stored: pa.DataType) -> Kind:
@@ -29,10 +31,10 @@ def is_picture(cell_shape: Sequence[int]) -> bool:
     return len(cell_shape) == 3 and (cell_shape[2] in PICTURE_CHANNELS or cell_shape[0] in PICTURE_CHANNELS)
 
 
-def holds_pictures(stored: pa.DataType) -> bool:
-    """Whether the type alone shows that each cell is a raw frame."""
-    shape = list(getattr(stored, "shape", ()))
-    stored, widths = plain_type(stored), []
+def holds_pictures(field: pa.Field) -> bool:
+    """Whether the schema alone shows that each cell is a raw frame."""
+    shape = _declared_shape(field)
+    stored, widths = plain_type(field.type), list[Any]()
     while is_list(stored):
         widths.append(getattr(stored, "list_size", None))
         stored = stored.value_type
@@ -67,6 +69,12 @@ def plain(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
+def without_views(frames: pa.Table) -> pa.Table:
+    """A table or batch whose rows Arrow can filter. It cannot where text and bytes are views, as Polars has them."""
+    schema = pa.schema(map(_unviewed, frames.schema))
+    return frames if schema == frames.schema else frames.cast(schema)
+
+
 def from_numpy(values: NDArray[Any]) -> pa.Array:
     """`values [N, ...]` as Arrow cells, in the same memory where that is possible."""
     flat = values.astype(values.dtype.newbyteorder("="), copy=False).ravel()
@@ -76,3 +84,22 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
         cells = pa.list_(array.type, values.shape[depth])
         array = pa.Array.from_buffers(cells, math.prod(values.shape[:depth]), [None], children=[array])
     return array
+
+
+def _declared_shape(field: pa.Field) -> Sequence[Any]:
+    metadata = field.metadata or {}
+    # Hugging Face's type is known to Arrow only once `datasets` is imported, which must not change a column.
+    if metadata.get(b"ARROW:extension:name", b"").endswith(b"Array3DExtensionType"):
+        return json.loads(metadata[b"ARROW:extension:metadata"])[0]
+    return getattr(field.type, "shape", ())
+
+
+def _unviewed(field: pa.Field) -> pa.Field:
+    stored = field.type
+    if pa.types.is_struct(stored):
+        return field.with_type(pa.struct(map(_unviewed, stored)))
+    if is_list(stored) and (inner := _unviewed(stored.value_field)) != stored.value_field:
+        return field.with_type(pa.large_list(inner))
+    if pa.types.is_dictionary(stored) and stored.value_type in list(VIEW_TYPES):
+        return field.with_type(pa.dictionary(stored.index_type, VIEW_TYPES[stored.value_type]))
+    return field.with_type(VIEW_TYPES[stored]) if stored in list(VIEW_TYPES) else field

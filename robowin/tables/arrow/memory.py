@@ -11,7 +11,7 @@ import xxhash
 
 from robowin.tables.arrow.assembly import assemble, index_columns
 from robowin.tables.arrow.building import BATCH_ROWS, Piece, build_columns
-from robowin.tables.arrow.kinds import from_numpy
+from robowin.tables.arrow.kinds import from_numpy, without_views
 from robowin.tables.arrow.numbers import dense
 from robowin.tables.columns import ArrayColumn, Column, Kind
 from robowin.tables.parquet import Flaw
@@ -23,10 +23,9 @@ PATH = "the table in memory"
 
 
 def open_in_memory(source: pa.Table | Mapping[str, Any], request: Request) -> Table:
-    frames = from_arrays(source) if isinstance(source, Mapping) else pa.table(source)
+    frames = _from_arrays(source) if isinstance(source, Mapping) else pa.table(source)
     index = frames.select(index_columns(PATH, frames.column_names, request))
-    types = dict(zip(frames.column_names, frames.schema.types, strict=True))
-    return assemble(index, [len(frames)], types, lambda targets: MemoryRows(frames, compact(targets)), request)
+    return assemble(index, [len(frames)], frames.schema, lambda targets: MemoryRows(frames, compact(targets)), request)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +66,7 @@ class MemoryRows:
         for batch in self.frames.select(names).to_batches(BATCH_ROWS):
             rows, start = as_array(self.targets[start : start + len(batch)]), start + len(batch)
             if (kept := rows >= 0).any():
-                yield Piece(rows, batch) if kept.all() else Piece(rows[kept], batch.filter(kept))
+                yield Piece(rows, batch) if kept.all() else Piece(rows[kept], without_views(batch).filter(kept))
 
 
 class _Digest:
@@ -82,7 +81,7 @@ class _Digest:
         self.hash.update(data)
 
 
-def from_arrays(arrays: Mapping[str, Any]) -> pa.Table:
+def _from_arrays(arrays: Mapping[str, Any]) -> pa.Table:
     """A copy of `arrays`, each an array, a tensor or a list with one cell a frame."""
     columns = {}
     for name, values in arrays.items():

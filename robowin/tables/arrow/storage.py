@@ -89,7 +89,7 @@ class ArrowStorage:
         if self.kinds[name] != "camera":
             return column
         stored = column if is_encoded else RawFrames(column)
-        return self.cameras.camera(name, ImageSource(name, stored, self.rows, self.episodes, is_encoded))
+        return ImageSource(name, stored, self.rows, self.episodes, is_encoded).camera(self.cameras)
 
 
 @dataclass(frozen=True)

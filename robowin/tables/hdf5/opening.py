@@ -50,6 +50,7 @@ def open_hdf5(files: Sequence[SourceFile], request: Request) -> Table:
     table = Table(storage.episodes, storage)
     table = table if request.episodes is None else table.select(request.episodes)
     table, storage = without(table, [unread[id_] for id_ in table.episodes.ids.tolist() if id_ in unread])
+    table, storage = without(table, storage.contradictions(request.group_key, request.order_key))
     if request.on_damage == "skip":
         table, storage = without(table, storage.misfits(list(kinds)))
         table, storage = without(table, storage.damage())

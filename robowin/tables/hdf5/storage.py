@@ -1,7 +1,7 @@
 """The columns of a table of HDF5 episodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -22,6 +22,8 @@ from robowin.tables.hdf5.handles import opened
 from robowin.tables.hdf5.survey import Form, Recording
 from robowin.tables.keys import key_columns
 from robowin.windows.episodes import Episodes
+
+KEY_REMEDY = "Pass its arrays to open_table as a dict, or pass None for that key to ignore it."
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,16 @@ class Hdf5Storage:
                     found.append(self._damaged(position, f"column {name!r} {problem}"))
         return found
 
+    def contradictions(self, group_key: str | None, order_key: str | None) -> list[Damage]:
+        """The recordings whose own arrays under these names show that they are not one unbroken episode."""
+        found = []
+        for position, recording in enumerate(self.recordings):
+            for key, rise, fault in ((group_key, 0, "names several episodes"), (order_key, 1, "does not rise by one")):
+                if key and key in recording.arrays and not _rises_by(recording, key, rise):
+                    cause = f"it is read as one episode in stored order, but its {key!r} {fault}"
+                    found.append(replace(self._damaged(position, cause), remedy=KEY_REMEDY))
+        return found
+
     def damage(self) -> list[Damage]:
         """Uneven cells and bad image headers, in a storage without `misfits`."""
         stored = [name for name in self.kinds if name not in self.keys]
@@ -104,6 +116,12 @@ class Hdf5Storage:
 
     def _damaged(self, position: int, cause: str) -> Damage:
         return Damage(self.recordings[position].file.path, (self.episodes.ids.item(position),), cause, CELL_REMEDY)
+
+
+def _rises_by(recording: Recording, name: str, rise: int) -> bool:
+    with opened(recording.file) as root:
+        values = np.ravel(root[f"{recording.group}/{name}"][()])
+    return bool(np.all(values[1:] == (values[:-1] + rise if values.dtype.kind in "iuf" else values[:-1])))
 
 
 def _as_arrow(dataset: h5py.Dataset, length: int) -> pa.Array:
