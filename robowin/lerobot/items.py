@@ -17,12 +17,7 @@ from robowin.tables.table import Table
 from robowin.transforms.batching import Batch, Sample, Step
 from robowin.windows.planner import Ints, Mask
 
-ITEM_DTYPES = {
-    "f": np.dtype(np.float32),
-    "i": np.dtype(np.int64),
-    "u": np.dtype(np.int64),
-    "b": np.dtype(bool),
-}
+ITEM_DTYPES = {"f": np.dtype(np.float32), "i": np.dtype(np.int64), "u": np.dtype(np.int64), "b": np.dtype(bool)}
 
 
 def item_fields(

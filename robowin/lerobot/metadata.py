@@ -17,7 +17,7 @@ from robowin.storage.network import redacted
 from robowin.tables.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
 from robowin.tables.lerobot.description import describe
 from robowin.tables.lerobot.info import Info
-from robowin.tables.lerobot.paths import pointers
+from robowin.tables.lerobot.paths import Pointers, pointers
 from robowin.tables.lerobot.stats import StoredStats
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ class LeRobotDatasetMetadata:
             total_tasks=len(description.tasks),
         )
         self._depth_unit: str | None = None
+        self._pointers: dict[str | None, Pointers] = {}
 
     def __repr__(self) -> str:
         return (
@@ -79,7 +80,8 @@ class LeRobotDatasetMetadata:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("episodes", "tasks")}
+        kept = {name: value for name, value in vars(self).items() if name not in ("episodes", "tasks")}
+        return kept | {"_pointers": {}}
 
     @cached_property
     def episodes(self) -> "datasets.Dataset":
@@ -204,7 +206,9 @@ class LeRobotDatasetMetadata:
     def _pointed_file(self, episode: int, camera: str | None) -> Path:
         if episode not in self.description.catalog.ids:
             raise IndexError(f"The dataset has no episode {episode}.")
-        pointed = pointers(self.description, camera)
+        if camera not in self._pointers:
+            self._pointers[camera] = pointers(self.description, camera)
+        pointed = self._pointers[camera]
         return Path(pointed.names[pointed.files[self.description.catalog.ids.searchsorted(episode)]])
 
     def _rescale(self, stats: StoredStats, unit: str | None, output_unit: str | None) -> None:

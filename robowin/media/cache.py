@@ -13,7 +13,7 @@ from robowin.media.source import FrameSource
 
 __all__ = ["CacheInfo", "CacheOption", "CachePlace", "cache_place", "open_cache", "parse_size"]
 
-CacheOption = bool | int | str | os.PathLike[str] | None
+CacheOption = bool | float | str | os.PathLike[str] | None
 CachePlace = Budget | Path | None
 
 SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -26,7 +26,7 @@ def cache_place(option: CacheOption) -> CachePlace:
     if option is True or option == "auto":
         return auto_budget()
     size = parse_size(option) if isinstance(option, str) else option or 0
-    if not isinstance(size, Integral) or size < 0:
+    if not isinstance(size, Integral | float) or size < 0 or size % 1:
         raise ValueError(
             f'cache takes "auto", False, a byte count, a size such as "8GB", or a pathlib.Path for a cache on '
             f"disk, not {option!r}."

@@ -164,13 +164,7 @@ def _demuxed_packets(file: SourceFile) -> mp4.Packets:
     with open_stream(file) as stream:
         container = cast(InputContainer, stream.container)
         found = [
-            (
-                _payload_offset(file, packet),
-                packet.size,
-                packet.pts,
-                packet.is_keyframe,
-                not packet.is_discard,
-            )
+            (_payload_offset(file, packet), packet.size, packet.pts, packet.is_keyframe, not packet.is_discard)
             for packet in container.demux(stream)
             if packet.size
         ]

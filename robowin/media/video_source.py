@@ -21,8 +21,6 @@ from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex, announc
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints
 
-__all__ = ["Clips", "VideoPicture", "VideoSource"]
-
 FORMAT_VOTES = 3
 ANNOUNCED_FILES = 64
 
@@ -239,11 +237,9 @@ class VideoSource:
 
     def _error(self, file: int, cause: str, rows: list[int] | None = None) -> DatasetError:
         """Damage to the episodes of `rows`, or else to all of the table's in `file`."""
-        clips = self._by_row
+        clips, path = self._by_row, self.files[file].path
         if rows is None:
-            return DatasetError(
-                Damage(self.files[file].path, tuple(clips.episodes[clips.files == file].tolist()), cause)
-            )
+            return DatasetError(Damage(path, tuple(clips.episodes[clips.files == file].tolist()), cause))
         episodes = np.unique(clips.episodes[clips.first_rows.searchsorted(rows, "right") - 1]).tolist()
         remedy = "Restore the file, or leave the episode out with `episodes`; `robowin check --deep` finds all such."
-        return DatasetError(Damage(self.files[file].path, tuple(episodes), cause, remedy))
+        return DatasetError(Damage(path, tuple(episodes), cause, remedy))

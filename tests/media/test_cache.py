@@ -187,7 +187,11 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("cache", ["folder/cache", "lots", -1, 1.5])
+def test_a_byte_count_may_be_written_as_a_float(video):
+    assert read_all(video_camera(video, FRAMES, cache=1e9)).frames == FRAMES
+
+
+@pytest.mark.parametrize("cache", ["folder/cache", "lots", -1, 1.5, float("inf"), float("nan")])
 def test_an_unknown_cache_option_is_refused(cache):
     with pytest.raises(ValueError, match=r"pathlib\.Path"):
         CameraOptions(cache=cache)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Damage
-from robowin.media.video_source import Clips
+from robowin.media.alignment import Clips
 from robowin.storage.files import Folder, SourceFile
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.metafiles import MEND_REMEDY, pin_present
@@ -61,14 +61,8 @@ class Footage:
         used = np.unique(pointed.files[chosen])
         inside = np.isin(pointed.files, used) & ~np.isnan(starts_s) & (catalog.lengths != 0)
         ends_s = floats(catalog.rows, f"videos/{self.camera}/to_timestamp")
-        columns = (
-            catalog.ids,
-            used.searchsorted(pointed.files),
-            starts_s,
-            ends_s,
-            catalog.lengths.clip(min=0),
-        )
-        clips = Clips(*(column[inside] for column in (*columns, first_rows)))
+        files, lengths = used.searchsorted(pointed.files), catalog.lengths.clip(min=0)
+        clips = Clips(catalog.ids, files, starts_s, ends_s, lengths, first_rows).take(np.flatnonzero(inside))
         return [self.files[pointed.names[file]] for file in used], clips
 
     def _starts_s(self, pointed: Pointers) -> NDArray[np.float64]:
