@@ -16,8 +16,8 @@ from robowin.storage.blocks import LIMIT_VARIABLE
 from tests.support.servers import BUCKET, s3_server
 
 DELAY_S, BATCH, MAX_BATCHES, MAX_SECONDS = 0.03, 32, 120, 6
-# Keeping 3 MB stands for a dataset far larger than the local disk.
-CASES = [("local", "", 2), ("moto", "", 2), ("moto", "3", 2), ("lean", "3", 2), ("lean", "3", 8)]
+# Keeping 8 MB stands for a dataset larger than the local disk.
+CASES = [("local", "", 2), ("moto", "", 2), ("moto", "8", 2), ("lean", "8", 2)]
 
 
 def serve(root, pipe):

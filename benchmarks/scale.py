@@ -33,12 +33,17 @@ def timed(work):
     return work(), time.perf_counter() - start
 
 
-def rate(dataset, batches=3000):
+def rate(batches):
+    """Samples a second."""
+    count, seconds = timed(lambda: sum(len(batch["index"]) for batch in batches))
+    return count / seconds
+
+
+def shuffled(dataset):
     """Samples a second, and the seconds to the first batch."""
-    loader = iter(Loader(dataset, BATCH, shuffle=True))
-    first_s = timed(lambda: next(loader))[1]
-    count, seconds = timed(lambda: sum(1 for _ in islice(loader, batches)))
-    return count * BATCH / seconds, first_s
+    batches = iter(Loader(dataset, BATCH, shuffle=True))
+    first_s = timed(lambda: next(batches))[1]
+    return rate(islice(batches, 3000)), first_s
 
 
 def worker_mb(dataset, start):
@@ -58,7 +63,7 @@ def frames(folder, times):
     for name, opener in OPENERS.items():
         for root in roots:
             dataset, open_s = timed(lambda: opener(root))  # noqa: B023
-            (speed, first_s), size = rate(dataset), len(pickle.dumps(dataset)) / 1e6
+            (speed, first_s), size = shuffled(dataset), len(pickle.dumps(dataset)) / 1e6
             fork, spawn = (worker_mb(dataset, start) - bare[start] for start in bare)
             print(
                 f"{name:16}{len(dataset):12,}{open_s:8.1f}{first_s:15.2f}{size:11.2f}{speed:11,.0f}{fork:16.0f}{spawn:17.0f}"
@@ -66,15 +71,16 @@ def frames(folder, times):
 
 
 def videos(folder, times):
-    root = write(folder, 5000 * times, length=4, filmed=True)
+    root = write(folder, 5000 * times, length=2, filmed=True)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     dataset, open_s = timed(lambda: LeRobotDataset(root, cache=False))
     print(f"{5000 * times:,} videos open in {open_s:.1f} s, and pickle to {len(pickle.dumps(dataset)) / 1e6:.2f} MB")
-    print("epoch  samples/s  descriptors  own MB")
-    for epoch in range(3):
-        loader = Loader(dataset, BATCH, shuffle=True, seed=epoch) if epoch else ()
-        count, seconds = timed(lambda: sum(len(batch["index"]) for batch in loader))  # noqa: B023
-        print(f"{epoch:5}{count / seconds:11,.0f}{psutil.Process().num_fds():13}{own_mb():8.0f}")
+    print(f"of an epoch  samples/s  descriptors  own MB (at first {own_mb():.0f})")
+    loader = Loader(dataset, BATCH, shuffle=True)
+    batches = iter(loader)
+    for fifth in range(1, 6):
+        speed = rate(islice(batches, -(-len(loader) // 5)))
+        print(f"{fifth / 5:11.0%}{speed:11,.0f}{psutil.Process().num_fds():13}{own_mb():8.0f}")
 
 
 def memory(folder, times):
@@ -84,7 +90,7 @@ def memory(folder, times):
     print(f"{'':16}{'GB':>4}  open s  samples/s  own MB")
     for name, opener in OPENERS.items():
         dataset, open_s = timed(lambda: opener(root))  # noqa: B023
-        print(f"{name:16}{times:4}{open_s:8.1f}{rate(dataset)[0]:11,.0f}{own_mb():8.0f}")
+        print(f"{name:16}{times:4}{open_s:8.1f}{shuffled(dataset)[0]:11,.0f}{own_mb():8.0f}")
         del dataset
 
 
