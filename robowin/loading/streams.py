@@ -19,7 +19,8 @@ def is_stream(data: Any) -> bool:
 
 def is_one_shot(stream: Any) -> bool:
     """Whether a new loop over `stream` goes on where the last one stopped, rather than starting again."""
-    return getattr(stream, "is_one_shot", isinstance(stream, Iterator) and not isinstance(stream, IterableDataset))
+    is_dataset = isinstance(stream, IterableDataset) or not is_stream(stream)
+    return getattr(stream, "is_one_shot", isinstance(stream, Iterator) and not is_dataset)
 
 
 class Passes:
@@ -66,7 +67,9 @@ class StreamOrder:
         return self._backlog.requests(start)
 
     def _whole_epoch(self, batching: Batching, epoch: int) -> Iterator[Request]:
-        items = self._passes.over(self._relay.begin(epoch))
+        # A WindowStream augments its samples as it makes them, before they are in a batch.
+        iter_seeded = getattr(self._stream, "iter_seeded", None)
+        items = self._passes.over(iter_seeded((self._seed, epoch)) if iter_seeded else self._relay.begin(epoch))
         if self._shuffle_size > 1:
             items = _shuffled(items, self._shuffle_size, frozen_random(self._seed, epoch))
         return _dealt(items, batching)

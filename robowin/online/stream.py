@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from contextlib import nullcontext
+from itertools import chain, count, groupby
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from robowin.media.camera import CameraOptions, ImageSize
 from robowin.online.frames import Frame, check_frame, key_of
 from robowin.online.live import LiveWindows
 from robowin.tables.request import GROUP_KEY, ORDER_KEY
+from robowin.transforms import draws
 from robowin.transforms.batching import collate
 from robowin.windows.anchors import Anchors
 from robowin.windows.episodes import Episodes
@@ -49,33 +51,43 @@ class WindowStream:
         self._unfinished: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        return self.iter_seeded(None)
+
+    def iter_seeded(self, key: tuple[int, ...] | None) -> Iterator[Any]:
+        """The samples, with the augmentations that `key` fixes. A `Loader` passes its seed and epoch."""
         if not self.is_one_shot:
-            return self._all_samples()
+            return self._samples(key)
         # Starting afresh would take the middle of an episode for its start.
-        self._unfinished = self._unfinished or self._all_samples()
+        self._unfinished = self._unfinished or self._samples(key)
         return self._unfinished
 
-    def _all_samples(self) -> Iterator[Any]:
-        windows = None
+    def _samples(self, key: tuple[int, ...] | None) -> Iterator[Any]:
+        windows, indices = None, count()
         for episode, first_step, frames in self._episodes():
             first = next(frames)
             windows = windows or LiveWindows(first, self._keys, self._cameras, self._options)
-            yield from self._samples(windows, episode, first_step, chain([first], frames))
+            for position in self._ready_anchors(windows, episode, first_step, chain([first], frames)):
+                with draws.seeded(key, [next(indices)]) if key else nullcontext():
+                    sample = windows.sample(position)
+                yield sample
         self._unfinished = None
 
-    def _samples(self, windows: LiveWindows, episode: Any, first_step: int, frames: Iterable[Frame]) -> Iterator[Any]:
+    def _ready_anchors(
+        self, windows: LiveWindows, episode: Any, first_step: int, frames: Iterable[Frame]
+    ) -> Iterator[int]:
+        """Add an episode's `frames` to `windows`, and yield each anchor as soon as its window is there."""
         windows.length, position = 0, self._first_anchor(windows)
         for frame in frames:
             windows.add(frame)
             if windows.spec.boundary == "error" and windows.before:
                 self._refuse_incomplete(windows, episode, first_step)
             if position + windows.after < windows.length:
-                yield windows.sample(position)
+                yield position
                 position += self._stride
         if windows.spec.boundary == "error":
             self._refuse_incomplete(windows, episode, first_step)
         if windows.spec.boundary == "pad":
-            yield from map(windows.sample, range(position, windows.length, self._stride))
+            yield from range(position, windows.length, self._stride)
 
     def _first_anchor(self, windows: LiveWindows) -> int:
         before = windows.before if windows.spec.boundary == "drop" else 0

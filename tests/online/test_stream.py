@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robowin import DatasetError, Loader, WindowDataset, WindowStream, open_table
+from tests.support.loading import with_draw
 from tests.support.recordings import assert_same, frames_of, recording
 
 offsets = st.dictionaries(st.sampled_from(["state", "image", "note"]), st.lists(st.integers(-4, 4), min_size=1))
@@ -50,6 +51,13 @@ def test_a_loop_after_a_break_does_not_take_the_middle_of_an_episode_for_its_sta
     assert_same([next(iter(stream)), *stream], list(WindowStream(frames, **options)))
     loader = Loader(WindowStream(iter(frames), **options), 2, num_workers=2)
     assert_same([next(iter(loader)), *loader], list(Loader(WindowStream(frames, **options), 2)))
+
+
+def test_under_a_loader_it_is_augmented_as_a_dataset_is_in_each_epoch():
+    columns, options = recording([5, 4]), {"columns": ["state"], "adapter": with_draw}
+    streamed = Loader(WindowStream(frames_of(columns), **options), 4, seed=3, num_workers=2)
+    indexed = Loader(WindowDataset(open_table(columns), **options), 4, seed=3)
+    assert_same([*streamed, *streamed], [*indexed, *indexed])
 
 
 def test_it_feeds_a_loader_for_as_many_epochs_as_its_frames_allow():
