@@ -83,7 +83,8 @@ def pypaimon_loaders(frames, folder):
     transforms = dict.fromkeys(OFFSETS, to_tensor)
     if "image" in frames.schema.names:
         transforms["image"] = partial(images_to_tensor, return_uint8=True)
-    windows = table.scan().to_contiguous_window_dataset
+    # On a local disk it is faster without its default of 64 reading threads.
+    windows = partial(table.scan().to_contiguous_window_dataset, blob_parallelism=1)
     yield "DataLoader(2)", stock_loader(windows(frame_offsets=OFFSETS, boundary="pad", column_transforms=transforms))
 
 

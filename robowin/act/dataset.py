@@ -56,11 +56,10 @@ class ActDataset(AnchoredDataset):
         adapter: Step | None = None,
         form: Literal["dict", "tuple", "lerobot"] = "dict",
     ) -> None:
-        table = with_named_images(as_table(table, "ActDataset"), _named(cameras))
+        table, self.camera_names = _chosen_cameras(as_table(table, "ActDataset"), cameras)
         check_count("stride", stride)
         self.state = _vector_names(table, "state", state)
         self.action = _vector_names(table, "action", action)
-        self.camera_names = _camera_names(table, cameras)
         self.zero_padding, self.real_robot, self.return_uint8 = zero_padding, real_robot, return_uint8
         fields = [Field(name, gather=_as_vectors) for name in self.state]
         fields += [Field(name, gather=leave_unread) for name in self.camera_names]
@@ -116,15 +115,15 @@ def _vector_names(table: Table, argument: str, given: Names) -> tuple[str, ...]:
     return names
 
 
-def _named(cameras: Names | None) -> tuple[str, ...]:
-    return as_names("cameras", cameras) if cameras is not None and len(cameras) else ()
-
-
-def _camera_names(table: Table, cameras: Names | None) -> tuple[str, ...]:
-    if cameras is not None:
-        return _named(cameras) and _names_of_kind(table, "cameras", cameras, "camera")
-    every = table.open(sorted(name for name, kind in table.kinds.items() if kind == "camera"))
-    return tuple(name for name, camera in every.items() if not getattr(camera, "is_depth", False))
+def _chosen_cameras(table: Table, given: Names | None) -> tuple[Table, tuple[str, ...]]:
+    """Their names, and a view of `table` in which those that are plain binary are cameras too."""
+    if given is None:
+        every = table.open(sorted(name for name, kind in table.kinds.items() if kind == "camera"))
+        return table, tuple(name for name, camera in every.items() if not getattr(camera, "is_depth", False))
+    if not len(given):
+        return table, ()
+    table = with_named_images(table, as_names("cameras", given))
+    return table, _names_of_kind(table, "cameras", given, "camera")
 
 
 def _action_fields(names: Sequence[str], horizon: int) -> list[Field]:

@@ -15,7 +15,7 @@ from robowin.tables.columns import Column
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
-TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+TEXT_TYPES = (pa.string(), pa.large_string())
 
 
 class Break(NamedTuple):
