@@ -19,9 +19,9 @@ class BatchedDataset(Dataset[Any], ABC):
     def __init_subclass__(cls) -> None:
         """Users change samples by overriding `__getitem__`, which the batched reads must then not bypass."""
         super().__init_subclass__()
-        if "__getitem__" in vars(cls) and "__getitems__" not in vars(cls):
+        if _depth(cls, "__getitem__") < _depth(cls, "__getitems__"):
             cls.__getitems__ = _one_by_one  # type: ignore[method-assign, assignment]
-        if "__getitems__" in vars(cls) and "get_batch" not in vars(cls):
+        if _depth(cls, "__getitems__") < _depth(cls, "get_batch"):
             cls.get_batch = _collated  # type: ignore[method-assign, assignment]
 
     @abstractmethod
@@ -55,6 +55,10 @@ class BatchedDataset(Dataset[Any], ABC):
     def _samples(self, indices: Iterable[int]) -> list[Any]:
         samples = run_as_samples(self.steps, self.read(checked_indices(indices, len(self))))
         return list(map(as_parcel, samples)) if get_worker_info() else samples
+
+
+def _depth(cls: type, method: str) -> int:
+    return next(depth for depth, base in enumerate(cls.__mro__) if method in vars(base))
 
 
 def _one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:

@@ -41,7 +41,10 @@ class seeded:
 def only(positions: Iterable[int]) -> Iterator[None]:
     """Narrow the batch in view to the samples at `positions`, while they are worked on alone."""
     streams = _current.get()
-    token = _current.set(streams and replace(streams, in_view=[streams.in_view[at] for at in positions]))
+    if streams:
+        # A wrapper may read a whole batch to make one sample. That batch shares the sample's stream.
+        streams = replace(streams, in_view=[streams.in_view[at % len(streams.in_view)] for at in positions])
+    token = _current.set(streams)
     try:
         yield
     finally:

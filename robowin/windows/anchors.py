@@ -23,6 +23,7 @@ class Anchors:
     @classmethod
     def scheduled(cls, lengths: Ints, stride: int = 1, before: int = 0, after: int = 0) -> Self:
         """Every `stride`-th frame from each episode's first, where `before` and `after` frames fit beside it."""
+        stride = min(stride, int(lengths.max(initial=1)))  # A longer one gives the same anchors, or overflows.
         first = -(-before // stride) * stride
         counts = -((first + after - lengths) // stride)
         return cls(np.arange(len(lengths)), np.full_like(lengths, first), counts, stride)

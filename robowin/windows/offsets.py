@@ -1,7 +1,7 @@
 """Checked frame offsets, from whole frames or from seconds."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any
@@ -31,7 +31,7 @@ def offsets_from_seconds(column: str, seconds: Iterable[float], fps: float, tole
     check_fps(fps)
     check_tolerance(tolerance_s)
     values = _numbers(label, seconds)
-    offsets = _bounded(label, np.rint(np.array(values, dtype=np.float64) * fps).tolist())
+    offsets = _bounded(label, np.rint([float(value) * float(fps) for value in values]).tolist())
     for value, offset in zip(values, offsets.tolist(), strict=True):
         if abs(value * fps - offset) / fps > tolerance_s:
             before = math.floor(value * fps)
@@ -61,8 +61,8 @@ def check_count(name: str, value: int, least: int = 1) -> None:
 
 def _numbers(label: str, given: Any) -> list[Any]:
     given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        raise ValueError(f"{label} must be a list of offsets, not {given!r}.")
+    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
+        raise ValueError(f"{label} must be a list of offsets, in order, not {given!r}.")
     values = list(islice(given, MAX_WINDOW + 1))
     if not 0 < len(values) <= MAX_WINDOW:
         problem = "has too many offsets" if values else "is empty"

@@ -13,10 +13,14 @@ ROWS = np.arange(8)
 KEYS = {"episode_index": ROWS // 4, "frame_index": ROWS % 4}
 
 
-class Doubled(WindowDataset):
+class Doubling:
     def __getitem__(self, index):
         sample = super().__getitem__(index)
         return sample | {"value": sample["value"] * 2}
+
+
+class Doubled(Doubling, WindowDataset):
+    pass
 
 
 @pytest.mark.parametrize(
@@ -50,3 +54,16 @@ def test_cameras_read_side_by_side_keep_their_places(monkeypatch):
     sample = dataset[5]
     assert (shown_numbers(sample["a"]), shown_numbers(sample["b"])) == ([5], [55, 56])
     assert list(sample)[2:] == ["a", "a_is_pad", "b", "b_is_pad"]
+
+
+def test_a_wrapper_may_read_a_batch_for_each_sample():
+    inner = WindowDataset(open_table(KEYS | {"value": ROWS}), adapter=lambda sample: sample["value"])
+
+    class Pairs:
+        def __len__(self):
+            return 7
+
+        def __getitem__(self, index):
+            return torch.cat(inner[index : index + 2])
+
+    assert next(iter(Loader(Pairs(), 2))).tolist() == [[0, 1], [1, 2]]

@@ -25,7 +25,7 @@ def test_plan_matches_the_oracle(lengths, offsets):
         assert (rows[sample].tolist(), is_pad[sample].tolist()) == oracle.window(own_rows, position, offsets)
 
 
-@given(lengths, st.integers(1, 5), st.integers(0, 6), st.integers(0, 6))
+@given(lengths, st.integers(1, 5) | st.just(10**30), st.integers(0, 6), st.integers(0, 6))
 def test_schedule_matches_the_oracle(lengths, stride, before, after):
     anchors = Anchors.scheduled(np.array(lengths), stride, before, after)
     assert listed(anchors) == oracle.anchors(lengths, stride, [-before, after])
