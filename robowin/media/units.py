@@ -1,7 +1,5 @@
 """Inside an H.264 or HEVC packet: a chain of units, each after its length in four bytes."""
 
-from collections.abc import Iterator
-
 from robowin.media.video_index import VideoFormat
 
 H264_CLOSED_KEYFRAME = 5
@@ -13,17 +11,14 @@ def has_units(format: VideoFormat) -> bool:
     return format.codec in PARAMETER_SET_TYPES and (format.extradata or b"").startswith(b"\1")
 
 
-def parameter_sets(codec: str, packet: memoryview) -> bytes:
-    """The units that replace the decoder's settings from the file's header."""
-    return b"".join(unit for kind, unit in _units(codec, packet) if kind in PARAMETER_SET_TYPES[codec])
-
-
-def is_open_h264_keyframe(codec: str, packet: memoryview) -> bool:
-    return codec == "h264" and all(kind != H264_CLOSED_KEYFRAME for kind, _ in _units(codec, packet))
-
-
-def _units(codec: str, packet: memoryview) -> Iterator[tuple[int, memoryview]]:
+def read_keyframe(codec: str, packet: memoryview) -> tuple[bytes, bool]:
+    """Its parameter sets, which replace those of the file's header, and whether it is an open H.264 keyframe."""
+    sets, is_open = b"", codec == "h264"
     while len(packet) > 4:
-        end = 4 + int.from_bytes(packet[:4])
-        yield packet[4] & 0x1F if codec == "h264" else packet[4] >> 1, packet[:end]
+        end, kind = 4 + int.from_bytes(packet[:4]), packet[4] & 0x1F if codec == "h264" else packet[4] >> 1
+        if kind in PARAMETER_SET_TYPES[codec]:
+            sets += packet[:end]
+        elif is_open and kind == H264_CLOSED_KEYFRAME:
+            return sets, False
         packet = packet[end:]
+    return sets, is_open

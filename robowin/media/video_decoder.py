@@ -10,7 +10,7 @@ from typing import Any
 
 import av
 
-from robowin.media.units import has_units, is_open_h264_keyframe, parameter_sets
+from robowin.media.units import has_units, read_keyframe
 from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex
 from robowin.storage.files import SourceFile
 from robowin.storage.processes import after_fork
@@ -89,13 +89,14 @@ class _Decoder:
                     yield number, frame
 
     def _start(self, file: SourceFile, index: VideoIndex, group: range, opening: int) -> None:
-        codec, payloads = self.format.codec, _read_payloads(file, index, group)
+        payloads = _read_payloads(file, index, group)
         number, keyframe = next(payloads, (group.start, memoryview(b"")))
-        own_sets = inherited_sets = b""
-        if has_units(self.format) and not (own_sets := parameter_sets(codec, keyframe)):
-            inherited_sets = _opening_sets(file, index, opening)
+        own_sets, inherited_sets, is_open = b"", b"", self.format.codec == "h264"
+        if has_units(self.format):
+            own_sets, is_open = read_keyframe(self.format.codec, keyframe)
+            inherited_sets = b"" if own_sets else _opening_sets(file, index, opening)
         # After an open keyframe, H.264 refers to frames that were never decoded, which is no damage.
-        is_strict = not is_open_h264_keyframe(codec, keyframe)
+        is_strict = not is_open
         # A context that has met parameter sets in a packet never goes back to those of the header.
         kind = is_strict, bool(own_sets or inherited_sets)
         if kind not in self._contexts:
@@ -136,7 +137,7 @@ def _opening_sets(file: SourceFile, index: VideoIndex, opening: int) -> bytes:
     if opening not in index.opening_sets:
         first = index.packets(index.group(opening))[0]
         packet = file.read(index.offsets[first], index.sizes[first]) if first else b""
-        index.opening_sets[opening] = parameter_sets(index.format.codec, memoryview(packet))
+        index.opening_sets[opening] = read_keyframe(index.format.codec, memoryview(packet))[0]
     return index.opening_sets[opening]
 
 
