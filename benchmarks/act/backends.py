@@ -15,6 +15,8 @@ from benchmarks.act.plain_hdf5 import PlainHdf5
 from benchmarks.act.prepare import Prepared
 from benchmarks.act.storages import ACTION, HDF5_STATE, STATE
 
+PREFETCH = 4  # Batches a worker, in a DataLoader. robowin's Loader keeps fewer.
+
 Batch = dict[str, Any]
 
 
@@ -57,7 +59,11 @@ def robowin_loader(dataset: Any, feed: Feed, **options: Any) -> Iterable[Batch]:
 
 def torch_loader(dataset: Any, feed: Feed, context: str | None = None) -> Iterable[Batch]:
     """As `lerobot-train` sets it up, but that workers start the platform's way where they can."""
-    workers: dict[str, Any] = {"persistent_workers": True, "prefetch_factor": 4, "multiprocessing_context": context}
+    workers: dict[str, Any] = {
+        "persistent_workers": True,
+        "prefetch_factor": PREFETCH,
+        "multiprocessing_context": context,
+    }
     return DataLoader(
         dataset,
         feed.batch_size,

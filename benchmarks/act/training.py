@@ -4,7 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Iterable
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from lerobot.policies.act.configuration_act import ACTConfig
 from lerobot.policies.act.modeling_act import ACTPolicy
 
 import robowin
-from benchmarks.act.backends import Backend, Batch, OpenBackend
+from benchmarks.act.backends import PREFETCH, Backend, Batch, OpenBackend
 from benchmarks.act.fingerprints import VECTORS, StepFingerprint
 from benchmarks.act.prepare import Prepared
 from benchmarks.act.storages import ACTION, IS_PAD, STATE, image_key
@@ -38,10 +38,12 @@ class Trainer:
     def time_round(self, backend: Backend) -> dict[str, dict[str, Any]]:
         """The same steps on a backend just opened, on it again, and on one batch that is already on the device."""
         steps = self._settings.warmup_steps + self._settings.steps
-        order = np.resize(self._prepared.plan, steps * self._prepared.experiment.reading.batch_size)
+        reading = self._prepared.experiment.reading
+        # Workers read ahead, and would be idle during the last steps if the order ended with them.
+        order = np.resize(self._prepared.plan, (steps + PREFETCH * reading.workers) * reading.batch_size)
         opened = OpenBackend(backend, self._prepared, self._device)
-        passes = {name: self.train(opened.batches(order)) for name in ("cold", "warm")}
-        cached = self._on_device(next(iter(opened.batches(order[: len(order) // steps]))))
+        passes = {name: self.train(islice(opened.batches(order), steps)) for name in ("cold", "warm")}
+        cached = self._on_device(next(iter(opened.batches(order[: reading.batch_size]))))
         return passes | {"ceiling": self.train(repeat(cached, steps))}
 
     def train(self, batches: Iterable[Batch]) -> dict[str, Any]:
