@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from robowin import LeRobotDataset, Loader
+from robowin.media import video_source
 from robowin.tables import spill
 from tests.support.large import OPENERS, write
 
@@ -36,7 +37,8 @@ def test_large_columns_stay_off_the_heap(tmp_path, monkeypatch, opener):
     assert dataset[7]["action"][:, 0].tolist() == list(range(7, 23))
 
 
-def test_a_shuffled_epoch_has_more_videos_than_descriptors(tmp_path):
+def test_a_shuffled_epoch_has_more_videos_than_descriptors_or_indexes(tmp_path, monkeypatch):
+    monkeypatch.setattr(video_source, "MAX_INDEXED_FILES", 20)
     root, limits = write(tmp_path, 300, length=2, filmed=True), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, limits[1]))
     try:

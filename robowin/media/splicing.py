@@ -9,13 +9,12 @@ from pathlib import Path
 import av
 import numpy as np
 
+from robowin.media.units import starts_afresh
 from robowin.media.video_index import VideoFormat, VideoIndex, open_stream
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints, Mask
 
 MP4_CODECS = ("av1", "h264", "hevc", "mpeg4", "vp9")
-# The first bytes, masked, of the units that hold an IDR picture, which refers to nothing before it.
-_IDR_UNITS = {"h264": (0x1F, {5}), "hevc": (0x7E, {19 << 1, 20 << 1})}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +74,7 @@ class Stretch:
     def can_follow(self, other: "Stretch") -> bool:
         """Whether a decoder can go straight on from the end of `other`."""
         format = self.index.format
-        return format == other.index.format and _starts_afresh(format.codec, self.read(self.packets[0]))
+        return format == other.index.format and starts_afresh(format.codec, self.read(self.packets[0]))
 
     def read(self, packet: int) -> bytes:
         return self.file.read(self.index.offsets[packet], self.index.sizes[packet])
@@ -110,14 +109,3 @@ def _restamped(stretches: Sequence[Stretch]) -> Iterator[av.Packet]:
             order += 1
             yield packet
         stretch.file.verify()
-
-
-def _starts_afresh(codec: str, keyframe: bytes) -> bool:
-    if codec not in _IDR_UNITS:
-        return True
-    (mask, wanted), at = _IDR_UNITS[codec], 0
-    while at + 4 < len(keyframe):  # Each unit follows its length.
-        if keyframe[at + 4] & mask in wanted:
-            return True
-        at += 4 + int.from_bytes(keyframe[at : at + 4])
-    return False

@@ -2,7 +2,7 @@
 
 from robowin.media.video_index import VideoFormat
 
-H264_CLOSED_KEYFRAME = 5
+CLOSED_KEYFRAME_TYPES = {"h264": (5,), "hevc": (19, 20)}
 PARAMETER_SET_TYPES = {"h264": (7, 8), "hevc": (32, 33, 34)}
 
 
@@ -12,13 +12,18 @@ def has_units(format: VideoFormat) -> bool:
 
 
 def read_keyframe(codec: str, packet: memoryview) -> tuple[bytes, bool]:
-    """Its parameter sets, which replace those of the file's header, and whether it is an open H.264 keyframe."""
-    sets, is_open = b"", codec == "h264"
+    """Its parameter sets, which replace those of the file's header, and whether it is closed to earlier frames."""
+    sets = b""
     while len(packet) > 4:
         end, kind = 4 + int.from_bytes(packet[:4]), packet[4] & 0x1F if codec == "h264" else packet[4] >> 1
         if kind in PARAMETER_SET_TYPES[codec]:
             sets += packet[:end]
-        elif is_open and kind == H264_CLOSED_KEYFRAME:
-            return sets, False
+        elif kind in CLOSED_KEYFRAME_TYPES[codec]:
+            return sets, True
         packet = packet[end:]
-    return sets, is_open
+    return sets, False
+
+
+def starts_afresh(codec: str, keyframe: bytes) -> bool:
+    """Whether a keyframe may follow the packets of any other video."""
+    return codec not in CLOSED_KEYFRAME_TYPES or read_keyframe(codec, memoryview(keyframe))[1]

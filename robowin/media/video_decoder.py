@@ -91,12 +91,12 @@ class _Decoder:
     def _start(self, file: SourceFile, index: VideoIndex, group: range, opening: int) -> None:
         payloads = _read_payloads(file, index, group)
         number, keyframe = next(payloads, (group.start, memoryview(b"")))
-        own_sets, inherited_sets, is_open = b"", b"", self.format.codec == "h264"
+        own_sets, inherited_sets, is_closed = b"", b"", False
         if has_units(self.format):
-            own_sets, is_open = read_keyframe(self.format.codec, keyframe)
+            own_sets, is_closed = read_keyframe(self.format.codec, keyframe)
             inherited_sets = b"" if own_sets else _opening_sets(file, index, opening)
         # After an open keyframe, H.264 refers to frames that were never decoded, which is no damage.
-        is_strict = not is_open
+        is_strict = is_closed or self.format.codec != "h264"
         # A context that has met parameter sets in a packet never goes back to those of the header.
         kind = is_strict, bool(own_sets or inherited_sets)
         if kind not in self._contexts:

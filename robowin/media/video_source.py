@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -23,6 +23,7 @@ from robowin.windows.planner import Ints
 
 FORMAT_VOTES = 3
 ANNOUNCED_FILES = 64
+MAX_INDEXED_FILES = 8192
 
 
 class Timestamps(Protocol):
@@ -49,8 +50,8 @@ class VideoPicture:
 class _Reel:
     """A verified file: for each sound episode of the table in it, by first row, the frame of each row."""
 
-    def __init__(self, index: VideoIndex, frames: dict[int, Sequence[int]], damage: list[Damage]) -> None:
-        self.index, self.frames, self.damage = index, frames, damage
+    def __init__(self, file: int, index: VideoIndex, frames: dict[int, Sequence[int]], damage: list[Damage]) -> None:
+        self.file, self.index, self.frames, self.damage = file, index, frames, damage
         self._first_rows = list(frames)
         self._first_frames = [own[0] if isinstance(own, range) else min(own) for own in frames.values()]
 
@@ -109,17 +110,17 @@ class VideoSource:
         return Layout((channels, *self.format.shown_size), dtype)
 
     def jobs(self, rows: list[int]) -> list[Job]:
-        groups: dict[tuple[int, range], dict[int, list[int]]] = {}
-        for row, (file, frame) in zip(rows, self._locate(rows), strict=True):
+        groups: dict[tuple[_Reel, range], dict[int, list[int]]] = {}
+        for row, (reel, frame) in zip(rows, self._locate(rows), strict=True):
             try:
-                group = self._reels[file].index.group(frame)
+                group = reel.index.group(frame)
             except BadVideo as error:
-                raise self._error(file, str(error), [row]) from error
-            groups.setdefault((file, group), {}).setdefault(frame, []).append(row)
+                raise self._error(reel.file, str(error), [row]) from error
+            groups.setdefault((reel, group), {}).setdefault(frame, []).append(row)
         self._prefetch(groups)
         return [
-            Job([row for same in wanted.values() for row in same], partial(self._run, file, group, wanted))
-            for (file, group), wanted in groups.items()
+            Job([row for same in wanted.values() for row in same], partial(self._run, reel, group, wanted))
+            for (reel, group), wanted in groups.items()
         ]
 
     def origin(self, row: int) -> tuple[str, int]:
@@ -131,7 +132,8 @@ class VideoSource:
 
     def locate(self, row: int) -> tuple[int, int]:
         """The position in `files` of the row's file, and the number of its frame there."""
-        return next(self._locate([row]))
+        reel, frame = next(self._locate([row]))
+        return reel.file, frame
 
     def index(self, file: int) -> VideoIndex:
         return self._reel(file).index
@@ -146,14 +148,14 @@ class VideoSource:
                 found.extend(error.damage)
         return found
 
-    def _locate(self, rows: list[int]) -> Iterator[tuple[int, int]]:
+    def _locate(self, rows: list[int]) -> Iterator[tuple[_Reel, int]]:
         clips = self._by_row
         owners = clips.first_rows.searchsorted(rows, "right") - 1
         for row, clip, file in zip(rows, owners.tolist(), self._announced(clips.files[owners].tolist()), strict=True):
             reel, first_row = self._reel(file), clips.first_rows.item(clip)
             if first_row not in reel.frames:
                 raise DatasetError(*(found for found in reel.damage if clips.episodes.item(clip) in found.episodes))
-            yield file, reel.frames[first_row][row - first_row]
+            yield reel, reel.frames[first_row][row - first_row]
 
     def _announced(self, files: list[int], together: int = ANNOUNCED_FILES) -> Iterator[int]:
         """`files`, with the headers of the next few on their way, so that remote ones load side by side."""
@@ -162,19 +164,17 @@ class VideoSource:
                 announce_index(self.files[file])
             yield from files[start : start + together]
 
-    def _prefetch(self, groups: dict[tuple[int, range], dict[int, list[int]]]) -> None:
+    def _prefetch(self, groups: Iterable[tuple[_Reel, range]]) -> None:
         ranges: dict[int, list[tuple[int, int]]] = {}
-        for file, group in groups:
-            index = self._reels[file].index
-            ranges.setdefault(file, []).append(byte_range(index, index.packets(group)))
+        for reel, group in groups:
+            ranges.setdefault(reel.file, []).append(byte_range(reel.index, reel.index.packets(group)))
         for file, own in ranges.items():
             self.files[file].prefetch(own)
 
     def _run(
-        self, file: int, group: range, wanted: dict[int, list[int]], neighbours: bool
+        self, reel: _Reel, group: range, wanted: dict[int, list[int]], neighbours: bool
     ) -> Iterator[tuple[int, VideoPicture]]:
-        reel = self._reels[file]
-        format, opening = reel.index.format, reel.opening(min(wanted))
+        file, format, opening = reel.file, reel.index.format, reel.opening(min(wanted))
         try:
             for number, frame in decode(self.files[file], reel.index, group, wanted, opening, whole=neighbours):
                 if (frame.width, frame.height) != (format.width, format.height):
@@ -186,13 +186,15 @@ class VideoSource:
             raise self._error(file, str(error), [same[0] for same in wanted.values()]) from error
 
     def _reel(self, file: int) -> _Reel:
-        if file not in self._reels:
+        if (reel := self._reels.get(file)) is None:
             index = self._read_index(file)
             if index.format.shown_size != self.format.shown_size:
                 sizes = ["{1}x{0}".format(*each.shown_size) for each in (index.format, self.format)]
                 raise self._error(file, f"the video is {sizes[0]}, and the camera's others are {sizes[1]}")
-            self._reels[file] = self._aligned(file, index)
-        return self._reels[file]
+            if len(self._reels) >= MAX_INDEXED_FILES:
+                self._reels.popitem()  # The newest goes: under a shuffle, none is worth more than another.
+            reel = self._reels[file] = self._aligned(file, index)
+        return reel
 
     def _aligned(self, file: int, index: VideoIndex) -> _Reel:
         clips = self._clips_in(file)
@@ -205,7 +207,9 @@ class VideoSource:
             else:
                 frames[clips.first_rows.item(clip)] = own
         path = self.files[file].path
-        return _Reel(index, frames, [Damage(path, tuple(ids), why.cause, why.remedy) for why, ids in spoiled.items()])
+        return _Reel(
+            file, index, frames, [Damage(path, tuple(ids), why.cause, why.remedy) for why, ids in spoiled.items()]
+        )
 
     def _row_times(self, clips: Clips, clip: int) -> Seconds:
         positions = np.arange(clips.lengths[clip])

@@ -1,7 +1,9 @@
-"""What happens to handles when a worker process starts."""
+"""This process: its share of the machine, and what happens to its handles when a worker starts."""
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 
 
@@ -26,3 +28,14 @@ def own_cores() -> int:
     """This rank's share of the cores that the process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(cores // local_ranks(), 1)
+
+
+def allow_descriptors(count: int) -> None:
+    """Raise the soft limit if it is lower. The usual 1,024 would not hold a mixture of hundreds of datasets."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

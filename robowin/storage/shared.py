@@ -7,6 +7,8 @@ import weakref
 from multiprocessing import reduction
 from typing import Any, Self
 
+from robowin.storage.processes import allow_descriptors
+
 
 class SharedFile:
     """Forked workers inherit it, and spawned ones receive its descriptor.
@@ -17,6 +19,7 @@ class SharedFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
+        allow_descriptors(2 * descriptor)
 
     @classmethod
     def on_disk(cls) -> Self:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from torch.utils.data import DataLoader
 
@@ -195,3 +196,15 @@ def test_a_byte_count_may_be_written_as_a_float(video):
 def test_an_unknown_cache_option_is_refused(cache):
     with pytest.raises(ValueError, match=r"pathlib\.Path"):
         CameraOptions(cache=cache)
+
+
+def test_many_caches_outgrow_the_soft_limit_on_descriptors(video):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    tight = psutil.Process().num_fds() + 40
+    resource.setrlimit(resource.RLIMIT_NOFILE, (tight, limits[1]))
+    try:
+        cameras = [video_camera(video, FRAMES, cache="auto") for _ in range(40)]
+        assert all(camera.take(EVERY_ROW[:1]).size and camera.cache_info().frames for camera in cameras)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
