@@ -6,7 +6,10 @@ from collections.abc import Callable, MutableMapping
 from functools import cache
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+
+from robowin.transforms.batching import fits_numpy
 
 
 class Transfer(Protocol):
@@ -92,6 +95,12 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _pinned(leaf: Any) -> Any:
+    if fits_numpy(leaf) and not leaf.is_pinned():
+        # `pin_memory` would copy on a team of intra-op threads, which then spin beside the training thread. It also
+        # keeps the gaps of a view, such as one camera of several, whose copy to the GPU is then not asynchronous.
+        pinned = torch.empty_like(leaf, pin_memory=True)
+        np.copyto(pinned.numpy(), leaf.numpy())
+        return pinned
     return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf
 
 
