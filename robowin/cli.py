@@ -255,6 +255,6 @@ def bench(
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def train(context: typer.Context) -> None:
     """Run lerobot-train, with its own arguments, on robowin."""
-    from robowin.lerobot.training import main
+    from robowin.lerobot.trainer.command import main
 
     main(context.args)

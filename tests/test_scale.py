@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from robowin import LeRobotDataset, Loader
-from robowin.media import video_source
+from robowin.media.video import source as video_source
 from robowin.tables import spill
 from tests.support.large import OPENERS, write
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from robowin.datasets.measuring import compute_stats
+from robowin.datasets.stats.measuring import compute_stats
 from robowin.tables.table import FrameTable
 from robowin.transforms.names import Names, as_names
 from robowin.transforms.statistics import ColumnStats, Statistics, as_statistics

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.reader import Field, WindowReader
-from robowin.media.cache import CacheInfo
+from robowin.media.caching.options import CacheInfo
 from robowin.media.camera import Camera
 from robowin.tables.table import Table
 from robowin.transforms.batching import Batch

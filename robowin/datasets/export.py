@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from robowin.datasets.measuring import compute_stats
+from robowin.datasets.stats.measuring import compute_stats
 from robowin.errors import DatasetError
 from robowin.media.camera import CameraOptions
 from robowin.media.encoding import Encoding
@@ -20,9 +20,9 @@ from robowin.tables.lerobot.depth import stored_unit
 from robowin.tables.lerobot.description import INFO_NAME
 from robowin.tables.lerobot.info import Feature, Info
 from robowin.tables.lerobot.reading import open_lerobot
-from robowin.tables.lerobot.writer import DatasetWriter, description_of, write_json
-from robowin.tables.lerobot.writer_cameras import CameraForm, CameraPlanner, plain_fps
-from robowin.tables.lerobot.writer_names import feature_names
+from robowin.tables.lerobot.writing.cameras import CameraForm, CameraPlanner, plain_fps
+from robowin.tables.lerobot.writing.names import feature_names
+from robowin.tables.lerobot.writing.writer import DatasetWriter, description_of, write_json
 from robowin.tables.table import FrameTable, Table
 from robowin.transforms.statistics import Statistics
 from robowin.windows.offsets import check_fps

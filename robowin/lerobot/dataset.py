@@ -12,10 +12,10 @@ from robowin.lerobot.items import camera_steps, item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.positions import RelativeIndices
 from robowin.lerobot.read_only import Refused
-from robowin.media.cache import CacheOption
+from robowin.media.caching.options import CacheOption
 from robowin.media.camera import CameraOptions, ImageSize
-from robowin.storage.hub import HubFolder
 from robowin.storage.locations import Location
+from robowin.storage.remote.hub import HubFolder
 from robowin.tables.lerobot.catalog import listed_ids
 from robowin.tables.lerobot.info import Feature
 from robowin.tables.lerobot.reading import open_lerobot

@@ -14,7 +14,7 @@ from robowin.lerobot.items import with_parsed_calls
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.media.pixels import to_float
 from robowin.tables.columns import Column, Kind
-from robowin.tables.lerobot.writer_columns import as_numbers
+from robowin.tables.lerobot.writing.columns import as_numbers
 from robowin.tables.table import Table
 from robowin.windows.planner import Ints
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from robowin.storage.files import Folder
-from robowin.storage.hub import lerobot_home
 from robowin.storage.locations import INFO_NAME, Location, is_hub_id, open_folder, open_repository
+from robowin.storage.remote.hub import lerobot_home
 
 
 def find_folder(

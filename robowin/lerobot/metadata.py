@@ -13,7 +13,7 @@ import xxhash
 from robowin.lerobot.location import find_folder
 from robowin.lerobot.read_only import Refused
 from robowin.storage.locations import Location, is_uri
-from robowin.storage.network import redacted
+from robowin.storage.remote.network import redacted
 from robowin.tables.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
 from robowin.tables.lerobot.description import describe
 from robowin.tables.lerobot.info import Info

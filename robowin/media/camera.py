@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from robowin.media.adjusted import AdjustedSource, Adjustment
 from robowin.media.buffers import empty
-from robowin.media.cache import CacheInfo, CacheOption, CachePlace, cache_place, open_cache
+from robowin.media.caching.options import CacheInfo, CacheOption, CachePlace, cache_place, open_cache
 from robowin.media.resize import Resize
 from robowin.media.source import FrameSource, Job, Layout, paint
 from robowin.windows.planner import Ints

@@ -9,8 +9,8 @@ from typing import Any
 
 from robowin.storage.files import Folder, SourceFile
 from robowin.storage.locations import DATA_SUFFIXES, Location, is_hub_id, is_uri, open_folder, open_repository
-from robowin.storage.network import redacted
-from robowin.storage.remote import HDF5_SUFFIXES
+from robowin.storage.remote.files import HDF5_SUFFIXES
+from robowin.storage.remote.network import redacted
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # A query can hold slashes, and nothing can follow it.

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from robowin.media.cache import CacheOption
+from robowin.media.caching.options import CacheOption
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.storage.files import Folder
 from robowin.tables.arrow.files import open_parquet

@@ -79,7 +79,7 @@ def shares(text: str) -> list[float]:
 
 
 def cache(text: str) -> bool | str | Path:
-    from robowin.media.cache import parse_size
+    from robowin.media.caching.options import parse_size
 
     if text.lower() in ("off", "false", "none"):
         return False

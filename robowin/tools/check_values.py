@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from robowin.datasets.measuring import compute_stats
+from robowin.datasets.stats.measuring import compute_stats
 from robowin.errors import abridged
 from robowin.tables.lerobot.description import Description
 from robowin.tables.table import Table

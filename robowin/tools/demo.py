@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from robowin.datasets.export import check_outside_datasets
-from robowin.datasets.measuring import compute_stats
+from robowin.datasets.stats.measuring import compute_stats
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.loading.loader import Loader
 from robowin.tables.table import Table

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
 from robowin.errors import Damage, abridged
-from robowin.media.video_source import VideoSource
+from robowin.media.video.source import VideoSource
 from robowin.tables.hdf5.storage import Hdf5Storage
 from robowin.tables.lerobot.storage import LeRobotStorage
 from robowin.tables.table import Table

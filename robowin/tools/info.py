@@ -11,12 +11,12 @@ from PIL import Image
 from tqdm import tqdm
 
 from robowin.errors import DatasetError, abridged
-from robowin.media.budget import auto_budget
+from robowin.media.caching.budget import auto_budget
 from robowin.media.camera import Camera
 from robowin.media.images import FORMATS
-from robowin.media.video_source import VideoSource
+from robowin.media.video.source import VideoSource
 from robowin.tables.hdf5.storage import Hdf5Storage
-from robowin.tables.lerobot.writer_bookkeeping import task_texts
+from robowin.tables.lerobot.writing.bookkeeping import task_texts
 from robowin.tables.table import Table
 from robowin.tools.source import Source, damage_in
 from robowin.tools.text import counted, printable, shortened, tabulated

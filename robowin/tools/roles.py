@@ -8,7 +8,7 @@ import numpy as np
 
 from robowin.tables.columns import Kind
 from robowin.tables.lerobot.schema import BOOKKEEPING
-from robowin.tables.lerobot.writer import description_of
+from robowin.tables.lerobot.writing.writer import description_of
 from robowin.tables.table import Table
 
 # RoboMIND calls the teleoperator's arm the master, and the robot the puppet.

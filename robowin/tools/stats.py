@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robowin.datasets.measuring import compute_stats
-from robowin.tables.lerobot.writer import write_json
+from robowin.datasets.stats.measuring import compute_stats
+from robowin.tables.lerobot.writing.writer import write_json
 from robowin.tables.table import Table
 from robowin.tools.roles import dimension_labels, measurements
 from robowin.tools.source import Source

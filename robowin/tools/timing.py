@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.loader import Loader
-from robowin.media.cache import CacheInfo, CacheOption
+from robowin.media.caching.options import CacheInfo, CacheOption
 from robowin.tools.footprint import tree_memory
 
 Interface = Literal["Loader", "DataLoader", "dataset[i]"]

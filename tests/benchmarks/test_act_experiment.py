@@ -90,7 +90,9 @@ def test_prepare_fixes_the_split_the_statistics_and_the_plan(tmp_path):
     ]
     trained_on = robowin.WindowDataset(robowin.open_table(tmp_path / "first/hdf5", episodes=first.train))
     actions = trained_on.get_batch(range(len(trained_on)))["action"]
-    assert robowin.Statistics.from_dict(first.stats)["action"].mean == pytest.approx(actions[:, 0].mean(0).numpy(), abs=1e-6)
+    assert robowin.Statistics.from_dict(first.stats)["action"].mean == pytest.approx(
+        actions[:, 0].mean(0).numpy(), abs=1e-6
+    )
 
     np.save(tmp_path / "first/plan.npy", first.plan[::-1])
     with pytest.raises(ValueError, match=r"plan\.npy has changed"):

@@ -140,8 +140,8 @@ def test_columns_are_chosen_and_dimensions_named(tmp_path, target):
 
 
 def test_files_roll_over_between_episodes(tmp_path, target, monkeypatch):
-    monkeypatch.setattr("robowin.tables.lerobot.writer_files.FILES_IN_A_CHUNK", 2)
-    monkeypatch.setattr("robowin.tables.lerobot.writer_files.BYTES_AT_ONCE", 1)
+    monkeypatch.setattr("robowin.tables.lerobot.writing.files.FILES_IN_A_CHUNK", 2)
+    monkeypatch.setattr("robowin.tables.lerobot.writing.files.BYTES_AT_ONCE", 1)
     source = open_table(write_folder(tmp_path / "source"))
     for folder, encoding in ((target / "copied", None), (target / "encoded", robowin.Encoding("h264"))):
         write_lerobot(source, folder, data_file_mb=1e-9, video_file_mb=1e-9, encoding=encoding)

@@ -10,8 +10,8 @@ from torchvision.transforms import v2
 
 import robowin
 from robowin import DatasetError, WindowDataset, compute_stats, open_table
-from robowin.datasets import measuring, surveys, tally
 from robowin.datasets.mixture import Mixture, MixturePart
+from robowin.datasets.stats import measuring, surveys, tally
 from robowin.media.camera import Camera
 from tests.support import oracle
 from tests.support.footage import encoded

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from robowin.lerobot.training import main
-from robowin.lerobot.training_options import ReadingOptions, split_flags
+from robowin.lerobot.trainer.command import main
+from robowin.lerobot.trainer.options import ReadingOptions, split_flags
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import psutil
 import pytest
 from torch.utils.data import DataLoader
 
-from robowin.media import budget, disk_cache
-from robowin.media.cache import parse_size
+from robowin.media.caching import budget
+from robowin.media.caching import on_disk as disk_cache
+from robowin.media.caching.options import parse_size
 from robowin.media.camera import CameraOptions
 from robowin.storage.memory import Memory
 from tests.support.cameras import video_camera, video_source

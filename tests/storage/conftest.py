@@ -1,6 +1,6 @@
 import pytest
 
-from robowin.storage import network
+from robowin.storage.remote import network
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from robowin import DatasetError, LeRobotDataset, Loader, WindowDataset, open_table
-from robowin.storage.blocks import BLOCK_BYTES, LIMIT_VARIABLE
 from robowin.storage.locations import open_folder
+from robowin.storage.remote.blocks import BLOCK_BYTES, LIMIT_VARIABLE
 from tests.support.lerobot_folders import ACTION, CAMERA, VERSIONS, data_name, video_name, write_folder
 
 pytest.importorskip("moto")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from robowin.media.alignment import Clips
 from robowin.media.camera import CameraOptions
-from robowin.media.video_source import VideoSource
+from robowin.media.video.alignment import Clips
+from robowin.media.video.source import VideoSource
 from robowin.storage.files import LocalFile
 from robowin.tables.columns import ArrayColumn
 

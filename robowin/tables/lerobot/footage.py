@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Damage
-from robowin.media.alignment import Clips
+from robowin.media.video.alignment import Clips
 from robowin.storage.files import Folder, SourceFile
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.metafiles import MEND_REMEDY, pin_present

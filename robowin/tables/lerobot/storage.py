@@ -11,7 +11,7 @@ import xxhash
 from robowin.errors import Damage, DatasetError
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.source import FrameSource
-from robowin.media.video_source import VideoSource
+from robowin.media.video.source import VideoSource
 from robowin.tables.columns import Column, Kind
 from robowin.tables.flawed import as_damage
 from robowin.tables.lerobot.depth import depth_adjustment, is_depth

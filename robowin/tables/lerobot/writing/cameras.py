@@ -11,11 +11,11 @@ import numpy as np
 
 from robowin.media.camera import Camera
 from robowin.media.encoding import Encoding, pixel_format
-from robowin.media.video_source import VideoSource
+from robowin.media.video.source import VideoSource
 from robowin.tables.lerobot.depth import ConvertUnit, Dequantize
-from robowin.tables.lerobot.writer_columns import Stored, as_images, camera_feature
-from robowin.tables.lerobot.writer_files import Advance, FileSeries
-from robowin.tables.lerobot.writer_videos import copy_videos, copyable_stretches, encode_videos
+from robowin.tables.lerobot.writing.columns import Stored, as_images, camera_feature
+from robowin.tables.lerobot.writing.files import Advance, FileSeries
+from robowin.tables.lerobot.writing.videos import copy_videos, copyable_stretches, encode_videos
 from robowin.windows.episodes import Episodes
 
 CameraForm = Literal["auto", "video", "image"]

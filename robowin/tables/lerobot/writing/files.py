@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robowin.tables.lerobot.writer_columns import Stored
+from robowin.tables.lerobot.writing.columns import Stored
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 

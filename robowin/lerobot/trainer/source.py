@@ -13,8 +13,8 @@ from robowin.errors import abridged
 from robowin.lerobot.dataset import ImageTransform, LeRobotDataset
 from robowin.lerobot.items import item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
-from robowin.lerobot.training_dataset import Numbering, TrainerDataset
-from robowin.lerobot.training_options import ReadingOptions
+from robowin.lerobot.trainer.dataset import Numbering, TrainerDataset
+from robowin.lerobot.trainer.options import ReadingOptions
 from robowin.windows.offsets import offsets_from_seconds
 
 LOCATION_FLAGS = ("repo_id", "root", "revision", "repo_type", "subfolder", "storage_options")

@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from robowin.errors import DatasetError
-from robowin.lerobot.training_options import ReadingOptions, split_flags
+from robowin.lerobot.trainer.options import ReadingOptions, split_flags
 
 TRAINER, FACTORY = "lerobot.scripts.lerobot_train", "lerobot.datasets.factory"
 # The names that robowin calls or stands in for.
@@ -52,9 +52,9 @@ class _Hook:
             yield
 
     def _make_datasets(self, config: Any) -> tuple[Any, Any]:
-        from robowin.lerobot.training_dataset import TrainerDataset
-        from robowin.lerobot.training_source import TrainingSource
-        from robowin.lerobot.training_stats import complete_stats
+        from robowin.lerobot.trainer.dataset import TrainerDataset
+        from robowin.lerobot.trainer.source import TrainingSource
+        from robowin.lerobot.trainer.stats import complete_stats
 
         _refuse_other_readers(config)
         self._options = ReadingOptions.saved_in(_config_folder(config)).updated(self._given)

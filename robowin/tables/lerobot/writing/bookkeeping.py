@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from robowin.tables.columns import Column
-from robowin.tables.lerobot.writer_columns import Stored, each_cell, feature
+from robowin.tables.lerobot.writing.columns import Stored, each_cell, feature
 from robowin.windows.episodes import Episodes
 from robowin.windows.offsets import DEFAULT_TOLERANCE_S
 from robowin.windows.planner import Ints

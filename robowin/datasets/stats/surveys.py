@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.batched import BatchedDataset
-from robowin.datasets.blinding import NeedsPixels, blinded, first_outputs, outputs_of
 from robowin.datasets.mixture import Mixture
-from robowin.datasets.padding import Padding, is_mask, windowed_keys
+from robowin.datasets.stats.blinding import NeedsPixels, blinded, first_outputs, outputs_of
+from robowin.datasets.stats.masks import Padding, is_mask, windowed_keys
 from robowin.tables.columns import is_dense
 from robowin.tables.table import Table
 from robowin.tables.views import with_named_images

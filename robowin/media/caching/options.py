@@ -5,10 +5,10 @@ import re
 from numbers import Integral
 from pathlib import Path
 
-from robowin.media.budget import Budget, auto_budget
-from robowin.media.disk_cache import DiskCache
-from robowin.media.frame_cache import CacheInfo, FrameCache
-from robowin.media.memory_cache import MemoryCache
+from robowin.media.caching.budget import Budget, auto_budget
+from robowin.media.caching.cache import CacheInfo, FrameCache
+from robowin.media.caching.in_memory import MemoryCache
+from robowin.media.caching.on_disk import DiskCache
 from robowin.media.source import FrameSource
 
 __all__ = ["CacheInfo", "CacheOption", "CachePlace", "cache_place", "open_cache", "parse_size"]

@@ -15,11 +15,11 @@ from robowin.media.camera import Camera
 from robowin.tables.columns import Column
 from robowin.tables.lerobot.description import INFO_NAME, Description
 from robowin.tables.lerobot.info import Feature, Info
-from robowin.tables.lerobot.writer_bookkeeping import Bookkeeping, task_texts
-from robowin.tables.lerobot.writer_cameras import CameraPlanner, Filmed
-from robowin.tables.lerobot.writer_columns import LANGUAGE, Stored, as_language, as_numbers, as_text
-from robowin.tables.lerobot.writer_files import Advance, FileSeries, write_data
-from robowin.tables.lerobot.writer_names import check_distinct
+from robowin.tables.lerobot.writing.bookkeeping import Bookkeeping, task_texts
+from robowin.tables.lerobot.writing.cameras import CameraPlanner, Filmed
+from robowin.tables.lerobot.writing.columns import LANGUAGE, Stored, as_language, as_numbers, as_text
+from robowin.tables.lerobot.writing.files import Advance, FileSeries, write_data
+from robowin.tables.lerobot.writing.names import check_distinct
 from robowin.tables.table import Table
 
 MEGABYTE = 1 << 20

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from robowin.media.budget import Budget
-from robowin.media.frame_cache import BYTES, FrameCache
-from robowin.media.packing import Bytes, PlainPacking
+from robowin.media.caching.budget import Budget
+from robowin.media.caching.cache import BYTES, FrameCache
+from robowin.media.caching.packing import Bytes, PlainPacking
 from robowin.media.source import FrameSource
 from robowin.storage.shared import SharedCounters, SharedFile
 from robowin.windows.planner import Ints

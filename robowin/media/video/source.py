@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Damage, DatasetError
-from robowin.media.alignment import Clips, Misaligned, Seconds, align
-from robowin.media.colour import depth_codes, rgb_planes
 from robowin.media.source import Job, Layout
-from robowin.media.video_decoder import byte_range, decode
-from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex, announce_index, read_index
+from robowin.media.video.alignment import Clips, Misaligned, Seconds, align
+from robowin.media.video.colour import depth_codes, rgb_planes
+from robowin.media.video.decoder import byte_range, decode
+from robowin.media.video.index import BadVideo, VideoFormat, VideoIndex, announce_index, read_index
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints
 

@@ -1,6 +1,6 @@
 """Inside an H.264 or HEVC packet: a chain of units, each after its length in four bytes."""
 
-from robowin.media.video_index import VideoFormat
+from robowin.media.video.index import VideoFormat
 
 CLOSED_KEYFRAME_TYPES = {"h264": (5,), "hevc": (19, 20)}
 PARAMETER_SET_TYPES = {"h264": (7, 8), "hevc": (32, 33, 34)}

@@ -7,9 +7,9 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from robowin.media.colour import plane_view, rgb_planes
 from robowin.media.source import FrameSource, Layout, Planes, paint
-from robowin.media.video_source import VideoPicture, VideoSource
+from robowin.media.video.colour import plane_view, rgb_planes
+from robowin.media.video.source import VideoPicture, VideoSource
 
 Bytes = NDArray[np.uint8]
 

@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from robowin.media.frame_cache import FrameCache
-from robowin.media.packing import Bytes
+from robowin.media.caching.cache import FrameCache
+from robowin.media.caching.packing import Bytes
 from robowin.media.source import FrameSource
 
 VERSION = 1

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from robowin.errors import abridged
 from robowin.storage.files import LocalFolder, SourceFile
-from robowin.storage.network import retried
+from robowin.storage.remote.network import retried
 
 T = TypeVar("T")
 

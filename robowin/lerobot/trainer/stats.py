@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from lerobot.utils.feature_utils import dataset_to_policy_features
 
-from robowin.datasets.measuring import compute_stats
-from robowin.lerobot.training_dataset import TrainerDataset
+from robowin.datasets.stats.measuring import compute_stats
+from robowin.lerobot.trainer.dataset import TrainerDataset
 
 NEEDED_BY_MODE = {
     "MEAN_STD": ("mean", "std"),

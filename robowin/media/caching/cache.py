@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from robowin.media.packing import Bytes, Packing, packing_for
+from robowin.media.caching.packing import Bytes, Packing, packing_for
 from robowin.media.source import FrameSource, Planes
 from robowin.storage.shared import SharedCounters
 from robowin.windows.planner import Ints

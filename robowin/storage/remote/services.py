@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from robowin.storage.network import redacted, retried
 from robowin.storage.processes import after_fork
+from robowin.storage.remote.network import redacted, retried
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.datasets.batched import BatchedDataset
-from robowin.datasets.surveys import Cells, DatasetSurvey, Survey, TableSurvey
-from robowin.datasets.tally import Tally
+from robowin.datasets.stats.surveys import Cells, DatasetSurvey, Survey, TableSurvey
+from robowin.datasets.stats.tally import Tally
 from robowin.errors import DatasetError
 from robowin.media.pixels import to_float
 from robowin.tables.table import FrameTable

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from robowin.media.cache import CacheOption, parse_size
+from robowin.media.caching.options import CacheOption, parse_size
 
 FILE_NAME, VERSION = "robowin.json", 1
 

@@ -7,9 +7,9 @@ from itertools import chain
 
 from robowin.media.camera import Camera
 from robowin.media.encoding import Encoding, VideoEncoder
-from robowin.media.splicing import Stretch, can_copy, splice
-from robowin.media.video_source import VideoSource
-from robowin.tables.lerobot.writer_files import Advance, FileSeries, spans
+from robowin.media.video.source import VideoSource
+from robowin.media.video.splicing import Stretch, can_copy, splice
+from robowin.tables.lerobot.writing.files import Advance, FileSeries, spans
 from robowin.windows.episodes import Episodes
 
 

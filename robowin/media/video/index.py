@@ -14,7 +14,7 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError
-from robowin.media import mp4
+from robowin.media.video import mp4
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints
 

@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, cast
 
 from xxhash import xxh3_64_intdigest
 
-from robowin.storage.blocks import BLOCK_BYTES, BlockStore, shared_store
 from robowin.storage.files import SourceFile, changed
 from robowin.storage.processes import after_fork
-from robowin.storage.services import S3Service, Service, Stat, requests
+from robowin.storage.remote.blocks import BLOCK_BYTES, BlockStore, shared_store
+from robowin.storage.remote.services import S3Service, Service, Stat, requests
 from robowin.storage.streams import Stream
 
 # No request spans two regions. Once one block in DENSITY of a region is in demand, the rest is worth one request,

@@ -9,8 +9,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from robowin.media.units import starts_afresh
-from robowin.media.video_index import VideoFormat, VideoIndex, open_stream
+from robowin.media.video.index import VideoFormat, VideoIndex, open_stream
+from robowin.media.video.units import starts_afresh
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints, Mask
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import av
 
-from robowin.media.units import has_units, read_keyframe
-from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex
+from robowin.media.video.index import BadVideo, VideoFormat, VideoIndex
+from robowin.media.video.units import has_units, read_keyframe
 from robowin.storage.files import SourceFile
 from robowin.storage.processes import after_fork
 

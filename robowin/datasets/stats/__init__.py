@@ -1,0 +1,1 @@
+"""Measuring the statistics of a table, or of what a dataset puts out."""

@@ -1,0 +1,1 @@
+"""Video files: indexed, aligned with rows, decoded and spliced."""

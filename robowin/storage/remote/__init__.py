@@ -1,0 +1,1 @@
+"""Datasets on the Hub and behind fsspec URIs."""

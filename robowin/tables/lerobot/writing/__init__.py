@@ -1,0 +1,1 @@
+"""A frame table written as LeRobot v3.0."""
