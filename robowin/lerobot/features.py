@@ -29,7 +29,7 @@ def _reshape(feature: Feature, shape: tuple[int, ...]) -> None:
 
 
 def _resize(feature: Feature, resize: Resize) -> None:
-    shape, size = feature["shape"] or (3,), (resize.height, resize.width)
+    shape, size = list(feature["shape"] or [3]), (resize.height, resize.width)
     channels_first = shape[0] in PICTURE_CHANNELS and shape[-1] not in PICTURE_CHANNELS
     feature["shape"] = (shape[0], *size) if channels_first else (*size, shape[2] if len(shape) > 2 else 3)
     if isinstance(info := feature.get("info"), dict):

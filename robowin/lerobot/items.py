@@ -17,7 +17,7 @@ from robowin.tables.table import Table
 from robowin.transforms.batching import Batch, Sample, Step
 from robowin.windows.planner import Ints, Mask
 
-ITEM_DTYPES = {"f": np.dtype(np.float32), "i": np.dtype(np.int64), "u": np.dtype(np.int64), "b": np.dtype(bool)}
+ITEM_DTYPES = {"f": "float32", "i": "int64", "u": "int64", "b": "bool"}
 
 
 def item_fields(
@@ -100,7 +100,7 @@ def _gather(name: str, column: Column, kind: str, keeps_uint8: bool) -> Gather:
     if kind == "cells":
         return as_language if name in LANGUAGE_COLUMNS else as_stored
     stored = np.asarray(column.take(np.zeros(1, np.int64))).dtype
-    return as_stored if stored in ITEM_DTYPES.values() else as_item_numbers
+    return as_stored if stored.name in ITEM_DTYPES.values() else as_item_numbers
 
 
 def _parsed(call: Any) -> Any:

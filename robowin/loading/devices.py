@@ -64,26 +64,29 @@ class _CudaCopy:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, _copy_stream(device)
+        self._training_stream = torch.cuda.current_stream(device)
 
     def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:
         pinned = _Pinning(self._device).send(batch)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            return map_leaves(self._start_copy, pinned), self._stream.record_event()
+            batch, copied = map_leaves(self._start_copy, pinned), self._stream.record_event()
+            with torch.cuda.stream(self._training_stream):
+                return map_leaves(self._hand_over, batch), copied
 
     def receive(self, sent: tuple[Any, torch.cuda.Event]) -> Any:
         batch, copied = sent
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(copied)
-        return map_leaves(lambda leaf: self._hand_over(leaf, stream), batch)
+        return batch if stream == self._training_stream else map_leaves(self._hand_over, batch)
 
     def _start_copy(self, leaf: Any) -> Any:
         on_host = isinstance(leaf, torch.Tensor) and leaf.is_cpu
         return leaf.to(self._device, non_blocking=True) if on_host else leaf
 
-    def _hand_over(self, leaf: Any, stream: torch.cuda.Stream) -> Any:
+    def _hand_over(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf.device == self._device:
             # Otherwise the next copy could reuse this memory while queued kernels still read it.
-            leaf.record_stream(stream)
+            leaf.record_stream(torch.cuda.current_stream(self._device))
             return leaf
         return leaf.to(self._device) if hasattr(leaf, "to") else leaf
 

@@ -160,7 +160,10 @@ def test_a_break_does_not_wait_for_a_silent_stream(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [THREADS, IN_PROCESSES])
-def test_ctrl_c_leaves_nothing_running(options):
+def test_ctrl_c_leaves_nothing_running(options, request):
+    # A shell starts background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         list(Loader(Recording(10**6, Interrupting(os.getpid())), **options))
     assert not running()

@@ -142,7 +142,8 @@ COLOURS = [
     {"pix_fmt": "yuv420p10le"},
     {"pix_fmt": "rgb24", "codec": "libx264rgb"},
     {"codec": "libsvtav1", "color_range": 2},
-    {"codec": "libx265", "colorspace": 1},
+    # With B-frames, x265 gives a video of two frames random decoding times, which the muxer may refuse.
+    {"codec": "libx265", "colorspace": 1, "options": {"x265-params": f"{X265}:bframes=0"}},
     {"codec": "mpeg4"},
 ]
 
