@@ -26,7 +26,7 @@ UNCACHED = [replace(reader, cache=False) for reader in (LOADER, DATALOADER, ITEM
 
 # Name: the footage's form, frames, actions, image_size, and our readers.
 WORK = {
-    "one frame": ("source", 1, 100, None, [*UNCACHED, LOADER, DATALOADER, ITEMS]),
+    "one frame": ("source", 1, 100, None, [*UNCACHED, LOADER, DATALOADER]),
     "two frames": ("source", 2, 16, None, [*UNCACHED, LOADER]),
     "96x96": ("small", 2, 16, None, [*UNCACHED, LOADER]),
     "no camera": ("blind", 1, 100, None, [LOADER, replace(DATALOADER, workers=0), DATALOADER, ITEMS]),
@@ -34,9 +34,10 @@ WORK = {
     "PNG": ("png", 1, 16, None, [UNCACHED[0], LOADER]),
     "resized": ("source", 1, 100, (224, 224), [LOADER]),
     "tenth cached": ("source", 1, 100, None, [UNCACHED[0], replace(LOADER, cache="166MB")]),
+    "float32": ("source", 1, 100, None, [UNCACHED[0], LOADER]),
     "eight frames": ("source", 8, 16, None, [UNCACHED[0], LOADER]),
-    "HEVC 424x240": ("hevc", 1, 16, None, [*UNCACHED, LOADER]),
-    "four cameras": ("four", 1, 50, None, [*UNCACHED, LOADER]),
+    "HEVC 424x240": ("hevc", 1, 16, None, [UNCACHED[0], UNCACHED[2], LOADER]),
+    "four cameras": ("four", 1, 50, None, [UNCACHED[0], UNCACHED[2], LOADER]),
 }
 # Name: the cameras' size, their number, and the writer's options.
 FORMS = {
@@ -68,7 +69,7 @@ def compare(name, source, scratch):
     path = prepared(form, source, scratch)
     windows = window_times(robowin.LeRobotDataset(path), frames, actions)
     # LeRobot keeps no frames, so a short pass shows its rate. Ours must be a whole epoch to be a first epoch.
-    short = Workload(path, windows, image_size=image_size, seconds=4, later_passes=1)
+    short = Workload(path, windows, image_size=image_size, seconds=3.5, later_passes=1, return_uint8=name != "float32")
     peers = {"DataLoader": best_peer(short)}
     if any(reader.interface == "dataset[i]" for reader in readers):
         peers["dataset[i]"] = measure(replace(short, seconds=2), Reader("lerobot", "dataset[i]"))

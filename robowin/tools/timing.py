@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -18,19 +19,20 @@ from torch.utils.data import DataLoader
 
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.loader import Loader
+from robowin.loading.threads import default_workers
 from robowin.media.caching.options import CacheInfo, CacheOption
 from robowin.tools.footprint import tree_memory
 
 Interface = Literal["Loader", "DataLoader", "dataset[i]"]
 
-MIN_LATER_S = 1.0
+MIN_LATER_S, MAX_LATER_PASSES = 1.0, 200
 PREFETCH_FILL_S = 0.3
 COMPARED_SAMPLES = 64
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Shuffled uint8 batches. `seconds` limits each pass, and `later_passes` follow the first."""
+    """Shuffled batches. `seconds` limits each pass, and `later_passes` follow the first."""
 
     path: str | os.PathLike[str]
     delta_timestamps: Mapping[str, list[float]]
@@ -39,6 +41,7 @@ class Workload:
     image_size: tuple[int, int] | None = None
     seconds: float = 10.0
     later_passes: int = 2
+    return_uint8: bool = True
 
 
 @dataclass(frozen=True)
@@ -91,10 +94,14 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
     opening_s = time.perf_counter() - started
     first = _timed(epochs.batches(0), workload.seconds)
     later: list[_Pass] = []
-    while len(later) < workload.later_passes or sum(each.seconds for each in later) < MIN_LATER_S:
-        # After a pass that was cut short, the same samples again stand for a later epoch.
-        epoch = len(later) + 1 if first.samples == len(dataset) else 0
-        later.append(_timed(islice(epochs.batches(epoch), first.batches), workload.seconds))
+    while len(later) < workload.later_passes or _is_too_brief(later):
+        if first.samples == len(dataset):
+            later.append(_timed(epochs.batches(len(later) + 1), workload.seconds))
+        else:
+            # The same samples again stand for a later epoch. In so short a one, starting up would weigh too much.
+            sizes, workers = islice(epochs.batches(0), first.batches), reader.workers or default_workers()
+            deque(islice(sizes, min(workers, first.batches - 1)), maxlen=0)
+            later.append(_timed(sizes, workload.seconds))
     cache = dataset.cache_info() if reader.library == "robowin" else CacheInfo()
     return Timing(
         reader,
@@ -110,11 +117,15 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
     )
 
 
+def _is_too_brief(passes: list[_Pass]) -> bool:
+    return sum(each.seconds for each in passes) < MIN_LATER_S and len(passes) < MAX_LATER_PASSES
+
+
 def _robowin_opener(workload: Workload, reader: Reader) -> Any:
     return lambda: LeRobotDataset(
         workload.path,
         delta_timestamps=dict(workload.delta_timestamps),
-        return_uint8=True,
+        return_uint8=workload.return_uint8,
         columns=workload.columns,
         image_size=workload.image_size,
         cache=reader.cache,
@@ -131,7 +142,7 @@ def _lerobot_opener(workload: Workload) -> Any:
         "local/bench",
         Path(workload.path),
         delta_timestamps=dict(workload.delta_timestamps),
-        return_uint8=True,
+        return_uint8=workload.return_uint8,
         image_transforms=workload.image_size and Resize(workload.image_size),
     )
 

@@ -19,7 +19,7 @@ SEAM = {
     TRAINER: ("main", "train", "make_train_eval_datasets", "submit_to_hf", "TrainPipelineConfig"),
     FACTORY: ("load_dataset_metadata", "LeRobotDataset"),
 }
-INSTALL = 'Install the version that robowin supports, on Python 3.12 or newer: pip install "robowin[lerobot]"'
+INSTALL = 'On Python 3.12 or newer, run: pip install "lerobot[dataset]==0.7.1" accelerate'
 
 
 def main(argv: Sequence[str] | None = None) -> None:

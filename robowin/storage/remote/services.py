@@ -116,7 +116,7 @@ class S3Service(Service):
         try:
             super().__init__(uri, {**options, "config_kwargs": config | dict(options.get("config_kwargs") or {})})
         except ImportError as error:
-            raise ImportError(f'Reading {redacted(uri)} needs s3fs: pip install "robowin[s3]"') from error
+            raise ImportError(f"Reading {redacted(uri)} needs s3fs: pip install s3fs") from error
 
     def stats(self, names: Sequence[str]) -> list[Stat | None]:
         folders = sorted({posixpath.dirname(name) for name in names})
