@@ -14,6 +14,7 @@ from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 from PIL import Image
 
+from robowin.storage.processes import keeping_priority
 from robowin.windows.offsets import check_count
 
 # Each codec's encoder, its fixed options, and its default and worst constant rate factor.
@@ -73,6 +74,8 @@ class VideoEncoder:
         stream.codec_context.thread_type = "AUTO"
         self._stream, self._tick = stream, 1 / rate
         self.num_frames = self.size_bytes = 0
+        with keeping_priority():
+            self._container.start_encoding()
 
     def add(self, pixels: NDArray[np.uint8], keyframe: bool = False) -> None:
         """Append a frame `[3, H, W]`."""

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.context import get_spawning_popen
 
 
@@ -39,3 +39,20 @@ def allow_descriptors(count: int) -> None:
         if 0 <= soft < count:
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+
+
+@contextmanager
+def keeping_priority() -> Iterator[None]:
+    """Put this thread's scheduling back afterwards.
+
+    Under root, SVT-AV1 makes its caller a real-time thread, whose spin-waits in torch can then hang the process.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, parameters)

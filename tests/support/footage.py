@@ -7,6 +7,8 @@ import av
 import numpy as np
 from PIL import Image
 
+from robowin.storage.processes import keeping_priority
+
 BITS = 12
 # The cutree of x265 writes out of bounds on frames under 64 pixels wide.
 X265 = "log-level=none:cutree=0"
@@ -52,7 +54,7 @@ def write_video(
     frames = [frame if np.ndim(frame) else numbered_frame(frame) for frame in frames]
     rate = Fraction(fps).limit_denominator(1001)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w", options=muxer or {}) as container:
+    with keeping_priority(), av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(
             codec, rate, options={"g": str(gop), **DEFAULT_OPTIONS.get(codec, {}), **(options or {})}
         )
