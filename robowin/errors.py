@@ -1,4 +1,4 @@
-"""What is wrong with a dataset, as a value and as an exception."""
+"""What is wrong with a dataset, as a value, an exception and a warning."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +30,10 @@ class DatasetError(ValueError):
 
     def __str__(self) -> str:
         return abridged(self.args, limit=5, separator="\n")
+
+
+class SkippedDamageWarning(UserWarning):
+    """`on_damage="skip"` left episodes out. The table's `damage` tells which, and why."""
 
 
 def abridged(items: Sequence[object], limit: int = 20, separator: str = ", ") -> str:

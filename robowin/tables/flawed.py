@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from robowin.errors import Damage, DatasetError
+from robowin.errors import Damage, DatasetError, SkippedDamageWarning
 from robowin.tables.columns import Column
 from robowin.tables.parquet import Flaw
 from robowin.tables.table import Table
@@ -53,5 +53,5 @@ def without_damage(table: Table, damage: Sequence[Damage], on_damage: str) -> Ta
         raise DatasetError(*damage)
     spoiled = {episode for found in damage for episode in found.episodes}
     sound = table.select(id_ for id_ in table.episodes.ids.tolist() if id_ not in spoiled)
-    warnings.warn(f"Damaged data was left out:\n{DatasetError(*damage)}", stacklevel=2)
+    warnings.warn(f"Damaged data was left out:\n{DatasetError(*damage)}", SkippedDamageWarning, stacklevel=2)
     return replace(sound, damage=(*table.damage, *damage))

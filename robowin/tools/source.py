@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from robowin.errors import Damage, DatasetError
+from robowin.errors import Damage, DatasetError, SkippedDamageWarning
 from robowin.tables.columns import Kind
 from robowin.tables.finding import as_folder
 from robowin.tables.lerobot.description import Description, describe, is_lerobot
@@ -51,8 +51,7 @@ class Source:
 
     def sound(self, columns: Iterable[str] | None, **options: Any) -> Table:
         """The episodes in which `columns` are undamaged. The table's `damage` tells of the others."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Left out|Damaged data was left out")
+        with warnings.catch_warnings(action="ignore", category=SkippedDamageWarning):
             return self.open(columns=columns, on_damage="skip", **options)
 
     def lightly(self, columns: Iterable[str]) -> Table:

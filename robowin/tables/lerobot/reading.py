@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from robowin.errors import Damage, DatasetError, abridged
+from robowin.errors import Damage, DatasetError, SkippedDamageWarning, abridged
 from robowin.media.camera import CameraOptions
 from robowin.storage.files import Folder
 from robowin.tables.lerobot.depth import check_unit
@@ -95,6 +95,7 @@ def _skipping(table_without: Callable[[list[Damage]], Table], damage: list[Damag
         warnings.warn(
             f"Left out {len(skipped)} damaged episodes: {abridged(skipped, limit=100)}. `table.damage` lists "
             f"every cause. The first: {damage[0].file}: {damage[0].cause}.",
+            SkippedDamageWarning,
             stacklevel=4,
         )
     return table
