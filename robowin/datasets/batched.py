@@ -53,8 +53,11 @@ class BatchedDataset(Dataset[Any], ABC):
         return self._samples([operator.index(index)])[0]
 
     def _samples(self, indices: Iterable[int]) -> list[Any]:
-        samples = run_as_samples(self.steps, self.read(checked_indices(indices, len(self))))
-        return list(map(as_parcel, samples)) if get_worker_info() else samples
+        return _delivered(run_as_samples(self.steps, self.read(checked_indices(indices, len(self)))))
+
+
+def _delivered(samples: list[Any]) -> list[Any]:
+    return list(map(as_parcel, samples)) if get_worker_info() else samples
 
 
 def _depth(cls: type, method: str) -> int:
@@ -62,7 +65,7 @@ def _depth(cls: type, method: str) -> int:
 
 
 def _one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
-    return run_each([dataset.__getitem__], checked_indices(indices, len(dataset)).tolist())
+    return _delivered(run_each([dataset.__getitem__], checked_indices(indices, len(dataset)).tolist()))
 
 
 def _collated(dataset: BatchedDataset, indices: Iterable[int]) -> Any:

@@ -1,39 +1,75 @@
-"""A quicker way out of a `DataLoader` worker for small tensors."""
+"""A quicker way out of a `DataLoader` worker for samples and batches."""
 
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing import get_sharing_strategy
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
+from robowin.storage.loans import Loan, can_lend, lendable
 from robowin.transforms.batching import fits_numpy
 
 MAX_PIPED_BYTES = 1 << 19
 
+Collators = Mapping[Any, Callable[..., Any]]
+
 
 class Parcel(dict[str, Any]):
-    """A sample or batch inside a worker. It arrives as a plain dict, and torch's collate keeps its type.
+    """A sample or batch inside a worker. It arrives as a plain dict.
 
-    Torch hands over each tensor through a socket connection of its own, which takes longer than reading a whole
-    batch of numbers. Small tensors travel inside this pickle instead.
+    Torch hands over each tensor in new shared memory and through a socket connection of its own, which takes
+    longer than reading it. Here small tensors travel inside the pickle, and large ones are lent.
     """
 
-    def __copy__(self) -> "Parcel":
-        return Parcel(self)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ([(key, _Piped(value) if _is_small(value) else value) for key, value in self.items()],)
+        return dict, (dict(self),)
 
 
 def as_parcel(value: Any) -> Any:
     return Parcel(value) if type(value) is dict else value
 
 
-class _Piped:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._array = tensor.numpy()
+def _collated(samples: Sequence[Parcel], *, collate_fn_map: Collators) -> Parcel:
+    is_stock = collate_fn_map[torch.Tensor] is collate_tensor_fn
+    collators = {**collate_fn_map, torch.Tensor: _stacked} if is_stock else dict(collate_fn_map)
+    return Parcel({key: collate([each[key] for each in samples], collate_fn_map=collators) for key in samples[0]})
+
+
+def _stacked(tensors: list[torch.Tensor], *, collate_fn_map: Collators) -> torch.Tensor:
+    first = tensors[0]
+    if fits_numpy(first) and first.nbytes * len(tensors) <= MAX_PIPED_BYTES:
+        return torch.stack(tensors)
+    if fits_numpy(first) and _lends():
+        return torch.stack(tensors, out=torch.from_numpy(lendable((len(tensors), *first.shape), first.numpy().dtype)))
+    return collate_tensor_fn(tensors)
+
+
+def _sent(parcel: Parcel) -> tuple[Any, ...]:
+    return dict, ([(key, _for_sending(value)) for key, value in parcel.items()],)
+
+
+def _for_sending(value: Any) -> Any:
+    if fits_numpy(value) and value.nbytes <= MAX_PIPED_BYTES:
+        return _Tensor(value.numpy())
+    return _Tensor(Loan(value.numpy())) if fits_numpy(value) and _lends() else value
+
+
+class _Tensor:
+    """Unpickles as a tensor, from what unpickles as an array."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch.from_numpy, (self._array,)
 
 
-def _is_small(value: Any) -> bool:
-    return fits_numpy(value) and value.nbytes <= MAX_PIPED_BYTES
+def _lends() -> bool:
+    """People choose torch's other strategy to spare descriptors, and a loan takes one."""
+    return can_lend() and get_sharing_strategy() == "file_descriptor"
+
+
+default_collate_fn_map[Parcel] = _collated
+ForkingPickler.register(Parcel, _sent)

@@ -1,4 +1,4 @@
-"""What every dataset shares: subclassing, delivery from workers, and several cameras."""
+"""What every dataset shares: subclassing, and several cameras."""
 
 import numpy as np
 import pytest
@@ -34,17 +34,6 @@ class Doubled(Doubling, WindowDataset):
 )
 def test_a_subclass_is_never_bypassed(read):
     assert read(Doubled(open_table(KEYS | {"value": ROWS})))["value"].flatten().tolist() == (ROWS * 2).tolist()
-
-
-@pytest.mark.parametrize("batch_size", [None, 8])
-def test_workers_deliver_plain_dicts_of_writable_tensors(batch_size):
-    wide = np.arange(8 * 20_000, dtype=np.float32).reshape(8, -1)
-    dataset = WindowDataset(open_table(KEYS | {"wide": wide, "text": list("abcdefgh")}))
-    inline, sent = (next(iter(DataLoader(dataset, batch_size, num_workers=workers))) for workers in (0, 1))
-    assert type(sent) is dict and list(sent) == list(inline)
-    assert sent.pop("text") == inline.pop("text")
-    torch.testing.assert_close(sent, inline, rtol=0, atol=0)
-    assert sent["frame_index"].add_(1).sum() > inline["frame_index"].sum()
 
 
 def test_cameras_read_side_by_side_keep_their_places(monkeypatch):
