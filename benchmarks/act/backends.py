@@ -100,6 +100,7 @@ BACKENDS = {
     "robowin-lerobot": Backend("lerobot"),
     "robowin-parquet": Backend("parquet"),
     "robowin-hdf5": Backend("hdf5", partial(robowin_dataset, state=HDF5_STATE, swap_red_blue=False)),
+    "robowin-lerobot-threads": Backend("lerobot", loader=partial(robowin_loader, workers="thread")),
     "robowin-lerobot-processes": Backend("lerobot", loader=partial(robowin_loader, workers="process")),
     "robowin-lerobot-dataloader": Backend("lerobot", loader=torch_loader),
     "robowin-lerobot-uncached": Backend("lerobot", partial(robowin_dataset, cache=False)),

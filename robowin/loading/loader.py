@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -12,11 +12,12 @@ from robowin.loading.devices import check_device, open_transfer
 from robowin.loading.fingerprint import fingerprint
 from robowin.loading.orders import BatchSource, Order, OwnOrder, SourceOrder
 from robowin.loading.processes import read_in_processes
-from robowin.loading.reading import BatchReader, Collate, at_epoch, decodes
+from robowin.loading.reading import BatchReader, Collate, at_epoch
 from robowin.loading.samplers import SamplerOrder
 from robowin.loading.state import Position, from_state, to_state
 from robowin.loading.streams import StreamOrder, is_one_shot, is_stream
-from robowin.loading.threads import ThreadMap, default_workers
+from robowin.loading.threads import ThreadMap
+from robowin.loading.workers import WorkerKind, choose_workers
 from robowin.tables.table import Table
 from robowin.windows.offsets import check_count
 
@@ -25,9 +26,10 @@ class Loader:
     """Batches of a robowin dataset, any torch dataset, a list or a stream. Each loop over it is one epoch.
 
     Tensors gain a first axis of `batch_size`. The batches depend on `seed`, the epoch and the rank, and never
-    on the workers. `num_workers=0` reads inline, and None uses threads only where they help. `rank` and
-    `world_size` default to those of `torch.distributed`; a `sampler` is never sharded again. With
-    `pin_memory` or `device`, batches are pinned or copied ahead of use.
+    on the workers. `num_workers=0` reads inline, and None starts workers only where they help. By default they
+    are threads, or processes if they decode pictures for a GPU. `rank` and `world_size` default to those of
+    `torch.distributed`; a `sampler` is never sharded again. With `pin_memory` or `device`, batches are pinned
+    or copied ahead of use.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class Loader:
         seed: int = 0,
         drop_last: bool = False,
         num_workers: int | None = None,
-        workers: Literal["thread", "process"] = "thread",
+        workers: WorkerKind | None = None,
         collate_fn: Collate | None = None,
         sampler: Iterable[Any] | BatchSource | None = None,
         stream_shuffle_size: int = 0,
@@ -51,7 +53,8 @@ class Loader:
     ) -> None:
         check_count("seed", seed, least=0)
         check_count("stream_shuffle_size", stream_shuffle_size, least=0)
-        _check_workers(num_workers, workers, multiprocessing_context)
+        if multiprocessing_context is not None and workers != "process":
+            raise ValueError(f'multiprocessing_context={multiprocessing_context!r} needs workers="process".')
         if collate_fn is not None and not callable(collate_fn):
             raise ValueError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
         find_rank(rank, world_size)  # To refuse bad ones now.
@@ -59,8 +62,8 @@ class Loader:
         self.batch_size, self.drop_last, self.seed = _batch_size(batch_size, sampler), bool(drop_last), int(seed)
         self.pin_memory, self.device = pin_memory, check_device(device)
         self._order = _choose_order(data, bool(shuffle), self.seed, sampler, stream_shuffle_size)
-        self.workers = "thread" if is_stream(data) else workers
-        self.num_workers = self._useful_workers() if num_workers is None else num_workers
+        to_gpu = self.device.type == "cuda" if self.device else pin_memory and torch.cuda.is_available()
+        self.workers, self.num_workers = choose_workers(data, workers, num_workers, to_gpu)
         self._ranks, self._context = (rank, world_size), multiprocessing_context
         self._position = Position()
         self._fingerprints: dict[int | None, str | None] = {}
@@ -132,12 +135,6 @@ class Loader:
         # Looked up on use, since a loader may be made before the process group.
         return Batching(self.batch_size, self.drop_last, *find_rank(*self._ranks))
 
-    def _useful_workers(self) -> int:
-        if self.workers == "process" or decodes(self.dataset):
-            return default_workers()
-        to_gpu = self.device.type == "cuda" if self.device else self.pin_memory and torch.cuda.is_available()
-        return int(to_gpu)
-
     def _settings(self) -> dict[str, Any]:
         length = len(self.dataset) if isinstance(self.dataset, Sized) else None
         if length not in self._fingerprints:
@@ -151,15 +148,6 @@ class Loader:
             "data_length": length,
             "data_fingerprint": self._fingerprints[length],
         }
-
-
-def _check_workers(num_workers: int | None, workers: str, context: Any) -> None:
-    if num_workers is not None:
-        check_count("num_workers", num_workers, least=0)
-    if workers not in ("thread", "process"):
-        raise ValueError(f'workers must be "thread" or "process", not {workers!r}.')
-    if context is not None and workers != "process":
-        raise ValueError(f'multiprocessing_context={context!r} applies only with workers="process".')
 
 
 def _batch_size(given: int, sampler: Any) -> int:

@@ -2,6 +2,7 @@
 
 import pickle
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,10 +47,12 @@ def read_in_processes(
             multiprocessing_context=context,
         )
     )
+    # A loop left unfinished is closed only once Python has begun to take its modules apart.
+    stop = weakref.finalize(outcomes, _stop, outcomes)
     try:
         yield map(receive, outcomes)
     finally:
-        _stop(outcomes)
+        stop()
 
 
 def _stop(outcomes: Any) -> None:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import Subset, default_collate
 
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.mixture import Mixture
@@ -75,12 +75,3 @@ def with_extras(batch: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
 
 def at_epoch(data: Any, epoch: int) -> Any:
     return data.at_epoch(epoch) if isinstance(data, Mixture) else data
-
-
-def decodes(data: Any) -> bool:
-    """Whether `data` says that it decodes pictures, and so gains from threads and is safe on them."""
-    if isinstance(data, Subset):
-        return decodes(data.dataset)
-    if isinstance(data, ConcatDataset):
-        return any(map(decodes, data.datasets))
-    return bool(getattr(data, "decodes", False))

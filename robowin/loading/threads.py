@@ -8,17 +8,10 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from robowin.storage.processes import own_cores
-
-MAX_DEFAULT_WORKERS = 8
 # A thread cannot be interrupted. One that is stuck, say on a silent stream, is left to end by itself.
 STOP_TIMEOUT_S = 5.0
 
 _END = object()
-
-
-def default_workers() -> int:
-    return min(own_cores(), MAX_DEFAULT_WORKERS)
 
 
 @dataclass(frozen=True)

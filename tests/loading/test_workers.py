@@ -6,11 +6,12 @@ import sys
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset
 
-from robowin import DatasetError, Loader
+from robowin import DatasetError, Loader, WindowDataset, open_table
 from robowin.errors import Damage
 from robowin.loading import threads
 from tests.support.loading import Recording, flat, numbered_windows, plain, with_draw
@@ -82,6 +83,19 @@ def test_threads_are_the_default_only_for_data_that_decodes(monkeypatch):
     assert [Loader(data).num_workers for data in (numbered_windows(), Recording(4), decoding)] == [0, 0, 8]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert Loader(Subset(decoding, [0])).num_workers == 3
+
+
+def test_our_cameras_are_decoded_in_processes_for_a_gpu_where_they_can_be_forked(monkeypatch):
+    keys = {"episode_index": [0], "frame_index": [0]}
+    filmed, own = WindowDataset(open_table(keys | {"top": np.zeros((1, 8, 8, 3), np.uint8)})), Recording(4)
+    own.decodes = True
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "fork")
+    kinds = [Loader(data, pin_memory=True).workers for data in (filmed, Subset(filmed, [0]), own, numbered_windows())]
+    assert kinds == ["process", "process", "thread", "thread"]
+    assert Loader(filmed).workers == Loader(filmed, pin_memory=True, workers="thread").workers == "thread"
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
+    assert Loader(filmed, pin_memory=True).workers == "thread"
 
 
 @pytest.mark.parametrize("options", [{}, THREADS, IN_PROCESSES])
@@ -186,8 +200,9 @@ def test_a_killed_worker_is_an_error_and_leaves_nothing_running():
 
 
 @pytest.mark.slow
-def test_python_exits_with_a_loop_unfinished():
-    script = "import robowin; batches = iter(robowin.Loader(range(99), num_workers=2)); next(batches)"
+@pytest.mark.parametrize("options", [THREADS, PROCESSES])
+def test_python_exits_with_a_loop_unfinished(options):
+    script = f"import robowin; batches = iter(robowin.Loader(range(99), **{options})); next(batches)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=90)
     assert (done.returncode, done.stderr) == (0, "")
 
