@@ -9,7 +9,7 @@ import torch
 
 from robowin.media.buffers import empty
 from robowin.transforms.batching import Batch
-from robowin.transforms.names import MASK_SUFFIX
+from robowin.transforms.names import ABSENT_SUFFIX, MASK_SUFFIX, WIDTH_SUFFIX
 from robowin.windows.offsets import check_count
 from robowin.windows.planner import Ints, Mask
 
@@ -81,9 +81,9 @@ class Blend:
         for key, form in keys.items():
             absent = np.array([key not in example for example in examples])
             if absent.any() and not key.endswith(MASK_SUFFIX):
-                masks[f"{key}_is_absent"] = absent
+                masks[key + ABSENT_SUFFIX] = absent
             if isinstance(form, _TensorKey) and (key in widths or len(set(form.widths) - {0}) > 1):
-                masks[f"{key}_dim_is_pad"] = np.arange(form.shape[-1]) >= np.array(form.widths)[:, None]
+                masks[key + WIDTH_SUFFIX] = np.arange(form.shape[-1]) >= np.array(form.widths)[:, None]
         if taken := [key for key in [*masks, "dataset_index"] if key in keys]:
             raise ValueError(f"A mixture adds the keys {taken}, which its datasets have already. Rename them.")
         return cls(keys, masks)
@@ -96,7 +96,7 @@ class Blend:
 
     def trimmed(self, key: str, values: Any, number: int) -> Any:
         """`values [..., width]` without the dimensions that are padding for dataset `number`."""
-        is_pad = self.masks.get(f"{key}_dim_is_pad")
+        is_pad = self.masks.get(key + WIDTH_SUFFIX)
         return values if is_pad is None else values[..., : int((~is_pad[number]).sum())]
 
 

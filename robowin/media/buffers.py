@@ -26,7 +26,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return np.empty(shape, dtype)
     block = _idle_block(size)
     # Made through a memoryview, `lease` is the base of every later view, and so outlives them all.
-    lease = np.frombuffer(block.data, dtype)
+    lease = np.frombuffer(block.data, dtype, math.prod(shape))
     weakref.finalize(lease, _release, block).atexit = False
     return lease.reshape(shape)
 
@@ -37,7 +37,7 @@ def _idle_block(size: int) -> NDArray[np.uint8]:
             block = _idle.pop()
         except IndexError:
             break
-        if len(block) == size:
+        if size <= len(block) <= 2 * size:  # A mixture's datasets take another share of each batch.
             return block
         _idle.appendleft(block)
     return np.empty(size, np.uint8)

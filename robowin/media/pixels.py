@@ -7,10 +7,15 @@ from numpy.typing import NDArray
 
 from robowin.media.buffers import empty
 
+# NumPy casts through a buffer, and its default one spills out of the processor's first cache.
+CAST_BUFFER_VALUES = 1024
+
 
 def to_float(pixels: NDArray[Any], out: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
     """Eight-bit pixels as float32 in [0, 1]; deeper ones as float32 in their own units."""
     if out is None and pixels.dtype == np.float32:
         return pixels
     out = empty(pixels.shape, np.float32) if out is None else out
-    return np.divide(pixels, np.float32(255 if pixels.dtype == np.uint8 else 1), out=out)
+    with np.errstate():  # It also bounds the effect of setbufsize.
+        np.setbufsize(CAST_BUFFER_VALUES)
+        return np.divide(pixels, np.float32(255 if pixels.dtype == np.uint8 else 1), out=out)

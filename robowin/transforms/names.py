@@ -7,6 +7,8 @@ Names = str | Sequence[str]
 
 MASK_SUFFIX = "_is_pad"
 SHARED_MASK = "is_pad"
+# The masks that a mixture adds, for dimensions and for keys that a dataset lacks.
+WIDTH_SUFFIX, ABSENT_SUFFIX = "_dim_is_pad", "_is_absent"
 
 
 def value_at(sample: Mapping[str, Any], key: str, step: object) -> Any:
