@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from robowin.storage.files import Folder, LocalFolder
-from robowin.storage.remote.files import HDF5_SUFFIXES, PARQUET_SUFFIXES, RemoteFolder
+from robowin.storage.remote.files import HDF5_SUFFIXES, PARQUET_SUFFIXES
+from robowin.storage.remote.folders import RemoteFolder
 from robowin.storage.remote.hub import HubFolder, Repository, downloaded_commit, lerobot_home
 
 Location = str | os.PathLike[str]

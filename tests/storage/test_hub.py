@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+import traceback
 from pathlib import Path
 
 import pyarrow as pa
@@ -125,6 +126,12 @@ def test_a_private_dataset_needs_its_token_which_is_kept_nowhere(hub, tmp_path):
     dataset = LeRobotDataset(ID, token=TOKEN)
     assert len(open_table(ID, storage_options={"token": TOKEN})) == len(dataset)
     assert TOKEN not in repr([caught.value, dataset.meta.description, pickle.dumps(dataset), list(tmp_path.rglob("*"))])
+
+
+def test_a_token_with_a_line_break_is_not_shown(hub):
+    with pytest.raises(ConnectionError, match="header") as caught:
+        LeRobotDataset(ID, token=f"{TOKEN}\n")
+    assert TOKEN not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_partial_download_works_offline_and_is_no_damage(hub):

@@ -154,6 +154,29 @@ def test_sparse_reads_fetch_little_and_dense_ones_make_few_requests(s3, tmp_path
     assert s3.bytes_sent < 1.1 * len(NOISE)
 
 
+def test_datasets_share_the_blocks_of_one_object(s3, root):
+    uri = put(s3, root)
+    first = LeRobotDataset(uri, storage_options=s3.options, **WINDOWS)
+    expected = whole(first)
+    s3.reset()
+    assert_same(whole(LeRobotDataset(uri, storage_options=s3.options, **WINDOWS)), expected)
+    assert not s3.fetched((".parquet", ".mp4"))
+
+
+def test_a_server_that_ignores_ranges_sends_a_file_once(tmp_path):
+    (tmp_path / "noise").write_bytes(NOISE)
+    files = static_files(tmp_path)
+
+    def without_ranges(environ, respond):
+        return files({name: value for name, value in environ.items() if name != "HTTP_RANGE"}, respond)
+
+    with serving(without_ranges) as web:
+        (file,) = open_folder(web.url).pin(["noise"])
+        for offset in (40 * BLOCK_BYTES + 3, 0, len(NOISE) - 10):
+            assert file.read(offset, 10) == NOISE[offset : offset + 10]
+    assert web.bytes_sent == len(NOISE)
+
+
 @pytest.mark.parametrize("replacement", [NOISE[::-1], b"short", None], ids=["same size", "shorter", "removed"])
 @pytest.mark.parametrize("protocol", ["s3", "memory"])
 def test_versions_are_never_mixed(s3, protocol, replacement):
@@ -257,6 +280,30 @@ def test_passwords_and_signatures_in_a_uri_are_never_shown(root):
         web.fails = lambda request: True
         with pytest.raises(ConnectionError) as caught:
             open_table(signed)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("open_", [LeRobotDataset, open_table])
+def test_a_folder_with_a_query_is_not_crawled(root, open_):
+    with serving(static_files(root.parent)) as web, pytest.raises(FileNotFoundError, match="cannot have a query"):
+        open_(f"{web.url}/{root.name}?token=abc")
+    assert len(web.requests) < 10
+
+
+@pytest.mark.parametrize("protocol", ["zip", "tar"])
+def test_an_archive_that_cannot_be_opened_is_named_without_its_signature(tmp_path, protocol):
+    with serving(static_files(tmp_path)) as web:
+        signed = f"{protocol}://data::{web.url}/typo?Signature=hunter2"
+        with pytest.raises(FileNotFoundError, match="/typo") as caught:
+            LeRobotDataset(signed)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("uri", ["s3://id:hunter2@robots/a", "s3://id:a/hunter2@robots/a.parquet"])
+@pytest.mark.parametrize("open_", [LeRobotDataset, open_table])
+def test_keys_in_an_s3_uri_are_refused_and_not_shown(s3, open_, uri):
+    with pytest.raises(ValueError, match="storage_options") as caught:
+        open_(uri, storage_options=s3.options)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 

@@ -27,6 +27,7 @@ class BlockStore:
     def __init__(self, limit_bytes: int) -> None:
         self._slots = max(limit_bytes // BLOCK_BYTES, 1)
         self._file, self._next_address = SharedFile.on_disk(), 0
+        self._addresses: dict[int, int] = {}
         self._tags, self._checksums = SharedCounters(self._slots), SharedCounters(self._slots)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -36,10 +37,14 @@ class BlockStore:
     def fits_all(self) -> bool:
         return self._next_address <= self._slots
 
-    def allot(self, size: int) -> int:
-        """The address of the first block of a file of `size` bytes."""
+    def allot(self, size: int, key: int | None) -> int:
+        """The address of the first block of a file of `size` bytes. Files with one `key` share their blocks."""
+        if key in self._addresses:
+            return self._addresses[key]
         address = self._next_address
         self._next_address += -(-size // BLOCK_BYTES)
+        if key is not None:
+            self._addresses[key] = address
         return address
 
     def holds(self, key: int, address: int) -> bool:

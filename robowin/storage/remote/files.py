@@ -1,19 +1,18 @@
-"""Files behind an fsspec URI, fetched block by block as they are read."""
+"""A file behind an fsspec URI, fetched block by block as it is read."""
 
-import io
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from itertools import groupby, product
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 from xxhash import xxh3_64_intdigest
 
-from robowin.storage.files import SourceFile, changed
+from robowin.storage.files import changed
 from robowin.storage.processes import after_fork
-from robowin.storage.remote.blocks import BLOCK_BYTES, BlockStore, shared_store
-from robowin.storage.remote.services import S3Service, Service, Stat, requests
+from robowin.storage.remote.blocks import BLOCK_BYTES, BlockStore
+from robowin.storage.remote.services import Service, Stat, requests
 from robowin.storage.streams import Stream
 
 # No request spans two regions. Once one block in DENSITY of a region is in demand, the rest is worth one request,
@@ -22,7 +21,6 @@ REGION_BLOCKS = 32
 DENSITY = 8
 SMALL_FILE_BYTES = 1 << 20
 FOOTER_BYTES = 1 << 16
-FILES_AT_ONCE = 256
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
 
@@ -51,7 +49,8 @@ class RemoteFile:
         self._service, self._store, self._name, self._stat = service, store, name, stat
         # Where nothing tells versions apart, no two are taken for the same.
         version = service.path, name, stat.size, stat.version or uuid.uuid4()
-        self._key, self._address = xxh3_64_intdigest(ascii(version).encode()) >> 2, store.allot(stat.size)
+        self._key = xxh3_64_intdigest(ascii(version).encode()) >> 2
+        self._address = store.allot(stat.size, self._key if service.has_exact_versions else None)
         self._has_changed = False
 
     @property
@@ -126,10 +125,11 @@ class RemoteFile:
                 raise ConnectionError(str(failure))
             start, stop = run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, self.size)
             data = self._service.read(self._name, self._stat, start, stop)
-            self._has_changed |= data is None
-            self.verify()
-            stream = io.BytesIO(data or b"")
-            blocks = {number: stream.read(BLOCK_BYTES) for number in run}
+            if data is None:
+                self._has_changed = True
+                raise changed(self.path, "changed or removed")
+            received = self._numbers(0 if len(data) == self.size else start, len(data))
+            blocks = {number: data[at * BLOCK_BYTES : (at + 1) * BLOCK_BYTES] for at, number in enumerate(received)}
             for number, block in blocks.items():
                 self._store.put(self._key, self._address + number, block)
             return blocks
@@ -151,42 +151,3 @@ class RemoteFile:
 
     def _numbers(self, offset: int, size: int) -> range:
         return range(max(offset, 0) // BLOCK_BYTES, -(-min(offset + size, self.size) // BLOCK_BYTES))
-
-
-class RemoteFolder:
-    """Object stores have no true folders, so this may hold nothing. A file keeps the version first seen."""
-
-    def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
-        self._service = (S3Service if uri.startswith(("s3://", "s3a://")) else Service)(uri, options)
-        self._store = shared_store()
-        self._files: dict[str, RemoteFile | None] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_files": {}}
-
-    @property
-    def path(self) -> str:
-        return self._service.path
-
-    def names(self, prefix: str) -> list[str]:
-        return sorted(self._service.names(prefix))
-
-    def pin(self, names: Sequence[str]) -> list[SourceFile]:
-        unknown = [name for name in names if name not in self._files]
-        for name, stat in zip(unknown, self._service.stats(unknown), strict=True):
-            self._files[name] = stat and RemoteFile(self._service, self._store, name, stat)
-        files = [file for name in names if (file := self._files[name])]
-        if len(files) < len(names):
-            absent = next(name for name in names if not self._files[name])
-            raise FileNotFoundError(f"There is no file {self._service.path_of(absent)}.")
-        _request_openings(files)
-        return list(files)
-
-
-def _request_openings(files: Sequence[RemoteFile]) -> None:
-    """Many at a time, so that thousands of files neither wait in turn nor queue up behind a failure."""
-    futures: list[Future[Blocks]] = []
-    for start in range(0, len(files), FILES_AT_ONCE):
-        for future in futures:
-            future.result()
-        futures = [future for file in files[start : start + FILES_AT_ONCE] for future in file.request_opening()]

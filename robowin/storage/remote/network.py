@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from random import SystemRandom
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ def retried(name: str, request: Callable[[], T], options: Mapping[str, Any]) -> 
         except _FINAL:
             raise
         except Exception as error:  # Each client has errors of its own, with no base in common.
-            reason = _without(_secrets(options), f"{type(error).__name__}: {error}")
+            reason = described(error, options)
             if isinstance(error, PermissionError):
                 raise ConnectionError(f"Access to {name} was refused ({reason}). Check the credentials.") from None
         if attempt == ATTEMPTS or time.monotonic() > deadline:
@@ -46,8 +46,10 @@ def redacted(text: str) -> str:
     return re.sub(r"(https?://)(?:[^/\s@]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
 
 
-def _without(secrets: Iterable[str], text: str) -> str:
-    for secret in secrets:
+def described(error: Exception, options: Mapping[str, Any]) -> str:
+    """A client's error on one line, without the secrets in `options` or in its URIs."""
+    text = f"{type(error).__name__}: {error}"
+    for secret in _secrets(options):
         text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
     return redacted(" ".join(text.split())).rstrip(".")
 
@@ -56,5 +58,6 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)
-        elif isinstance(value, str) and value and _SECRET_OPTION.search(name):
-            yield value
+        elif isinstance(value, str) and _SECRET_OPTION.search(name):
+            # A token read from a file ends in a line break, which a client refuses and quotes escaped.
+            yield from value.split()

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +9,14 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from robowin.storage.processes import after_fork
-from robowin.storage.remote.network import redacted, retried
+from robowin.storage.remote.network import described, redacted, retried
 
 T = TypeVar("T")
 
 MAX_REQUESTS = 32
 # What filesystems call a version, the most telling first.
 VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "CRC", "Last-Modified", "mtime", "modify", "created")
+_KEPT_ERRORS = FileNotFoundError, ConnectionError, OSError, TypeError
 
 
 class Stat(NamedTuple):
@@ -40,13 +40,25 @@ after_fork(requests.cache_clear)
 class Service:
     """The objects below `uri`, by their paths relative to it. It pickles, and any thread or process may use it."""
 
+    # Elsewhere a version may be a date, which a quick rewrite leaves as it was.
+    has_exact_versions = False
+
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         self._uri, self._options = uri, dict(options)
         self.path = redacted(uri).rstrip("/")
+        if uri.startswith(("http://", "https://")) and "?" in uri:
+            # Names would be appended to the query, and each would lead to the same page.
+            raise FileNotFoundError(f"There is no file {self.path}, and a folder's URL cannot have a query.")
         self.last_failure: ConnectionError | None = None
         # A forked worker keeps its parent's clients, unused: closing them would disturb the parent's sockets.
         self._clients: dict[tuple[int, int], tuple[Any, str]] = {}
-        self._client()
+        try:
+            self._client()
+        except ImportError:
+            raise
+        except Exception as error:  # An archive or a login is opened at once, and its error may quote the URI.
+            kind = next((kind for kind in _KEPT_ERRORS if isinstance(error, kind)), ValueError)
+            raise kind(f"{self.path} cannot be opened ({described(error, options)}).") from None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_clients": {}}
@@ -62,11 +74,14 @@ class Service:
         return list(requests().map(lambda name: self._ask(name, _stat), names))
 
     def read(self, name: str, stat: Stat, start: int, stop: int) -> bytes | None:
-        """Those bytes of the version `stat`, or None if the object is no longer that version."""
+        """Those bytes of the version `stat`, or all of them from a server that ignores ranges.
+
+        None if the object is no longer that version.
+        """
 
         def read_whole_range(client: Any, path: str) -> bytes | None:
             data = self._read(client, path, stat, start, stop)
-            if data is not None and len(data) != stop - start:
+            if data is not None and len(data) not in (stop - start, stat.size):
                 raise OSError(f"{len(data)} bytes came in place of {stop - start}")
             return data
 
@@ -85,10 +100,7 @@ class Service:
             if _stat(client, path) == stat:
                 raise
             return None
-        if _stat(client, path) != stat:
-            return None
-        # Some web servers ignore the range.
-        return data[start:stop] if len(data) == stat.size else data
+        return data if _stat(client, path) == stat else None
 
     def _ask(self, name: str, request: Callable[[Any, str], T]) -> T:
         def attempt() -> T:
@@ -105,35 +117,6 @@ class Service:
         if owner not in self._clients:
             self._clients[owner] = url_to_fs(self._uri, **self._options)
         return self._clients[owner]
-
-
-class S3Service(Service):
-    """S3 checks the version as it reads, and its listings give versions, which both save requests."""
-
-    def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
-        # Left on, the retries of botocore, of s3fs and of robowin would multiply.
-        config = {"max_pool_connections": MAX_REQUESTS, "retries": {"total_max_attempts": 1}}
-        try:
-            super().__init__(uri, {**options, "config_kwargs": config | dict(options.get("config_kwargs") or {})})
-        except ImportError as error:
-            raise ImportError(f"Reading {redacted(uri)} needs s3fs: pip install s3fs") from error
-
-    def stats(self, names: Sequence[str]) -> list[Stat | None]:
-        folders = sorted({posixpath.dirname(name) for name in names})
-        if len(names) <= MAX_REQUESTS * len(folders):
-            return super().stats(names)
-        listings = dict(zip(folders, requests().map(lambda name: self._ask(name, _listing), folders), strict=True))
-        return [listings[folder].get(file) for folder, file in map(posixpath.split, names)]
-
-    def _read(self, client: Any, path: str, stat: Stat, start: int, stop: int) -> bytes | None:
-        from fsspec.asyn import sync
-
-        return sync(client.loop, _get_object, client, path, stat, f"bytes={start}-{stop - 1}")
-
-    def _client(self) -> tuple[Any, str]:
-        client, root = super()._client()
-        client.retries = 1
-        return client, root
 
 
 def _find(client: Any, folder: str) -> list[str]:
@@ -162,25 +145,3 @@ def _stat(client: Any, path: str) -> Stat | None:
     if info["size"] is None:
         raise OSError("the server does not tell the file's size")
     return Stat.of(info)
-
-
-def _listing(client: Any, folder: str) -> dict[str, Stat]:
-    try:
-        found = client.ls(folder, detail=True, refresh=True)
-    except FileNotFoundError:
-        return {}
-    return {posixpath.basename(info["name"]): Stat.of(info) for info in found if info["type"] == "file"}
-
-
-async def _get_object(client: Any, path: str, stat: Stat, byte_range: str) -> bytes | None:
-    bucket, key, _ = client.split_path(path)
-    condition = {"IfMatch": stat.version} if stat.version else {}
-    try:
-        response = await client._call_s3("get_object", Bucket=bucket, Key=key, Range=byte_range, **condition)
-    except OSError as error:
-        if re.search(r"\((PreconditionFailed|InvalidRange)\)", str(error.__cause__)):
-            return None
-        raise
-    async with response["Body"]:
-        # Some stores that imitate S3 ignore the condition.
-        return await response["Body"].read() if response.get("ETag", stat.version) == stat.version else None
