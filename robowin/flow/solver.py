@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def solve_coupling(
     check_epsilon(epsilon)
     check_count("seed", seed, least=0)
     check_count("max_rounds", max_rounds)
-    if not 0 < tolerance < math.inf:
+    if not (isinstance(tolerance, Real) and 0 < float(tolerance) < math.inf):
         raise ValueError(f"tolerance must be a finite number above 0, not {tolerance!r}.")
     checked = Targets.checked(targets, groups, weights)
     sites = Sites(checked)

@@ -1,5 +1,6 @@
 """A coupling's inputs, checked: the targets, with a group and a weight for each."""
 
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -65,8 +66,8 @@ def _group_numbers(groups: Any, count: int) -> Ints:
     if groups is None:
         return np.zeros(count, dtype=np.int64)
     labels = groups.tolist() if hasattr(groups, "tolist") else groups
-    if isinstance(labels, str | bytes) or not hasattr(labels, "__len__") or len(labels) != count:
-        raise ValueError(f"groups must be None, or one label for each of the {count} targets: {groups!r:.80}")
+    if isinstance(labels, str | bytes | Mapping | Set) or not hasattr(labels, "__len__") or len(labels) != count:
+        raise ValueError(f"groups must be None, or a list of one label for each of the {count} targets: {groups!r:.80}")
     numbers: dict[Any, int] = {}
     return np.array([numbers.setdefault(_label(label), len(numbers)) for label in labels], dtype=np.int64)
 

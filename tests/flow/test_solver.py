@@ -152,6 +152,8 @@ def test_a_newer_or_damaged_file_is_refused_by_name(tmp_path):
         ("targets", ["a", "b"]),
         ("groups", [0]),
         ("groups", "ab"),
+        ("groups", {0: "a", 1: "a"}),
+        ("groups", {"a", "b"}),
         ("groups", [0, float("nan")]),
         ("weights", [1]),
         ("weights", [1, -1]),
@@ -159,6 +161,7 @@ def test_a_newer_or_damaged_file_is_refused_by_name(tmp_path):
         ("epsilon", -1),
         ("epsilon", float("nan")),
         ("tolerance", 0),
+        ("tolerance", None),
         ("device", "abacus"),
     ],
 )
