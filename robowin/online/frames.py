@@ -1,6 +1,7 @@
 """Frames as a robot hands them over, checked against the first and made ready to store."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,7 +54,8 @@ class Schema:
     ) -> None:
         check_frame(first)
         names = [name for name in first if name not in ignored and (chosen is None or name in chosen)]
-        self.forms = {name: _form(name, _as_array(first[name]), cameras) for name in names}
+        arrays = {name: _as_array(first[name]) for name in names}
+        self.forms = {name: Form(name, _kind(each), each.shape, cameras.resize(name)) for name, each in arrays.items()}
         self._allowed = None if chosen is not None else {*names, *ignored}
         cameras.check_names([name for name in first if name not in names or self.forms[name].kind != "numeric"])
 
@@ -80,24 +82,11 @@ def check_frame(frame: Any) -> None:
 def key_of(frame: Frame, key: str) -> int | str | None:
     """The frame's episode id or frame number, if it has one."""
     value = frame.get(key)
-    value = value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor) and math.prod(value.shape) == 1:
+        value = value.item()
     if value is not None and not isinstance(value, int | str):
         raise ValueError(f"The key {key!r} must be an integer or a string, not {value!r}.")
     return value
-
-
-def widened(dtype: np.dtype[Any], cell: Any) -> np.dtype[Any] | None:
-    """The dtype that a column needs for `cell`, such as a reward of 0.5 after 0. None if `dtype` will do."""
-    if dtype.kind in "fO" or cell.dtype == dtype:
-        return None
-    if cell.dtype.kind == dtype.kind and (cell.astype(dtype) == cell).all():
-        return None
-    wider = np.promote_types(dtype, cell.dtype)
-    return None if wider == dtype else wider
-
-
-def _form(name: str, array: np.ndarray, cameras: CameraOptions) -> Form:
-    return Form(name, _kind(array), array.shape, cameras.resize(name))
 
 
 def _kind(array: np.ndarray) -> Kind:

@@ -1,28 +1,37 @@
 """Columns that are written a row at a time, and a table's storage over them."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from robowin.media.camera import CameraOptions
 from robowin.media.image_source import ImageSource
-from robowin.online.frames import widened
 from robowin.tables.columns import Column, Kind, nested_like
 from robowin.tables.keys import key_columns
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
 
-class Track(Column, Protocol):
+class Track(ABC):
+    """A column in memory."""
+
+    @abstractmethod
     def __getitem__(self, row: int) -> Any:
         """The stored cell itself."""
 
+    @abstractmethod
+    def take(self, rows: Ints) -> NDArray[Any]: ...
 
-class Ring:
+    def cells(self, rows: Ints) -> list[Any]:
+        return self.take(rows).tolist()
+
+
+class Ring(Track):
     """A fixed number of rows, each overwritten in turn."""
 
     def __init__(self, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -30,7 +39,7 @@ class Ring:
 
     def write(self, row: int, cell: Any) -> bool:
         """Returns whether the column's dtype had to widen."""
-        if (wider := widened(self._values.dtype, cell)) is not None:
+        if (wider := _widened(self._values.dtype, cell)) is not None:
             self._values = self._values.astype(wider)
         self._values[row] = cell
         return wider is not None
@@ -41,12 +50,9 @@ class Ring:
     def take(self, rows: Ints) -> NDArray[Any]:
         return self._values.take(rows, axis=0)
 
-    def cells(self, rows: Ints) -> list[Any]:
-        return self.take(rows).tolist()
-
 
 @dataclass(frozen=True, eq=False)
-class Pages:
+class Pages(Track):
     """Rows numbered without end, in `pages` of `page_rows` each, of which the oldest is number `first`.
 
     Rows never move, and a change to the list of pages makes a new `Pages`. So an old one keeps the rows that it
@@ -61,7 +67,7 @@ class Pages:
 
     def written(self, row: int, cell: Any) -> Self:
         """With `cell` at `row`, which is at most one past the last."""
-        if (wider := widened(self.dtype, cell)) is not None:
+        if (wider := _widened(self.dtype, cell)) is not None:
             return replace(self, dtype=wider, pages=tuple(page.astype(wider) for page in self.pages)).written(row, cell)
         number, line = divmod(row, self.page_rows)
         if number - self.first == len(self.pages):
@@ -88,9 +94,6 @@ class Pages:
             here = numbers == number
             values[here] = self.pages[number].take(rows[here] - number * self.page_rows, axis=0)
         return values
-
-    def cells(self, rows: Ints) -> list[Any]:
-        return self.take(rows).tolist()
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,3 +147,13 @@ class _Objects:
 
     def cells(self, rows: Ints) -> list[Any]:
         return [copy.deepcopy(cell) for cell in self.track.cells(rows)]
+
+
+def _widened(dtype: np.dtype[Any], cell: Any) -> np.dtype[Any] | None:
+    """The dtype that a column needs for `cell`, such as a reward of 0.5 after 0. None if `dtype` will do."""
+    if dtype.kind in "fO" or cell.dtype == dtype:
+        return None
+    if cell.dtype.kind == dtype.kind and (cell.astype(dtype) == cell).all():
+        return None
+    wider = np.promote_types(dtype, cell.dtype)
+    return None if wider == dtype else wider

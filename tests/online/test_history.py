@@ -89,6 +89,11 @@ def test_a_refused_frame_changes_nothing(bad):
     assert history.push({"x": 2, "y": np.ones(2)})["x"].tolist() == [1, 2]
 
 
+def test_an_episode_id_must_be_one_value():
+    with pytest.raises(ValueError, match="'episode_index' must be an integer"):
+        History().push({"x": 1, "episode_index": np.array([1, 2])})
+
+
 def test_a_refused_frame_does_not_begin_its_episode():
     history = History({"x": [-1, 0]})
     history.push({"x": 1, "episode_index": 0})
