@@ -118,7 +118,7 @@ def check(
     image_columns: ImageColumns = None,
 ) -> None:
     """List everything that is wrong. Exits with 1 for damage."""
-    from robowin.tools.check import check
+    from robowin.tools.check.dataset import check
 
     source = given.source(path, group_key, order_key, image_columns, fps=fps, episodes=given.episode_ids(episodes))
     _print(report := check(source, deep), as_json)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from robowin.loading.threads import default_workers
+from robowin.loading.workers import default_workers
 from robowin.media.caching.on_disk import room_for_cache
 from robowin.media.camera import Camera
 from robowin.tables.table import Table

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.loader import Loader
-from robowin.loading.threads import default_workers
+from robowin.loading.workers import default_workers
 from robowin.media.caching.options import CacheInfo, CacheOption
 from robowin.tools.footprint import tree_memory
 

@@ -9,7 +9,7 @@ from robowin.datasets.stats.measuring import compute_stats
 from robowin.errors import abridged
 from robowin.tables.lerobot.description import Description
 from robowin.tables.table import Table
-from robowin.tools.findings import Finding, by_file
+from robowin.tools.check.findings import Finding, by_file
 from robowin.tools.roles import array_columns, dimension_labels, measurements
 from robowin.transforms.statistics import ColumnStats, Statistics
 from robowin.windows.offsets import DEFAULT_TOLERANCE_S

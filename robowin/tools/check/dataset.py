@@ -1,12 +1,12 @@
-"""`robowin check`: everything that is wrong with a dataset, at once."""
+"""Going through a dataset part by part, and collecting the findings."""
 
 import warnings
 from collections.abc import Iterator
 
 from robowin.errors import DatasetError
-from robowin.tools.check_frames import check_frames
-from robowin.tools.check_values import check_values
-from robowin.tools.findings import Finding, Report
+from robowin.tools.check.findings import Finding, Report
+from robowin.tools.check.frames import check_frames
+from robowin.tools.check.values import check_values
 from robowin.tools.source import Source, damage_in
 
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from robowin.errors import DatasetError
-from robowin.loading.threads import default_workers
+from robowin.loading.workers import default_workers
 from robowin.media.camera import Camera
 from robowin.media.resize import Resize
 from robowin.tables.lerobot.writing.files import Span, spans
 from robowin.tables.table import Table
-from robowin.tools.findings import Finding, by_file
+from robowin.tools.check.findings import Finding, by_file
 from robowin.tools.text import printable
 
 THUMBNAIL = Resize(16, 16)
