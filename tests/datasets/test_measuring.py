@@ -177,6 +177,20 @@ def test_what_an_adapter_makes_of_pixels_comes_from_real_pixels():
         assert_measures(compute_stats(opaque)["sum"], sums)
 
 
+def test_a_number_taken_from_a_pictures_size_comes_from_the_real_size():
+    columns = frames()
+    scaled = windows(columns, adapter=lambda sample: {"x": sample["state"][0] * sample["top"].shape[-1]})
+    with pytest.warns(UserWarning, match="picture's size"):
+        assert_measures(compute_stats(scaled)["x"], columns["state"] * 8)
+
+
+def test_noise_in_an_adapter_decodes_nothing(no_decoding):
+    no_decoding()
+    noisy = windows(frames(), adapter=lambda sample: sample | {"state": sample["state"] * torch.randint(2, ())})
+    for _ in range(20):
+        assert compute_stats(noisy)["state"].count == sum(LENGTHS)
+
+
 def test_padding_that_cannot_be_told_is_refused():
     offsets = {"state": [-1, 0], "action": [0, 1]}
     dataset = WindowDataset(
@@ -184,6 +198,34 @@ def test_padding_that_cannot_be_told_is_refused():
     )
     with pytest.raises(ValueError, match="x_is_pad"):
         compute_stats(dataset)
+
+
+def test_a_window_that_is_cut_without_its_mask_is_refused():
+    columns = frames()
+
+    def cut(*keys):
+        return windows(columns, adapter=lambda sample: sample | {key: sample[key][1:] for key in keys})
+
+    with pytest.raises(ValueError, match=r"changed its length.*action_is_pad"):
+        compute_stats(cut("action"))
+    count = compute_stats(cut("action", "action_is_pad"))["action"].count
+    assert count == len(chunks(columns, "action")) - sum(LENGTHS)
+
+
+class Negated(WindowDataset):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample | {"action": -sample["action"]}
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: Mixture([dataset])], ids=["alone", "mixed"])
+def test_a_subclass_is_measured_by_the_samples_that_it_gives(wrap):
+    columns = frames()
+    options = {"table": open_table(columns), "frame_offsets": {"action": range(HORIZON)}, "boundary": "pad"}
+    expected = -chunks(columns, "action")
+    assert_measures(compute_stats(wrap(Negated(**options, columns=["action"])))["action"], expected)
+    with pytest.warns(UserWarning, match="has to decode.*Negated"):
+        assert_measures(compute_stats(wrap(Negated(**options)))["action"], expected)
 
 
 def test_a_lerobot_dataset_is_measured_without_its_video(tmp_path, no_decoding):

@@ -1,7 +1,7 @@
 """A copy of a dataset whose pictures have no pixels, to learn its other outputs without decoding."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +13,17 @@ from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.mixture import Mixture
 from robowin.datasets.presentation import TransformColumns
 from robowin.datasets.reader import WindowReader
-from robowin.transforms.batching import Batch, Step, run_as_batch
+from robowin.datasets.stats.outputs import has_own_samples, outputs
+from robowin.transforms import draws
+from robowin.transforms.batching import Batch, Step
 from robowin.windows.planner import Ints, Mask
+
+LARGE_SIDE = 4096
+SIZE_TRIALS = 16
 
 
 class NeedsPixels(Exception):
-    """A transform failed on pictures without pixels."""
-
-    def __str__(self) -> str:
-        return (
-            f"compute_stats has to decode every picture, as a transform needs pixels: {self.args[0]!r}. "
-            "To spare that, measure a dataset whose columns leave the cameras out."
-        )
+    """The dataset's outputs cannot be learnt from blank pictures. The message says why."""
 
 
 class _Blind(BatchedDataset):
@@ -52,45 +51,59 @@ class _Blind(BatchedDataset):
 
 def blinded(dataset: BatchedDataset) -> BatchedDataset:
     """`dataset` with every camera frame `[C, 0, 0]`."""
+    if not dataset.decodes:
+        return dataset
+    if has_own_samples(dataset):
+        raise NeedsPixels(f"{type(dataset).__name__} makes its own samples")
     if isinstance(dataset, Mixture):
-        return dataset.with_datasets([_blinded_member(part.dataset) for part in dataset.parts])
-    return _Blind(dataset) if isinstance(dataset, AnchoredDataset) else dataset
+        blind: BatchedDataset = dataset.with_datasets([_blinded_member(part.dataset) for part in dataset.parts])
+    else:
+        blind = _Blind(dataset) if isinstance(dataset, AnchoredDataset) else dataset
+    _check_size_is_unused(blind)
+    return blind
 
 
-def first_outputs(blind: BatchedDataset) -> dict[str, torch.Tensor]:
-    """The tensors of a blinded dataset's first batch. Those made from a camera are on the meta device."""
-    read = blind.read(np.zeros(1, np.int64))
-    # Whatever is computed from a meta tensor is one too, so even a user's adapter shows what it depends on.
-    traced = {key: values.to("meta") for key, values in read.items() if _has_no_pixels(values)}
-    try:
-        batch = run_as_batch(blind.steps, read | traced)
-    except Exception as error:
-        if traced:
-            raise NeedsPixels(error) from error
-        raise
-    return outputs_of(batch)
+def first_outputs(dataset: BatchedDataset, side: int = 0) -> dict[str, torch.Tensor]:
+    """Those of sample 0, with blank pictures of `side` by `side`. What is made from one is on the meta device."""
+    first = np.zeros(1, np.int64)
+    with draws.seeded((0,), [0]):
+        read = dataset.read(first)
+        # Whatever is computed from a meta tensor is one too, so even a user's adapter shows what it depends on.
+        traced = {
+            key: values.new_empty((*values.shape[:-2], side, side), device="meta")
+            for key, values in read.items()
+            if _has_no_pixels(values)
+        }
+        try:
+            return outputs(dataset, first, read | traced)
+        except Exception as error:
+            if traced:
+                raise NeedsPixels(f"a transform fails without pixels: {error!r}") from error
+            raise
 
 
-def outputs_of(batch: Any) -> dict[str, torch.Tensor]:
-    """The numeric entries of a batch, as tensors."""
-    if not isinstance(batch, Mapping):
-        raise TypeError(f"To be measured, a dataset must give dicts, and this gives a {type(batch).__name__}.")
-    return {
-        key: values if isinstance(values, torch.Tensor) else torch.from_numpy(np.stack(values))
-        for key, values in batch.items()
-        if isinstance(values, torch.Tensor) or _holds_numbers(values)
-    }
+def _check_size_is_unused(blind: BatchedDataset) -> None:
+    """A number taken from a picture's shape leaves no trace, but follows the size. Noise does not, in every trial."""
+    first = first_outputs(blind)
+    sized = list(first)
+    for side in (LARGE_SIDE, 0) * SIZE_TRIALS:
+        try:
+            other = first | first_outputs(blind, side)
+        except NeedsPixels:  # What fails at a made-up size tells nothing.
+            return
+        if not (sized := [key for key in sized if _are_same(first[key], other[key]) == (side == 0)]):
+            return
+    raise NeedsPixels(f"{sized} depend on a picture's size")
 
 
-def _holds_numbers(values: Any) -> bool:
-    first = values[0]
-    return isinstance(first, int | float) or (isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biuf")
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.is_meta or (one.shape == other.shape and bool(torch.isclose(one, other, 0, 0, equal_nan=True).all()))
 
 
 def _blinded_member(dataset: BatchedDataset) -> BatchedDataset:
     blind = blinded(dataset)
     if derived := [key for key, found in first_outputs(blind).items() if found.is_meta and found.numel()]:
-        raise NeedsPixels(ValueError(f"{derived} are computed from a camera"))
+        raise NeedsPixels(f"{derived} are computed from a camera")
     return blind
 
 

@@ -1,9 +1,13 @@
-"""Going through the values of a table or a dataset, each with a way to say where it came from."""
+"""Going through the values of a table or a dataset, each with a way to say where it came from.
+
+A survey gives `every` value of its `numeric` columns, which need no picture decoded, and the values of its `cameras`
+in `some` chosen samples, one sample at a time.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +15,14 @@ from numpy.typing import NDArray
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.mixture import Mixture
-from robowin.datasets.stats.blinding import NeedsPixels, blinded, first_outputs, outputs_of
-from robowin.datasets.stats.masks import Padding, is_mask, windowed_keys
+from robowin.datasets.stats.blinding import NeedsPixels, blinded, first_outputs
+from robowin.datasets.stats.outputs import outputs
+from robowin.datasets.stats.padding import Padding, is_mask, windowed_keys
 from robowin.tables.columns import is_dense
 from robowin.tables.table import Table
 from robowin.tables.views import with_named_images
 from robowin.transforms import draws
-from robowin.transforms.batching import run_as_batch
-from robowin.windows.planner import Ints, Mask
+from robowin.windows.planner import Ints, Mask, plan
 
 VALUES_AT_ONCE = 1 << 20
 DECODED_AT_ONCE = 16
@@ -35,21 +39,6 @@ class Cells(NamedTuple):
     frames: int
     describe: Callable[[int], str]
     absent: Mask | None = None
-
-
-class Survey(Protocol):
-    """`numeric` can be read without decoding a picture, and `cameras` cannot."""
-
-    numeric: list[str]
-    cameras: list[str]
-
-    def __len__(self) -> int: ...
-
-    def every(self, names: Sequence[str]) -> Iterator[Cells]:
-        """All values of these numeric columns."""
-
-    def some(self, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
-        """The values of these cameras in the `chosen` samples, one sample at a time."""
 
 
 class TableSurvey:
@@ -93,13 +82,17 @@ class DatasetSurvey:
             first = first_outputs(self.quick)
             cameras = {key for key, values in first.items() if values.is_meta}
         except NeedsPixels as error:
-            self.quick, first = dataset, outputs_of(dataset.get_batch([0]))
+            self.quick, first = dataset, first_outputs(dataset)
             cameras = {key for key, values in first.items() if values.ndim >= 4}
-            warnings.warn(str(error), stacklevel=4)
+            warnings.warn(
+                f"compute_stats has to decode every picture, as {error}. "
+                "To spare that, measure a dataset whose columns leave the cameras out.",
+                stacklevel=4,
+            )
         self.cameras = [key for key in first if key in cameras]
         self.numeric = [key for key in first if key not in cameras and not is_mask(key)]
         widest = max([1, *(values.numel() for values in first.values())])
-        self._at_once = min(VALUES_AT_ONCE // widest, DECODED_AT_ONCE if self.quick is dataset else 4096)
+        self._at_once = min(VALUES_AT_ONCE // widest, DECODED_AT_ONCE if self.quick.decodes else 4096)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -115,11 +108,10 @@ class DatasetSurvey:
     def _cells(self, dataset: BatchedDataset, names: Sequence[str], indices: Ints) -> Iterator[Cells]:
         with draws.seeded((self.seed,), indices.tolist()):
             read = dataset.read(indices)
-            outputs = outputs_of(run_as_batch(dataset.steps, dict(read)))
-        padding = Padding(read, outputs, self.windowed)
+            padding = Padding(read, outputs(dataset, indices, read), self.windowed)
         for name in names:
             kept = ~padding.of_steps(name, is_camera=name in self.cameras)
-            tensor = outputs[name].detach().cpu()
+            tensor = padding.outputs[name].detach().cpu()
             values = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
             cells = values.reshape(kept.size, *values.shape[kept.ndim :]).compress(kept.ravel(), axis=0)
             describe = partial(self._describe, name, indices, kept)
@@ -128,6 +120,9 @@ class DatasetSurvey:
     def _describe(self, name: str, indices: Ints, kept: Mask, place: int) -> str:
         sample, *step = np.argwhere(kept)[place]
         return _source(self.dataset, indices[sample : sample + 1], name, *step)
+
+
+Survey = TableSurvey | DatasetSurvey
 
 
 def _source(dataset: BatchedDataset, index: Ints, name: str, step: int = 0) -> str:
@@ -139,13 +134,12 @@ def _source(dataset: BatchedDataset, index: Ints, name: str, step: int = 0) -> s
         return f"{_source(part.dataset, within, own, step)} of dataset {number}"
     if not isinstance(dataset, AnchoredDataset):
         return f"sample {index[0]}"
-    (episode,), (position,) = dataset.anchors.locate(index)
-    episodes = dataset.table.episodes
+    episodes, (episode, position) = dataset.table.episodes, dataset.anchors.locate(index)
+    starts, lengths = episodes.starts[episode], episodes.lengths[episode]
     offsets = next((field.offsets for field in dataset.reader.fields if field.column == name), None)
     if offsets is None or step >= len(offsets):
-        return f"the sample of {episodes.describe(episodes.starts[episode] + position)}"
-    within_episode = np.clip(position + offsets[step], 0, episodes.lengths[episode] - 1)
-    return episodes.describe(episodes.starts[episode] + within_episode)
+        return f"the sample of {episodes.describe((starts + position)[0])}"
+    return episodes.describe(plan(position, lengths, starts, offsets).rows[0, step])
 
 
 def _chunks(items: Ints, size: int) -> list[Ints]:

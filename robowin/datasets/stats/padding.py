@@ -11,11 +11,8 @@ from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.mixture import Mixture
 from robowin.transforms.batching import Batch
-from robowin.transforms.names import MASK_SUFFIX, SHARED_MASK
+from robowin.transforms.names import ABSENT_SUFFIX, MASK_SUFFIX, SHARED_MASK, WIDTH_SUFFIX
 from robowin.windows.planner import Mask
-
-WIDTH_SUFFIX = "_dim_is_pad"
-ABSENT_SUFFIX = "_is_absent"
 
 
 def is_mask(key: str) -> bool:
@@ -55,17 +52,21 @@ class Padding:
     def _in_time(self, key: str, shape: tuple[int, ...]) -> Mask:
         read_as = next((name for name, values in self.read.items() if values is self.outputs[key]), key)
         read_axes = getattr(self.read.get(read_as), "ndim", 0)
+        no_time_axis = np.zeros(shape[:1], bool)
         if self.outputs[key].ndim < read_axes:
             own = self._mask(key + MASK_SUFFIX)
-            return own if own is not None and own.ndim == 1 else np.zeros(shape[:1], bool)
+            return own if own is not None and own.ndim == 1 else no_time_axis
         is_window = read_as in self.windowed and (read_axes > 0 or self._has_length_of(read_as, shape))
         names = [key + MASK_SUFFIX, read_as + MASK_SUFFIX, *([SHARED_MASK] if is_window or len(shape) > 2 else [])]
-        for mask in map(self._mask, names):
-            if mask is not None and mask.shape == shape[: mask.ndim]:
-                return mask
-        if is_window:
-            return np.zeros(shape[:2], bool)
-        return self._by_length(key, shape) if len(shape) > 2 and not read_axes else np.zeros(shape[:1], bool)
+        masks = [mask for mask in map(self._mask, names) if mask is not None]
+        if fitting := [mask for mask in masks if mask.shape == shape[: mask.ndim]]:
+            return fitting[0]
+        if not is_window:
+            return self._by_length(key, shape) if len(shape) > 2 and not read_axes else no_time_axis
+        as_read = self.read[read_as].shape[:2] if read_axes else None
+        if shape[1:2] > (1,) and any(mask.shape == as_read and mask.any() for mask in masks):
+            raise _unknown_padding(key, "a transform changed its length and not its mask's")
+        return np.zeros(shape[:2], bool)
 
     def _has_length_of(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether a user's transform kept the length of the raw cells that were read as `name`."""
@@ -77,12 +78,16 @@ class Padding:
         names = [name for name in self.read if name.endswith(MASK_SUFFIX) and not name.endswith(WIDTH_SUFFIX)]
         fitting = [self.read[name].numpy() for name in names if self.read[name].shape == shape[:2]]
         if any((mask != fitting[0]).any() for mask in fitting):
-            raise ValueError(
-                f"Which steps of {key!r} are padding cannot be told, as several windows have its length. "
-                f"Have the adapter put out {key + MASK_SUFFIX!r} beside it."
-            )
+            raise _unknown_padding(key, "several windows have its length")
         return fitting[0] if fitting else np.zeros(shape[: 2 if shape[1] == 1 else 1], bool)
 
     def _mask(self, name: str) -> Any:
         mask = self.outputs.get(name, self.read.get(name))
         return None if mask is None else mask.cpu().numpy().astype(bool, copy=False)
+
+
+def _unknown_padding(key: str, reason: str) -> ValueError:
+    return ValueError(
+        f"Which steps of {key!r} are padding cannot be told, as {reason}. "
+        f"Have the adapter put out a {key + MASK_SUFFIX!r} of that length beside it."
+    )
