@@ -1,5 +1,6 @@
 """The `robowin` command: arguments and printing. Each command imports its tool, so `--help` needs no torch."""
 
+import io
 import json
 import signal
 import sys
@@ -40,7 +41,8 @@ app = typer.Typer(
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit. A mistake, or a damaged dataset, is a short message and status 1."""
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     if argv is None:  # Ending by an exception, as on Ctrl-C, removes whatever is half written.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with warnings.catch_warnings():
@@ -120,7 +122,7 @@ def check(
     """List everything that is wrong. Exits with 1 for damage."""
     from robowin.tools.check.dataset import check
 
-    source = given.source(path, group_key, order_key, image_columns, fps=fps, episodes=given.episode_ids(episodes))
+    source = given.source(path, group_key, order_key, image_columns, episodes, fps=fps)
     _print(report := check(source, deep), as_json)
     raise typer.Exit(int(report.is_damaged))
 
@@ -142,7 +144,7 @@ def show(
     from robowin.tools.show import show
 
     source = given.source(path, group_key, order_key, image_columns)
-    chosen = None if episode is None else given.episode_id(episode)
+    chosen = None if episode is None else given.episode_id(episode, source)
     show(source, output, episode=chosen, frame=frame, history=history, horizon=horizon, columns=given.listed(columns))
     print(f"Saved {printable(output)}.")
 
@@ -166,9 +168,7 @@ def stats(
     """Count, extremes, mean, std and exact quantiles."""
     from robowin.tools.stats import measure
 
-    source = given.source(
-        path, group_key, order_key, image_columns, episodes=given.episode_ids(episodes), on_damage=on_damage
-    )
+    source = given.source(path, group_key, order_key, image_columns, episodes, on_damage=on_damage)
     report = measure(source, given.listed(columns), given.shares(quantiles), validation_share, seed, lerobot)
     if output:
         report.save(output)
@@ -200,10 +200,8 @@ def convert(
     """Write any dataset as LeRobot v3.0, copying its videos."""
     from robowin.tools.convert import convert, encoding_of
 
-    opening = {"episodes": given.episode_ids(episodes), "image_size": given.size(image_size), "fps": fps}
-    source = given.source(
-        path, group_key, order_key, image_columns, on_damage=on_damage, swap_red_blue=swap_red_blue, **opening
-    )
+    opening = {"image_size": given.size(image_size), "fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue}
+    source = given.source(path, group_key, order_key, image_columns, episodes, **opening)
     encoding = encoding_of(codec=codec, keyframe_every=keyframe_every, crf=crf)
     writing = {"rename": given.renames(rename), "cameras": cameras, "task": task, "robot_type": robot_type}
     print(convert(source, target, given.listed(columns), given.listed(without), encoding=encoding, **writing))
@@ -224,10 +222,9 @@ def cache(
     """Decode every frame once, into a cache on disk."""
     from robowin.tools.cache import CacheFill
 
-    source = given.source(path, group_key, order_key, image_columns, episodes=given.episode_ids(episodes))
-    names = given.listed(columns)
-    table = source.open(cache=to, columns=names, image_size=given.size(image_size), on_damage=on_damage)
-    fill = CacheFill.plan(table, to, names)
+    opening = {"image_size": given.size(image_size), "on_damage": on_damage}
+    source = given.source(path, group_key, order_key, image_columns, episodes, **opening)
+    fill = CacheFill.plan(source, to, given.listed(columns))
     print(fill, flush=True)
     print(f"Wrote {fill.run():,} frames.")
 
@@ -247,9 +244,18 @@ def bench(
     """Time the loading, beside LeRobot's if it is installed."""
     from robowin.tools.bench import bench
 
-    shape: dict[str, Any] = {"batch_size": batch_size, "frames": frames, "actions": actions}
-    shape |= {"columns": given.listed(columns), "image_size": given.size(image_size)}
-    print(bench(path, cache=given.cache(cache), epochs=epochs, seconds=seconds, **shape))
+    report = bench(
+        path,
+        columns=given.listed(columns),
+        batch_size=batch_size,
+        frames=frames,
+        actions=actions,
+        image_size=given.size(image_size),
+        cache=given.cache(cache),
+        epochs=epochs,
+        seconds=seconds,
+    )
+    print(report)
 
 
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

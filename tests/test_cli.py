@@ -6,7 +6,7 @@ import matplotlib.mathtext
 import pytest
 
 import robowin
-from tests.support.commands import run
+from tests.support.commands import contents, run
 from tests.support.lerobot_folders import write_folder
 
 COMMANDS = ["demo", "info", "check", "show", "stats", "convert", "cache", "bench", "train"]
@@ -44,6 +44,13 @@ def test_train_passes_on_its_arguments(monkeypatch):
         ("convert data out --without actoin", "actoin"),
         ("convert data out --codec gif", "Choose from"),
         ("convert data out --episodes 3-1", "must rise"),
+        ("convert data out --episodes ,", "names no episode"),
+        ("convert data out --without task", "always has tasks"),
+        ("convert data memory://bucket/out", "only to local disks"),
+        ("cache data --to memory://bucket/out", "only to local disks"),
+        ("stats data -o data/meta/info.json", "would be lost"),
+        ("stats data -o data/data/chunk-000/file-000.parquet", "would be lost"),
+        ("stats data -o data/meta/stats.json", "Add --lerobot"),
         ("show data --episode 9", "unknown episodes"),
         ("show data --episode first", "first"),
         ("show data --frame 5", "frames 0 to 4"),
@@ -61,10 +68,10 @@ def test_train_passes_on_its_arguments(monkeypatch):
 )
 def test_a_mistake_is_a_short_message(tmp_path, monkeypatch, line, message):
     monkeypatch.chdir(tmp_path)
-    write_folder("data", camera=None)
+    before = contents(write_folder(tmp_path / "data", camera=None))
     status, out, err = run(*line.split())
     assert status != 0 and message in out + err and len((out + err).splitlines()) <= 6
-    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+    assert [path.name for path in tmp_path.iterdir()] == ["data"] and contents(tmp_path) == before
 
 
 def test_text_from_a_dataset_stays_text(tmp_path, monkeypatch):

@@ -17,13 +17,13 @@ from robowin.media.encoding import Encoding
 from robowin.storage.locations import open_folder
 from robowin.storage.staging import staged
 from robowin.tables.lerobot.depth import stored_unit
-from robowin.tables.lerobot.description import INFO_NAME
 from robowin.tables.lerobot.info import Feature, Info
 from robowin.tables.lerobot.reading import open_lerobot
 from robowin.tables.lerobot.writing.cameras import CameraForm, CameraPlanner, plain_fps
 from robowin.tables.lerobot.writing.names import feature_names
+from robowin.tables.lerobot.writing.targets import check_target
 from robowin.tables.lerobot.writing.writer import DatasetWriter, description_of, write_json
-from robowin.tables.table import FrameTable, Table
+from robowin.tables.table import FrameTable, as_table
 from robowin.transforms.statistics import Statistics
 from robowin.windows.offsets import check_fps
 
@@ -56,12 +56,16 @@ def write_lerobot(
     as video. `"video"` also encodes the images, and `"image"` stores every frame losslessly. Given an
     `encoding`, every colour camera is encoded by it.
     """
-    table, target = _nonempty(table), Path(target).expanduser().resolve()
-    check_outside_datasets(target)
+    if not len(table := as_table(table, "write_lerobot")):
+        raise ValueError("There is nothing to write: the table has no frames.")
+    if not isinstance(task, str) or not isinstance(robot_type, str | None):
+        raise TypeError(f"task and robot_type must be text, not {task!r} and {robot_type!r}.")
+    check_target(Path(target))
+    target = Path(target).expanduser().resolve()
     rate = _frame_rate(table.fps if fps is None else fps)
     planner = CameraPlanner(table.episodes, rate, cameras, encoding)
     names = feature_names(table, columns, rename or {})
-    if min(data_file_mb, video_file_mb) <= 0:
+    if not (data_file_mb > 0 and video_file_mb > 0):
         raise ValueError(f"data_file_mb and video_file_mb must be above 0, not {data_file_mb} and {video_file_mb}.")
     with staged(target) as folder:
         writer = DatasetWriter(table, names, planner, task)
@@ -74,21 +78,6 @@ def write_lerobot(
             writer.write(folder, info, bar.update)
         write_json(folder / "meta/stats.json", _measured(folder, info.features).to_lerobot())
     return target
-
-
-def _nonempty(source: FrameTable) -> Table:
-    if not hasattr(source, "snapshot"):
-        raise TypeError(f"write_lerobot takes a table, not a {type(source).__name__}. Use open_table first.")
-    if not len(table := source.snapshot()):
-        raise ValueError("There is nothing to write: the table has no frames.")
-    return table
-
-
-def check_outside_datasets(target: Path) -> None:
-    """Nothing is ever written into a dataset's folder."""
-    for folder in target.resolve().parents:
-        if (folder / INFO_NAME).is_file():
-            raise ValueError(f"{target} lies inside the dataset {folder}. Choose a target outside it.")
 
 
 def _frame_rate(fps: float | None) -> Fraction:

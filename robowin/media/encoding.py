@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
@@ -17,14 +17,22 @@ from PIL import Image
 from robowin.storage.processes import keeping_priority
 from robowin.windows.offsets import check_count
 
-# Each codec's encoder, its fixed options, and its default and worst constant rate factor.
+
+class _Encoder(NamedTuple):
+    name: str
+    options: dict[str, str]
+    default_crf: int
+    worst_crf: int
+
+
 _ENCODERS = {
-    "av1": ("libsvtav1", {"preset": "12"}, 30, 63),
-    "h264": ("libx264", {"bf": "0"}, 23, 51),
-    "hevc": ("libx265", {"x265-params": "bframes=0:open-gop=0:cutree=0:log-level=none"}, 23, 51),
+    "av1": _Encoder("libsvtav1", {"preset": "12"}, 30, 63),
+    "h264": _Encoder("libx264", {"bf": "0"}, 23, 51),
+    "hevc": _Encoder("libx265", {"x265-params": "bframes=0:open-gop=0:cutree=0:log-level=none"}, 23, 51),
 }
 # SVT-AV1 can crash the process on smaller pictures, and x265 refuses them.
 _MIN_SIDE = 64
+_MAX_AV1_FPS = 240
 _BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M
 
 
@@ -46,14 +54,15 @@ class Encoding:
         check_count("keyframe_every", self.keyframe_every)
         if self.crf is not None:
             check_count("crf", self.crf, least=1)
-            if self.crf > (worst := _ENCODERS[self.codec][3]):
+            if self.crf > (worst := _ENCODERS[self.codec].worst_crf):
                 raise ValueError(f"crf is {self.crf}, and {self.codec} takes 1 to {worst}.")
 
-    def fitted(self, height: int, width: int) -> Self:
-        """This, or H.264 for the odd and tiny sizes that only its encoder takes."""
-        if min(height, width) >= _MIN_SIDE and height % 2 == width % 2 == 0:
+    def fitted(self, height: int, width: int, rate: Fraction) -> Self:
+        """This, or H.264 for the odd sizes, tiny sizes and high rates that this codec's encoder does not take."""
+        is_too_fast = self.codec == "av1" and rate > _MAX_AV1_FPS
+        if min(height, width) >= _MIN_SIDE and height % 2 == width % 2 == 0 and not is_too_fast:
             return self
-        return replace(self, codec="h264", crf=self.crf and min(self.crf, _ENCODERS["h264"][3]))
+        return replace(self, codec="h264", crf=self.crf and min(self.crf, _ENCODERS["h264"].worst_crf))
 
 
 class VideoEncoder:
@@ -61,11 +70,11 @@ class VideoEncoder:
 
     def __init__(self, path: Path, height: int, width: int, rate: Fraction, encoding: Encoding) -> None:
         os.environ.setdefault("SVT_LOG", "1")  # Or it prints its settings for every file.
-        encoding = encoding.fitted(height, width)
-        encoder, options, crf, _ = _ENCODERS[encoding.codec]
-        options = {**options, "g": str(encoding.keyframe_every), "crf": str(encoding.crf or crf)}
+        encoding = encoding.fitted(height, width, rate)
+        encoder = _ENCODERS[encoding.codec]
+        options = encoder.options | {"g": str(encoding.keyframe_every), "crf": str(encoding.crf or encoder.default_crf)}
         self._container = av.open(str(path), "w", options={"movflags": "faststart"})
-        stream: Any = self._container.add_stream(encoder, rate, options=options)
+        stream: Any = self._container.add_stream(encoder.name, rate, options=options)
         stream.height, stream.width = height, width
         stream.pix_fmt = pixel_format(height, width)
         # What PyAV's conversion from RGB produces. Untagged, players guess BT.709 for large pictures.

@@ -81,8 +81,8 @@ def check_frame(frame: Any) -> None:
 
 def key_of(frame: Frame, key: str) -> int | str | None:
     """The frame's episode id or frame number, if it has one."""
-    value = frame.get(key)
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor) and math.prod(value.shape) == 1:
+    value: Any = frame.get(key)
+    if hasattr(value, "item") and math.prod(value.shape) == 1:
         value = value.item()
     if value is not None and not isinstance(value, int | str):
         raise ValueError(f"The key {key!r} must be an integer or a string, not {value!r}.")

@@ -1,6 +1,7 @@
 """Options that several commands share, and their values from text. It imports nothing slow."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,13 +27,25 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def source(
-    path: str, group_key: str, order_key: str, image_columns: list[str] | None = None, **options: Any
+    path: str,
+    group_key: str,
+    order_key: str,
+    image_columns: list[str] | None = None,
+    episodes: list[str] | None = None,
+    **options: Any,
 ) -> "Source":
     from robowin.tools.source import Source
 
     keys = {"group_key": group_key, "order_key": order_key}
     options |= {name: None if key.lower() == "none" else key for name, key in keys.items()}
-    return Source(path, options | {"cameras": listed(image_columns) or ()})
+    options["cameras"] = listed(image_columns) or ()
+    whole = Source(path, options)
+    if episodes is None:
+        return whole
+    # An unset shell variable must not choose everything.
+    if not (items := listed(episodes)):
+        raise BadParameter("it names no episode.", param_hint="--episodes")
+    return Source(path, options | {"episodes": [id_ for item in items for id_ in _episode_ids(item, whole)]})
 
 
 def listed(given: list[str] | None) -> list[str] | None:
@@ -40,21 +53,19 @@ def listed(given: list[str] | None) -> list[str] | None:
     return [item.strip() for text in given for item in text.split(",") if item.strip()] if given else None
 
 
-def episode_id(text: str) -> int | str:
-    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
+def episode_id(text: str, source: "Source") -> int | str:
+    """A number, unless the source names its episodes by text."""
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) and not source.text_ids else text
 
 
-def episode_ids(given: list[str] | None) -> list[int | str] | None:
-    ids: list[int | str] = []
-    for item in listed(given) or ():
-        if ends := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", item):
-            span = range(int(ends[1]), int(ends[2]) + 1)
-            if not 0 < len(span) <= MAX_EPISODES:
-                raise BadParameter(f"{item} must rise, by less than {MAX_EPISODES:,}.", param_hint="--episodes")
-            ids += span
-        else:
-            ids.append(episode_id(item))
-    return ids or None
+def _episode_ids(item: str, source: "Source") -> Iterable[int | str]:
+    ends = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", item)
+    if not ends or item in source.text_ids:
+        return [episode_id(item, source)]
+    span = range(int(ends[1]), int(ends[2]) + 1)
+    if not 0 < len(span) <= MAX_EPISODES:
+        raise BadParameter(f"{item} must rise, by less than {MAX_EPISODES:,}.", param_hint="--episodes")
+    return map(str, span) if source.text_ids else span
 
 
 def size(text: str | None) -> tuple[int, int] | None:

@@ -64,8 +64,8 @@ def bench(
     seconds: float = 8.0,
 ) -> BenchReport:
     """Time shuffled batches of `frames` consecutive frames and `actions` actions from a LeRobot dataset."""
-    for name, value, least in (("batch_size", batch_size, 1), ("frames", frames, 1), ("actions", actions, 1)):
-        check_count(name, value, least)
+    for name, count in (("batch_size", batch_size), ("frames", frames), ("actions", actions)):
+        check_count(name, count)
     check_count("epochs", epochs, least=2)
     dataset = LeRobotDataset(path, columns=columns, image_size=image_size, cache=cache)
     windows = window_times(dataset, frames, actions)

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from tqdm import tqdm
 
 from robowin.loading.workers import default_workers
 from robowin.media.caching.on_disk import room_for_cache
 from robowin.media.camera import Camera
-from robowin.tables.table import Table
+from robowin.tables.lerobot.writing.targets import check_local
+from robowin.tools.source import Source
 from robowin.windows.planner import Ints
 
 ROWS_A_TASK = 512
@@ -25,8 +27,9 @@ class CacheFill:
     rows: Ints
 
     @classmethod
-    def plan(cls, table: Table, folder: Path, columns: Sequence[str] | None = None) -> "CacheFill":
-        """`table` must have been opened with `cache=folder`."""
+    def plan(cls, source: Source, folder: Path, columns: Sequence[str] | None) -> Self:
+        check_local(folder)
+        table = source.open(cache=folder, columns=columns)
         names = columns or [name for name, kind in table.kinds.items() if kind == "camera"]
         cameras = [column for column in table.open(names).values() if isinstance(column, Camera)]
         if not cameras:

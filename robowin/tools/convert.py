@@ -6,6 +6,7 @@ from typing import Any
 
 from robowin.datasets.export import write_lerobot
 from robowin.media.encoding import Encoding
+from robowin.tables.columns import chosen_names
 from robowin.tools.source import Source
 from robowin.tools.text import counted, printable
 
@@ -14,11 +15,17 @@ def convert(
     source: Source, target: Path, columns: Sequence[str] | None, without: Sequence[str] | None, **options: Any
 ) -> str:
     """Write `columns`, or all, but for those in `without`, and say so. `options` go to `write_lerobot`."""
-    folder = Path(str(source)).expanduser().resolve()
+    folder = Path(source.location).expanduser().resolve()
     if folder.is_dir() and target.expanduser().resolve().is_relative_to(folder):
         raise ValueError(f"{target} lies inside the source {source}. Choose a target outside it.")
-    table = source.open(columns=_chosen(source, columns, without or ()))
-    write_lerobot(table, target, progress=True, **options)
+    without = chosen_names("--without", without, source.kinds) if without else []
+    table = source.open(columns=_chosen(source, columns, without))
+    if "task" in without and "task" in table.kinds:
+        raise ValueError("A LeRobot dataset always has tasks. To replace them: --rename task=old_task --task TEXT.")
+    # A LeRobot table has its timestamps and numbering whether or not they were chosen.
+    write_lerobot(
+        table, target, columns=[name for name in table.kinds if name not in without], progress=True, **options
+    )
     return f"Wrote {counted(len(table.episodes), 'episode')} and {counted(len(table), 'frame')} to {printable(target)}."
 
 
@@ -31,7 +38,5 @@ def encoding_of(**settings: Any) -> Encoding | None:
 def _chosen(source: Source, columns: Sequence[str] | None, without: Sequence[str]) -> list[str] | None:
     if not columns and not without:
         return None
-    if unknown := [name for name in without if name not in source.kinds]:
-        raise ValueError(f"--without names unknown columns {unknown}. Choose from {list(source.kinds)}.")
     wanted = dict.fromkeys([*(columns or source.kinds), *source.kinds.keys() & {"task"}])
     return [name for name in wanted if name not in without]

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.datasets.export import check_outside_datasets
 from robowin.datasets.stats.measuring import compute_stats
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.loading.loader import Loader
+from robowin.tables.lerobot.writing.targets import check_target
 from robowin.tables.table import Table
 from robowin.tools.roles import action_columns, state_columns
 from robowin.tools.show import show
@@ -42,7 +42,7 @@ class _Columns:
 
 def demo(source: Source | None, output: Path) -> Iterator[str]:
     """Run on `source`, or else on a simulated dataset, yielding what to tell the user along the way."""
-    check_outside_datasets(output / "window.png")
+    check_target(output / "window.png")
     if source is None:
         folder = output / "dataset"
         verb = "Found" if folder.exists() else "Made"

@@ -15,7 +15,7 @@ from robowin.media.caching.budget import auto_budget
 from robowin.media.camera import Camera
 from robowin.media.images import FORMATS
 from robowin.media.video.source import VideoSource
-from robowin.tables.hdf5.storage import Hdf5Storage
+from robowin.tables.arrow.storage import ArrowStorage
 from robowin.tables.lerobot.writing.bookkeeping import task_texts
 from robowin.tables.table import Table
 from robowin.tools.source import Source, damage_in
@@ -129,9 +129,8 @@ def _storage_of(camera: Camera, row: np.ndarray) -> str:
         spacing = f"a keyframe every {len(video.index(file).group(frame))}"
         return f"{depth}video, {video.format.codec}, {video.format.pixel_format}, {spacing}"
     (cell,) = camera.cells(row)
-    return (
-        f"{depth}images, {Image.open(io.BytesIO(cell), formats=FORMATS).format if isinstance(cell, bytes) else 'raw'}"
-    )
+    format = Image.open(io.BytesIO(cell), formats=FORMATS).format if isinstance(cell, bytes) else "raw"
+    return f"{depth}images, {format}"
 
 
 def _tasks(table: Table) -> dict[str, int]:
@@ -144,7 +143,7 @@ def _tasks(table: Table) -> dict[str, int]:
 
 
 def _format_name(table: Table) -> str:
-    return "HDF5" if isinstance(table.storage, Hdf5Storage) else "Parquet"
+    return "Parquet" if isinstance(table.storage, ArrowStorage) else "HDF5"
 
 
 def _size(size_bytes: int) -> str:

@@ -4,9 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
-import numpy as np
-
-from robowin.tables.columns import Kind
+from robowin.tables.columns import Kind, is_dense
 from robowin.tables.lerobot.schema import BOOKKEEPING
 from robowin.tables.lerobot.writing.writer import description_of
 from robowin.tables.table import Table
@@ -19,7 +17,7 @@ _STATE = re.compile(r"(obs\w*[./])?(state\b|robot_state|qpos|joint_pos|eef_pos|g
 def array_columns(table: Table) -> list[str]:
     """The numeric columns, but for those whose cells differ in length."""
     columns = table.open(name for name, kind in table.kinds.items() if kind == "numeric")
-    return [name for name, column in columns.items() if isinstance(column.take(table.episodes.starts[:1]), np.ndarray)]
+    return [name for name, column in columns.items() if is_dense(column)]
 
 
 def measurements(table: Table) -> list[str]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from robowin.datasets.export import check_outside_datasets
 from robowin.datasets.window_dataset import WindowDataset
+from robowin.tables.lerobot.writing.targets import check_target
 from robowin.tables.table import Table
 from robowin.tools.picture import Curves, Picture, Strip
 from robowin.tools.roles import action_columns, dimension_labels, measurements, state_columns
@@ -33,7 +33,7 @@ def show(
 
     A window has `history` observations up to the anchor, and `horizon` actions from it on.
     """
-    check_outside_datasets(output)
+    check_target(output)
     if episode is None:
         episode = source.lightly([]).episodes.ids.item(0)
     plain = [name for name, kind in source.kinds.items() if kind == "numeric" or name == "task"]
@@ -100,7 +100,7 @@ def _drawable(table: Table, columns: Sequence[str] | None) -> list[str]:
         others = states or [name for name in numeric if name not in actions]
         columns = [*cameras, *others[: MAX_DEFAULT_PANELS - len(actions)], *actions]
     if unfit := [name for name in columns if name not in cameras + numeric]:
-        raise ValueError(f"columns names {unfit}, which cannot be drawn. Choose from {cameras + numeric}.")
+        raise ValueError(f"columns names {unfit}, which cannot be drawn. Only cameras and measurements can.")
     if not columns:
         raise ValueError(f"There is nothing to draw: none of {table.column_names} is a camera or a measurement.")
     return list(columns)

@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from robowin.errors import Damage, DatasetError, SkippedDamageWarning
+from robowin.storage.remote.network import redacted
 from robowin.tables.columns import Kind
 from robowin.tables.finding import as_folder
 from robowin.tables.lerobot.description import Description, describe, is_lerobot
 from robowin.tables.lerobot.schema import column_kinds
 from robowin.tables.opening import open_table
 from robowin.tables.table import Table
+
+EMPTY_REMEDY = "Restore it from a good copy."
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,14 @@ class Source:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return str(self.location)
+        return redacted(str(self.location))
 
     def open(self, **options: Any) -> Table:
-        """Without a cache by default, as most commands read a frame once."""
-        return open_table(self.location, **{"cache": False, **self.options, **options})
+        """Without a cache by default, as most commands read a frame once. No command can use an empty table."""
+        table = open_table(self.location, **{"cache": False, **self.options, **options})
+        if not len(table):
+            raise DatasetError(*table.damage or [Damage(str(self), (), "there are no frames", EMPTY_REMEDY)])
+        return table
 
     @cached_property
     def description(self) -> Description | None:
@@ -48,6 +54,15 @@ class Source:
     @property
     def cameras(self) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind == "camera"]
+
+    @cached_property
+    def text_ids(self) -> frozenset[str]:
+        """The ids of the episodes, if they are text and not numbers."""
+        try:
+            ids = [] if self.description else self.lightly([]).episodes.ids.tolist()
+        except DatasetError:  # The command itself will meet this damage, and tell of it.
+            ids = []
+        return frozenset(id_ for id_ in ids if isinstance(id_, str))
 
     def sound(self, columns: Iterable[str] | None, **options: Any) -> Table:
         """The episodes in which `columns` are undamaged. The table's `damage` tells of the others."""

@@ -1,11 +1,14 @@
 """`robowin stats`: statistics as a table and as a file."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from robowin.datasets.stats.measuring import compute_stats
+from robowin.tables.lerobot.description import INFO_NAME
+from robowin.tables.lerobot.writing.targets import check_local
 from robowin.tables.lerobot.writing.writer import write_json
 from robowin.tables.table import Table
 from robowin.tools.roles import dimension_labels, measurements
@@ -14,6 +17,7 @@ from robowin.tools.text import printable, tabulated
 from robowin.transforms.statistics import Statistics
 
 MAX_DIMENSIONS_SHOWN = 64
+DATA_SUFFIXES = (".parquet", ".pq", ".hdf5", ".h5", ".mp4", ".jsonl")
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,18 @@ class StatsReport:
         return self.stats.to_lerobot() if self.as_lerobot else self.stats.to_dict()
 
     def save(self, path: Path) -> None:
+        """A dataset's own `stats.json` keeps the columns that were not measured, as its cameras seldom are."""
+        check_local(path)
+        content, place = self.to_dict(), path.resolve()
+        is_meta = place.parent.name == "meta" and (place.parent.parent / INFO_NAME).is_file()
+        if place.is_file() and (place.suffix.lower() in DATA_SUFFIXES or (is_meta and place.name == "info.json")):
+            raise FileExistsError(f"{path} is part of a dataset, and would be lost. Choose another --output.")
+        if is_meta and place.name == "stats.json":
+            if not self.as_lerobot:
+                raise ValueError(f"{path} must be in LeRobot's form. Add --lerobot, or choose another --output.")
+            content = _entries(path) | content
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, self.to_dict())
+        write_json(path, content)
 
     def __str__(self) -> str:
         return "\n\n".join(map(self._block, self.stats))
@@ -58,5 +72,14 @@ def measure(
     table = source.open(columns=columns or [name for name, kind in source.kinds.items() if kind == "numeric"])
     if validation_share is not None:
         table, _ = table.split(validation_share, seed)
-    stats = compute_stats(table, columns=columns or measurements(table), quantiles=quantiles, seed=seed)
-    return StatsReport(table, stats, as_lerobot)
+    if not (names := columns or measurements(table)):
+        raise ValueError(f"{source} has no numeric measurements. Name a camera or another column with --columns.")
+    return StatsReport(table, compute_stats(table, columns=names, quantiles=quantiles, seed=seed), as_lerobot)
+
+
+def _entries(path: Path) -> dict[str, Any]:
+    """Those of a JSON object. A missing or broken file has none, and is there to be replaced."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}

@@ -119,6 +119,25 @@ def test_columns_that_the_bookkeeping_would_hide_are_kept_beside_it(target):
     assert every(written, "task") == ["4", "4", "2"]
 
 
+@pytest.mark.parametrize("columns", [None, ["action"]])
+def test_a_column_that_is_renamed_to_task_gives_the_tasks(target, columns):
+    source = table_with(action=np.ones(3), task=["a", "b", "c"], spoken=["x", "y", "z"])
+    written = open_table(write_lerobot(source, target, columns=columns, rename={"spoken": "task"}))
+    assert every(written, "task") == ["x", "y", "z"]
+    assert every(written, "source_task") == ["a", "b", "c"] if columns is None else "source_task" not in written.kinds
+
+
+@pytest.mark.parametrize("cell", ["wave", [{"role": "user", "mood": "calm"}]])
+def test_a_column_that_only_has_the_name_of_a_language_column_is_refused(target, cell):
+    with pytest.raises(ValueError, match="another name with rename"):
+        write_lerobot(table_with(language_events=[cell] * 3), target)
+
+
+def test_a_task_must_be_text(target):
+    with pytest.raises(TypeError, match="must be text, not 5"):
+        write_lerobot(table_with(action=np.ones(3)), target, task=5)
+
+
 def test_hdf5_names_become_those_that_policies_look_for(tmp_path, target):
     with h5py.File(tmp_path / "episode_3.hdf5", "w") as file:
         file["action"] = file["observations/qpos"] = file["observations/qvel"] = np.ones((4, 2), np.float32)

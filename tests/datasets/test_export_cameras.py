@@ -149,6 +149,11 @@ def test_odd_and_tiny_sizes(target, size):
     assert np.abs(pixels - greys[:, None, None, None].astype(int)).max() <= 4
 
 
+def test_a_rate_past_the_limit_of_av1(target):
+    write_lerobot(filmed(numbered(5, 64, 64)), target, fps=500)
+    assert shown_numbers(every(open_table(target), CAMERA)) == list(range(5))
+
+
 def test_an_encoding_applies_to_videos_too(tmp_path, target):
     source = open_table(write_folder(tmp_path / "source", lengths=[7], size=(64, 64), gop=250))
     write_lerobot(source, target, encoding=Encoding("hevc", keyframe_every=1))

@@ -114,6 +114,11 @@ def test_a_parquet_table(tmp_path):
     assert (status, found) == (1, [("structure", "frames.parquet", ["c"]), ("not_finite", "frames.parquet", ["b"])])
 
 
+def test_a_table_without_a_sound_episode(tmp_path):
+    path = saved(with_cells(frames(ids="abc"), "state", {0: None, 5: None, 11: None}), tmp_path / "frames.parquet")
+    assert findings(path) == (1, [("structure", "frames.parquet", ["a", "b", "c"])])
+
+
 def test_one_cause_in_many_files_is_printed_once(tmp_path):
     for video in write_folder(tmp_path, "v2.1").rglob("*.mp4"):
         video.unlink()

@@ -4,7 +4,9 @@ import json
 import re
 from xml.etree import ElementTree
 
+import fsspec
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -93,6 +95,49 @@ def test_stats_as_a_table_and_for_lerobot(root):
     assert re.search(r"x +0\.5 +4\.5 +2\.5 ", run("stats", root, "--episodes", "0", "--columns", ACTION).out)
     stats = run("stats", root, "--episodes", "1-2", "--columns", f"{STATE},{CAMERA}", "--lerobot").json
     assert (stats[STATE]["min"], np.shape(stats[CAMERA]["mean"])) == ([5, 0], (3, 1, 1))
+
+
+def test_measuring_into_a_dataset_keeps_the_statistics_of_its_cameras(root, tmp_path):
+    stored = robowin.write_lerobot(robowin.open_table(root), "copy") / "meta/stats.json"
+    before = json.loads(stored.read_bytes())
+    assert run("stats", "copy", "--episodes", "0", "--lerobot", "-o", stored).status == 0
+    after = json.loads(stored.read_bytes())
+    assert (after.keys(), after[CAMERA], after[ACTION]["count"]) == (before.keys(), before[CAMERA], [5])
+    stored.write_text("{")
+    assert run("stats", "copy", "--lerobot", "-o", stored).status == 0
+    assert json.loads(stored.read_bytes())[ACTION] == before[ACTION]
+
+
+def test_stats_without_a_measurement(tmp_path):
+    path = saved(frames().drop_columns(["number", "state"]), tmp_path / "frames.parquet")
+    assert "no numeric measurements" in run("stats", path).err
+
+
+@pytest.mark.parametrize("command", ["info", "check", "show", "stats"])
+def test_a_table_without_frames_is_named_as_such(tmp_path, command):
+    status, out, err = run(command, saved(frames().slice(0, 0), tmp_path / "frames.parquet"))
+    assert status == 1 and "there are no frames" in out + err
+
+
+@pytest.mark.parametrize(("chosen", "count"), [("1", 4), ("1-2", 7), ("12-31", 6)])
+def test_episodes_whose_text_ids_look_like_numbers(tmp_path, chosen, count):
+    path = saved(frames(ids=["1", "12-31", "2"]), tmp_path / "frames.parquet")
+    assert f"state (count {count})" in run("stats", path, "--episodes", chosen).out
+    assert "Episode 1: 4 frames" in drawn(path, "--episode", "1")
+
+
+@pytest.mark.parametrize("command", ["info", "check"])
+def test_a_report_leaves_out_the_password_of_a_uri(command):
+    with fsspec.open("memory://me:secret@host/frames.parquet", "wb") as file:
+        pq.write_table(frames(), file)
+    outcome = run(command, "memory://me:secret@host/frames.parquet", "--json")
+    assert outcome.json["path"] == "memory://host/frames.parquet" and "secret" not in outcome.out
+
+
+def test_convert_leaves_out_the_timestamps_of_a_lerobot_dataset(root):
+    for target, options in (("with", []), ("without", ["--without", "timestamp"])):
+        assert run("convert", root, target, "--fps", "20", *options).status == 0
+        assert ("source_timestamp" in robowin.open_table(target).kinds) == (target == "with")
 
 
 def test_convert_with_options(tmp_path):

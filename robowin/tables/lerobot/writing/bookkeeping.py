@@ -28,9 +28,7 @@ class Bookkeeping:
         numbers = {task: number for number, task in enumerate(dict.fromkeys(known_tasks))}
         self._task_numbers = np.fromiter((numbers.setdefault(task, len(numbers)) for task in tasks), np.int32)
         self.tasks = list(numbers)
-
-    def columns(self) -> dict[str, Stored]:
-        return {
+        self.columns = {
             "timestamp": _made("float32", self._seconds),
             "frame_index": _made("int64", self._positions),
             "episode_index": _made("int64", self._episodes.owning),
@@ -45,7 +43,7 @@ class Bookkeeping:
     def equals(self, name: str, column: Column) -> bool:
         """Whether `column` holds the values of our column `name`, to the tolerance of a timestamp."""
         rows = self._episodes.rows()
-        theirs, ours = column.take(rows), self.columns()[name].read(rows).to_numpy()
+        theirs, ours = column.take(rows), self.columns[name].read(rows).to_numpy()
         is_scalar = isinstance(theirs, np.ndarray) and theirs.size == len(rows)
         return is_scalar and np.allclose(np.ravel(theirs), ours, rtol=2**-23, atol=DEFAULT_TOLERANCE_S)
 

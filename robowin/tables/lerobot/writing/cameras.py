@@ -90,9 +90,9 @@ class CameraPlanner:
         return Filmed(camera_feature("video", camera, **info), partial(copy_videos, stretches, self.rate))
 
     def _encoded(self, camera: Camera) -> Filmed:
-        size = camera.layout.shape[1:]
-        encoding = (self.encoding or Encoding()).fitted(*size)
-        info = self._video_info(camera, encoding.codec, pixel_format(*size))
+        _, height, width = camera.layout.shape
+        encoding = (self.encoding or Encoding()).fitted(height, width, self.rate)
+        info = self._video_info(camera, encoding.codec, pixel_format(height, width))
         info |= {"video.g": encoding.keyframe_every}
         write = partial(encode_videos, camera, self.episodes, self.rate, encoding)
         return Filmed(camera_feature("video", camera, **info), write)

@@ -23,7 +23,7 @@ from robowin.windows.planner import Ints
 MAX_AXES = 5
 CELLS_AT_ONCE = 4096
 
-_IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _SPEECH = {"role": pa.string(), "content": pa.string(), "style": pa.string()}
 _CONTEXT = {"camera": pa.string(), "tool_calls": pa.list_(pa.string())}
 LANGUAGE = {
@@ -73,7 +73,14 @@ def as_text(name: str, column: Column, rows: Ints) -> Stored:
     return Stored(feature("string"), lambda rows: pa.array(map(_text, column.cells(rows)), pa.string()))
 
 
-def as_language(name: str, column: Column) -> Stored:
+def as_language(name: str, column: Column, rows: Ints) -> Stored:
+    keys = [field.name for field in LANGUAGE[name].value_type]
+    if not all(_is_speech(cell, keys) for cell in each_cell(column, rows)):
+        raise ValueError(
+            f"LeRobot keeps the name {name!r} for lists of dicts with the keys {keys}, and this column holds "
+            "something else. Give it another name with rename."
+        )
+
     def read(rows: Ints) -> pa.Array:
         return pa.array([cell and list(map(_with_json_calls, cell)) for cell in column.cells(rows)], LANGUAGE[name])
 
@@ -88,7 +95,7 @@ def as_images(camera: Camera, **info: Any) -> Stored:
         if images is None or not all(map(_reads_alike, images)):
             with ThreadPoolExecutor() as pool:
                 images = list(pool.map(encode_image, camera.take(rows)))
-        return pa.array([{"bytes": image} for image in images], _IMAGE)
+        return pa.array([{"bytes": image} for image in images], IMAGE)
 
     return Stored(camera_feature("image", camera, **info), read, camera.layout.nbytes)
 
@@ -116,6 +123,13 @@ def _json_value(value: Any) -> Any:
     if isinstance(value, bytes):
         return _text(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _is_speech(cell: Any, keys: list[str]) -> bool:
+    """Arrow would drop any other key without a word."""
+    if not isinstance(cell, list):
+        return cell is None
+    return all(isinstance(said, dict) and all(key in keys or said[key] is None for key in said) for said in cell)
 
 
 def _with_json_calls(utterance: dict[str, Any]) -> dict[str, Any]:

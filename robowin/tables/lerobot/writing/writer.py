@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robowin.media.camera import Camera
-from robowin.tables.columns import Column
+from robowin.tables.columns import Column, is_dense
 from robowin.tables.lerobot.description import INFO_NAME, Description
 from robowin.tables.lerobot.info import Feature, Info
 from robowin.tables.lerobot.writing.bookkeeping import Bookkeeping, task_texts
@@ -44,7 +44,7 @@ class DatasetWriter:
         known_tasks = self._source.tasks.values() if self._source and names.get("task") == "task" else ()
         tasks = self._tasks({new: opened[old] for old, new in names.items()}, task)
         self._books = Bookkeeping(table.episodes, self._rate, tasks, known_tasks)
-        made = self._books.columns()
+        made = self._books.columns
         kept = {old: new for old, new in names.items() if not self._is_replaced(old, new, opened[old])}
         kept = {old: f"source_{new}" if new in made else new for old, new in kept.items()}
         check_distinct(kept)
@@ -81,16 +81,15 @@ class DatasetWriter:
     def _is_replaced(self, old: str, new: str, column: Column) -> bool:
         """Whether the bookkeeping says all that the column does. Numbering it afresh loses nothing."""
         numbering = {self._table.group_key, self._table.order_key, *(("index", "task_index") if self._source else ())}
-        return new == "task" or (new in self._books.columns() and (old in numbering or self._books.equals(new, column)))
+        return new == "task" or (new in self._books.columns and (old in numbering or self._books.equals(new, column)))
 
     def _planned(self, old: str, new: str, column: Column) -> Stored | Filmed:
         if isinstance(column, Camera):
             plan = self._cameras.plan(new, column)
         elif new in LANGUAGE:
-            plan = as_language(new, column)
+            plan = as_language(new, column, self._rows)
         else:
-            is_array = isinstance(column.take(self._rows[:1]), np.ndarray)
-            plan = (as_numbers if is_array else as_text)(new, column, self._rows)
+            plan = (as_numbers if is_dense(column) else as_text)(new, column, self._rows)
         plan.feature.update(_carried_over(self._source.features.get(old, {}) if self._source else {}, plan.feature))
         return plan
 
