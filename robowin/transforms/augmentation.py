@@ -13,6 +13,7 @@ from torchvision.transforms.v2 import functional
 
 from robowin.transforms import draws
 from robowin.transforms.arithmetic import stacked
+from robowin.transforms.colour import adjusted
 from robowin.transforms.names import Names, as_names, value_at
 from robowin.transforms.statistics import Floats
 from robowin.windows.offsets import check_count
@@ -117,11 +118,12 @@ class ColorJitter(Augmentation):
             self._range(name)
 
     def changed(self, pictures: torch.Tensor, draw: Floats) -> torch.Tensor:
-        for _, amount, name in sorted(zip(*draw.reshape(2, -1).tolist(), _JITTER_LIMITS, strict=True)):
+        amounts = {}
+        for _, share, name in sorted(zip(*draw.reshape(2, -1).tolist(), _JITTER_LIMITS, strict=True)):
             low, high = self._range(name)
             if not low == high == _JITTER_LIMITS[name][1]:
-                pictures = getattr(functional, f"adjust_{name}")(pictures, low + amount * (high - low))
-        return pictures
+                amounts[name] = low + share * (high - low)
+        return adjusted(pictures, amounts) if amounts else pictures
 
     def _range(self, name: str) -> Sequence[float]:
         given, (least, neutral, most) = getattr(self, name), _JITTER_LIMITS[name]
