@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from robowin.act.forms import form_steps
 from robowin.act.images import EachCamera, check_alike, leave_unread, stacked
 from robowin.act.statistics import joined_stats
+from robowin.checks import check_count
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.reader import Field, WindowReader
 from robowin.datasets.window_spec import consecutive
@@ -21,7 +22,6 @@ from robowin.transforms.batching import Batch, Step
 from robowin.transforms.names import Names, as_names
 from robowin.transforms.normalize import Normalize
 from robowin.windows.anchors import Anchors
-from robowin.windows.offsets import check_count
 from robowin.windows.planner import Ints, Mask
 
 

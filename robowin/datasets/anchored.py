@@ -7,14 +7,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from robowin.checks import check_count
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.reader import Field, WindowReader
-from robowin.media.caching.options import CacheInfo
+from robowin.media.caching.cache import CacheInfo
 from robowin.media.camera import Camera
 from robowin.tables.table import Table
 from robowin.transforms.batching import Batch
 from robowin.windows.anchors import Anchors
-from robowin.windows.offsets import check_count
 from robowin.windows.planner import Ints
 
 

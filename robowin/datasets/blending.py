@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from robowin.checks import check_count
 from robowin.media.buffers import empty
 from robowin.transforms.batching import Batch
 from robowin.transforms.names import ABSENT_SUFFIX, MASK_SUFFIX, WIDTH_SUFFIX
-from robowin.windows.offsets import check_count
 from robowin.windows.planner import Ints, Mask
 
 # For each dataset that a batch draws on: its number, the places `[N]` that it fills, and its own batch.

@@ -1,4 +1,4 @@
-"""The forms that a `WindowDataset` gives a column: each is a `Gather` of the reader."""
+"""The forms that a column can take in a batch. A `Gather` makes one from the column, its rows and their padding."""
 
 import copy
 from collections.abc import Callable
@@ -8,12 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.datasets.reader import Gather
 from robowin.errors import DatasetError
 from robowin.media.buffers import empty
 from robowin.media.pixels import to_float
 from robowin.tables.columns import Column, nested_like
 from robowin.windows.planner import Ints, Mask
+
+Gather = Callable[[Column, Ints, Mask | None], Any]
+
+
+def as_stored(column: Column, rows: Ints, is_pad: Mask | None) -> Any:
+    """A tensor of the stored dtype, or lists."""
+    values = column.take(rows)
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+
+
+def as_float_pixels(column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
+    """Camera frames as float32: eight-bit pixels in [0, 1], deeper ones in their own units."""
+    return torch.from_numpy(to_float(np.asarray(column.take(rows))))
 
 
 def as_cells(column: Column, rows: Ints, is_pad: Mask | None) -> list[Any]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robowin.checks import check_count
 from robowin.tables.columns import Column
 from robowin.tables.table import Table
-from robowin.windows.offsets import check_count
-from robowin.windows.planner import Ints, Mask
+from robowin.windows.planner import Ints, Mask, plan
+from robowin.windows.runs import runs_of
 
 ROWS_AT_ONCE = 65_536
 
@@ -35,17 +36,18 @@ class NotIdle:
 
     def __call__(self, table: Table) -> Mask:
         """One bool for each frame of `table`, in order: false in a pause."""
-        column, rows, lengths = self._open(table), table.episodes.rows(), table.episodes.lengths
-        episodes = np.repeat(np.arange(len(lengths)), lengths)
-        firsts = table.episodes.starts[episodes]
-        # An episode's last frame has no next one, and is judged by the step that led to it.
-        after = np.minimum(rows + 1, firsts + lengths[episodes] - 1)
-        before = np.maximum(after - 1, firsts)
+        column, episodes = self._open(table), table.episodes
+        rows = episodes.rows()
+        owners = episodes.owning(rows)
         still = np.empty(len(rows), dtype=bool)
         for start in range(0, len(rows), ROWS_AT_ONCE):
             at = slice(start, start + ROWS_AT_ONCE)
-            still[at] = self._still(column, rows[at], before[at], after[at])
-        return ~still | (_run_lengths(episodes * 2 + still) < self.min_frames)
+            starts, lengths = episodes.starts[owners[at]], episodes.lengths[owners[at]]
+            # An episode's last frame has no next one, and is judged by the step that led to it.
+            steps = plan(np.minimum(rows[at] - starts, lengths - 2), lengths, starts, np.arange(2)).rows
+            still[at] = self._still(column, rows[at], *steps.T)
+        _, run_lengths = runs_of(owners, still)
+        return ~still | (run_lengths.repeat(run_lengths) < self.min_frames)
 
     def _open(self, table: Table) -> Column:
         table.check_names("column", [self.column])
@@ -65,9 +67,3 @@ class NotIdle:
                 "Give one number, or one for each."
             )
         return (np.abs(change) <= threshold).all(axis=1)
-
-
-def _run_lengths(labels: Ints) -> Ints:
-    """For each entry, the length of the run of equal labels that it is part of."""
-    lengths = np.diff(np.flatnonzero(np.diff(labels, prepend=-1)), append=len(labels))
-    return np.repeat(lengths, lengths)

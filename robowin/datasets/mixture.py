@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from robowin.checks import check_count
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.blending import Blend
@@ -17,7 +18,6 @@ from robowin.transforms import draws
 from robowin.transforms.batching import Batch, Step, run_as_batch
 from robowin.transforms.normalize import Normalize
 from robowin.transforms.reshaping import Rename
-from robowin.windows.offsets import check_count
 from robowin.windows.planner import Ints
 
 MAX_DEFAULT_LENGTH = 100_000_000

@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from robowin.checks import check_flag
 from robowin.datasets import gathers
-from robowin.datasets.reader import Gather, as_float_pixels, as_stored
+from robowin.datasets.gathers import Gather
 from robowin.media.camera import Camera
 from robowin.media.images import decode_image
 from robowin.media.pixels import to_float
 from robowin.tables.arrow.kinds import channels_first
 from robowin.tables.columns import NO_ROWS, Column, is_dense
 from robowin.transforms.batching import Sample
-from robowin.transforms.tensors import check_flag, images_to_tensor, to_tensor
+from robowin.transforms.tensors import images_to_tensor, to_tensor
 
 Transform = Callable[[list[Any]], Any]
 
@@ -50,8 +51,8 @@ class Presentation:
 
     def default(self, return_uint8: bool) -> Gather:
         if isinstance(self.column, Camera):
-            return self._padded(gathers.as_uint8_pixels if return_uint8 else as_float_pixels)
-        return self._padded(as_stored) if is_dense(self.column) else self.raw()
+            return self._padded(gathers.as_uint8_pixels if return_uint8 else gathers.as_float_pixels)
+        return self._padded(gathers.as_stored) if is_dense(self.column) else self.raw()
 
     def batched(self, transform: Transform) -> Gather | None:
         """A gather that gives what one of our two transforms would, or None if it must see each sample."""

@@ -9,33 +9,19 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from robowin.datasets.gathers import Gather, as_stored
 from robowin.media.camera import Camera
-from robowin.media.pixels import to_float
 from robowin.storage.processes import own_cores
 from robowin.tables.columns import Column
 from robowin.tables.table import Table
 from robowin.transforms.batching import Batch
-from robowin.windows.planner import Ints, Mask, Window, plan
-
-Gather = Callable[[Column, Ints, Mask | None], Any]
+from robowin.windows.planner import Ints, Window, plan
 
 # The share of the time that may go to looking at all of a batch's files.
 VERIFYING_SHARE = 0.01
-
-
-def as_stored(column: Column, rows: Ints, is_pad: Mask | None) -> Any:
-    """A tensor of the stored dtype, or lists."""
-    values = column.take(rows)
-    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-
-
-def as_float_pixels(column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
-    """Camera frames as float32: eight-bit pixels in [0, 1], deeper ones in their own units."""
-    return torch.from_numpy(to_float(np.asarray(column.take(rows))))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from robowin.checks import check_flag
 from robowin.datasets.gathers import no_values
 from robowin.datasets.presentation import Presentation, Transform, TransformColumns, keywords_of
 from robowin.datasets.reader import Field
@@ -14,7 +15,7 @@ from robowin.tables.table import Table
 from robowin.tables.views import with_cameras
 from robowin.transforms.batching import Step
 from robowin.transforms.names import SHARED_MASK
-from robowin.transforms.tensors import check_flag, images_to_tensor, to_tensor
+from robowin.transforms.tensors import images_to_tensor, to_tensor
 
 
 class Recipe:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from robowin.checks import check_count
 from robowin.tables.columns import chosen_names
 from robowin.transforms.names import MASK_SUFFIX, SHARED_MASK
 from robowin.windows.anchors import Anchors
@@ -14,7 +15,6 @@ from robowin.windows.episodes import Episodes
 from robowin.windows.offsets import (
     DEFAULT_TOLERANCE_S,
     MAX_WINDOW,
-    check_count,
     check_fps,
     check_tolerance,
     offsets_from_frames,

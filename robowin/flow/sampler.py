@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robowin.checks import check_count
 from robowin.flow.coupling import Coupling, check_epsilon
 from robowin.flow.picking import Picker
 from robowin.loading.batching import find_rank
 from robowin.loading.devices import check_device
 from robowin.loading.orders import frozen_random
 from robowin.loading.state import check_state
-from robowin.windows.offsets import check_count
 
 STATE_VERSION = 1
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robowin.checks import check_count
 from robowin.flow.ascent import ascend
 from robowin.flow.coupling import Coupling, check_epsilon
 from robowin.flow.scoring import COLDEST, Draws, Problem
 from robowin.flow.sites import Block, Sites
 from robowin.flow.targets import Targets
 from robowin.loading.devices import check_device
-from robowin.windows.offsets import check_count
 
 EPSILON_SHARE = 0.05
 MAX_STEPS = 100

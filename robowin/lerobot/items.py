@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.datasets.reader import Field, Gather, as_float_pixels, as_stored
+from robowin.datasets.gathers import Gather, as_float_pixels, as_stored
+from robowin.datasets.reader import Field
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.media.camera import Camera
 from robowin.tables.columns import Column, nested_like

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from robowin.windows.episodes import concatenated_ranges
 from robowin.windows.planner import Ints
+from robowin.windows.runs import concatenated_ranges
 
 
 class RelativeIndices(Mapping[int, int]):

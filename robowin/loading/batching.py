@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import distributed
 
-from robowin.windows.offsets import check_count
+from robowin.checks import check_count
 from robowin.windows.planner import Ints
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from robowin.checks import check_count
 from robowin.loading.batching import Batching, find_rank
 from robowin.loading.devices import check_device, open_transfer
 from robowin.loading.fingerprint import fingerprint
@@ -19,7 +20,6 @@ from robowin.loading.streams import StreamOrder, is_one_shot, is_stream
 from robowin.loading.threads import ThreadMap
 from robowin.loading.workers import WorkerKind, choose_workers
 from robowin.tables.table import Table
-from robowin.windows.offsets import check_count
 
 
 class Loader:

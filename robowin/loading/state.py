@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from robowin.windows.offsets import check_count
+from robowin.checks import check_count
 
 VERSION = 1
 _COUNTS = "epoch", "step", "loops", "opened_on"

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from torch.utils.data import ConcatDataset, Subset
 
+from robowin.checks import check_count
 from robowin.datasets.batched import BatchedDataset
 from robowin.loading.streams import is_stream
 from robowin.storage.processes import own_cores
-from robowin.windows.offsets import check_count
 
 WorkerKind = Literal["thread", "process"]
 

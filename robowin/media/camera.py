@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from robowin.media.adjusted import AdjustedSource, Adjustment
 from robowin.media.buffers import empty
-from robowin.media.caching.options import CacheInfo, CacheOption, CachePlace, cache_place, open_cache
+from robowin.media.caching.cache import CacheInfo
+from robowin.media.caching.options import CacheOption, CachePlace, cache_place, open_cache
 from robowin.media.resize import Resize
 from robowin.media.source import FrameSource, Job, Layout, paint
 from robowin.windows.planner import Ints

@@ -14,8 +14,8 @@ from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 from PIL import Image
 
+from robowin.checks import check_count
 from robowin.storage.processes import keeping_priority
-from robowin.windows.offsets import check_count
 
 
 class _Encoder(NamedTuple):

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from robowin.media.buffers import empty
+from robowin.media.pixels import MAX_PIXELS
 
 # Pillow knows more formats, but some of them run an outside program.
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")
-MAX_PIXELS = 8192 * 8192
 
 # For each EXIF orientation: whether to transpose, and then the step along the rows and along the columns.
 ORIENTATIONS = {

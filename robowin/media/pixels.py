@@ -1,4 +1,4 @@
-"""Decoded pixels as the floats that policies take."""
+"""How many pixels a picture may have, and pixels as the floats that policies take."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from robowin.media.buffers import empty
 
+MAX_PIXELS = 8192 * 8192
 # NumPy casts through a buffer, and its default one spills out of the processor's first cache.
 CAST_BUFFER_VALUES = 1024
 

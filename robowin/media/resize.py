@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from robowin.windows.offsets import check_count
+from robowin.checks import check_count
 
 MAX_SIDE = 16_384
 

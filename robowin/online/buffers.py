@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robowin.windows.offsets import check_count
+from robowin.checks import check_count
 
 Device = torch.device | str | int
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.datasets.reader import Field, as_stored
+from robowin.datasets.gathers import as_stored
+from robowin.datasets.reader import Field
 from robowin.datasets.recipe import Recipe
 from robowin.media.camera import CameraOptions
 from robowin.online.frames import Frame, Schema

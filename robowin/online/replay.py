@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from robowin.checks import check_count
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.online.frames import Frame, Schema, key_of
@@ -19,7 +20,7 @@ from robowin.tables.request import GROUP_KEY, ORDER_KEY
 from robowin.tables.table import FrameTable, Table
 from robowin.transforms import draws
 from robowin.windows.episodes import Episodes
-from robowin.windows.offsets import check_count, check_fps
+from robowin.windows.offsets import check_fps
 
 KEYS = (GROUP_KEY, ORDER_KEY)
 PAGE_BYTES = 64 << 20

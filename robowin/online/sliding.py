@@ -9,9 +9,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from robowin.checks import check_count
 from robowin.loading.devices import map_leaves
 from robowin.loading.state import check_state
-from robowin.windows.offsets import MAX_WINDOW, check_count
+from robowin.windows.offsets import MAX_WINDOW
 from robowin.windows.planner import plan
 
 STATE_VERSION = 1

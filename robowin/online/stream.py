@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from robowin.checks import check_count
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.errors import DatasetError
 from robowin.loading.streams import Passes, is_one_shot
@@ -19,7 +20,6 @@ from robowin.transforms import draws
 from robowin.transforms.batching import collate
 from robowin.windows.anchors import Anchors
 from robowin.windows.episodes import Episodes
-from robowin.windows.offsets import check_count
 
 
 class WindowStream:

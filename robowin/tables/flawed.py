@@ -3,19 +3,37 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Damage, DatasetError, SkippedDamageWarning
+from robowin.tables.arrow.building import Fault
 from robowin.tables.columns import Column
-from robowin.tables.parquet import Flaw
 from robowin.tables.table import Table
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
 CELL_REMEDY = 'Repair it, leave the column out, or pass on_damage="skip" to leave those episodes out.'
+
+
+@dataclass(frozen=True, eq=False)
+class Flaw:
+    """The cells of `column` at the table's `rows`, which ascend and come from `file`, are unusable.
+
+    `problem` is that of a builder's `Fault`, if the cells could be read at all.
+    """
+
+    column: str
+    file: str
+    rows: Ints
+    cause: str
+    problem: str | None = None
+
+    @classmethod
+    def of(cls, fault: Fault, file: str) -> Self:
+        return cls(fault.column, file, fault.rows, f"column {fault.column!r} {fault.problem}", fault.problem)
 
 
 @dataclass(frozen=True, eq=False)

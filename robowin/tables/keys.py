@@ -14,6 +14,7 @@ from robowin.tables.arrow.kinds import plain_type
 from robowin.tables.columns import Column
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
+from robowin.windows.runs import runs_of
 
 TEXT_TYPES = (pa.string(), pa.large_string())
 
@@ -47,12 +48,16 @@ class GroupColumn:
 
 
 @dataclass(frozen=True, eq=False)
-class OrderColumn:
+class Counter:
+    """Starts at `firsts[e]` in episode `e`, and gains `step` with each row."""
+
     episodes: Episodes
+    firsts: Ints
+    step: int
 
     def take(self, rows: Ints) -> Ints:
         owners = self.episodes.owning(rows)
-        return rows - self.episodes.starts[owners] + self.episodes.first_steps[owners]
+        return self.firsts[owners] + (rows - self.episodes.starts[owners]) * self.step
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows).tolist()
@@ -60,7 +65,7 @@ class OrderColumn:
 
 def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str, Column]:
     """The two keys, worked out from `episodes`, so that they take no memory."""
-    return {group_key: GroupColumn(episodes), order_key: OrderColumn(episodes)}
+    return {group_key: GroupColumn(episodes), order_key: Counter(episodes, episodes.first_steps, 1)}
 
 
 def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
@@ -74,9 +79,9 @@ def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
         order = np.lexsort((steps, groups))
         groups, steps = groups[order], steps[order]
         same = groups[1:] == groups[:-1]
-    starts = np.flatnonzero(np.append(True, ~same)[: len(groups)])
+    starts, lengths = runs_of(groups)
     ids = groups[starts] if labels is None else labels[groups[starts]]
-    episodes = Episodes.packed(ids, np.diff(starts, append=len(groups)), steps[starts])
+    episodes = Episodes.packed(ids, lengths, steps[starts])
     broken = np.flatnonzero(same & (steps[1:] != steps[:-1] + 1))
     return Arrangement(order, episodes, list(_breaks(episodes, broken, steps, order_key)))
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 from robowin.media.caching.options import CacheOption
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.storage.files import Folder
-from robowin.tables.arrow.files import open_parquet
 from robowin.tables.arrow.memory import open_in_memory
 from robowin.tables.filters import Where, as_expression, narrowed
 from robowin.tables.finding import Location, Options, as_folder, find_files, is_hdf5
+from robowin.tables.parquet.opening import open_parquet
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
 from robowin.tables.table import Table
 from robowin.tables.views import with_cameras
@@ -94,7 +94,7 @@ def _open(source: Any, request: Request, storage_options: Options) -> Table:
 
 
 def _is_lerobot(folder: Folder) -> bool:
-    from robowin.tables.lerobot.reading import is_lerobot
+    from robowin.tables.lerobot.description import is_lerobot
 
     return is_lerobot(folder)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from robowin.checks import check_on_damage
 from robowin.media.camera import CameraOptions
 from robowin.tables.columns import Kind, chosen_names
 
@@ -25,8 +26,7 @@ class Request:
     swap_red_blue: bool | None
 
     def __post_init__(self) -> None:
-        if self.on_damage not in ("error", "skip"):
-            raise ValueError(f'on_damage must be "error" or "skip", not {self.on_damage!r}.')
+        check_on_damage(self.on_damage)
         if self.group_key is not None and self.group_key == self.order_key:
             raise ValueError(f"group_key and order_key must name different columns, and both are {self.group_key!r}.")
 

@@ -34,6 +34,9 @@ class Storage(Protocol):
     def verify(self, row: int) -> None:
         """Raise `DatasetError` if the file that holds `row` has changed. Runs on every read, so is quick."""
 
+    def origin(self, row: int) -> tuple[str, str, int]:
+        """The path of the file that holds `row`, a name for that version of it, and the row's number there."""
+
 
 class FrameTable(Protocol):
     """Anything that can show its frames as a `Table`. A table that grows, such as replay, shows its present."""

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import xxhash
-
 from robowin.media.camera import CameraOptions
 from robowin.media.image_source import ImageSource
 from robowin.tables.columns import Column, Kind
@@ -54,11 +52,4 @@ class _CameraView:
         self.table.storage.verify(row)
 
     def origin(self, row: int) -> tuple[str, str, int]:
-        if located := getattr(self.table.storage, "origin", None):
-            return located(row)
-        return "the table", self._numbering, row
-
-    @cached_property
-    def _numbering(self) -> str:
-        """Names what each row is, for a storage that cannot say which file holds it."""
-        return f"{self.table.snapshot_id}:{xxhash.xxh3_64_hexdigest(self.table.episodes.starts.tobytes())}"
+        return self.table.storage.origin(row)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from robowin.checks import check_count
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.workers import default_workers
 from robowin.media.caching.options import CacheOption
 from robowin.tools.timing import Reader, Timing, Workload, measure
-from robowin.windows.offsets import check_count
 
 
 @dataclass(frozen=True)

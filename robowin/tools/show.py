@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from robowin.checks import check_count
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.tables.lerobot.writing.targets import check_target
 from robowin.tables.table import Table
@@ -13,7 +14,6 @@ from robowin.tools.picture import Curves, Picture, Strip
 from robowin.tools.roles import action_columns, dimension_labels, measurements, state_columns
 from robowin.tools.source import Source
 from robowin.tools.text import counted, shortened
-from robowin.windows.offsets import check_count
 
 STRIP_FRAMES = 7
 MAX_DEFAULT_PANELS = 6

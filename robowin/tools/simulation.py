@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from robowin.checks import check_count
 from robowin.datasets.export import write_lerobot
 from robowin.tables.opening import open_table
-from robowin.windows.offsets import check_count
 
 FPS = 30
 SIDE = 96

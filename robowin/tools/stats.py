@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from robowin.datasets.stats.measuring import compute_stats
-from robowin.tables.lerobot.description import INFO_NAME
+from robowin.storage.locations import INFO_NAME
 from robowin.tables.lerobot.writing.targets import check_local
 from robowin.tables.lerobot.writing.writer import write_json
 from robowin.tables.table import Table

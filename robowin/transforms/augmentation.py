@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import functional
 
+from robowin.checks import check_count
 from robowin.transforms import draws
 from robowin.transforms.arithmetic import stacked
 from robowin.transforms.colour import adjusted
 from robowin.transforms.names import Names, as_names, value_at
 from robowin.transforms.statistics import Floats
-from robowin.windows.offsets import check_count
 
 Range = float | Sequence[float]
 

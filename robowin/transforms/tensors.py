@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from robowin.checks import check_flag
 from robowin.media.images import decode_image
 from robowin.media.pixels import to_float
 
@@ -38,11 +39,6 @@ def images_to_tensor(values: Iterable[bytes], return_uint8: bool = False) -> tor
         raise ValueError(f"The frames of a window must have the same shape, and these have {shapes}.")
     keeps_uint8 = return_uint8 and all(frame.dtype == np.uint8 for frame in frames)
     return torch.from_numpy(np.array(frames if keeps_uint8 else [to_float(frame) for frame in frames]))
-
-
-def check_flag(name: str, value: bool) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be a bool, True or False, not {value!r}.")
 
 
 def _stacked(values: Any) -> Any:

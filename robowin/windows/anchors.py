@@ -5,6 +5,7 @@ from typing import Self
 import numpy as np
 
 from robowin.windows.planner import Ints, Mask
+from robowin.windows.runs import runs_of
 
 
 class Anchors:
@@ -39,7 +40,5 @@ class Anchors:
     def kept(self, keep: Mask) -> Self:
         """The anchors whose entry in `keep [len]` is true."""
         episodes, positions = self.locate(np.flatnonzero(keep))
-        continues = np.zeros(len(episodes), dtype=bool)
-        continues[1:] = (np.diff(episodes) == 0) & (np.diff(positions) == self.stride)
-        heads = np.flatnonzero(~continues)
-        return type(self)(episodes[heads], positions[heads], np.diff(heads, append=len(episodes)), self.stride)
+        heads, counts = runs_of(episodes, positions - np.arange(len(positions)) * self.stride)
+        return type(self)(episodes[heads], positions[heads], counts, self.stride)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from robowin.windows.planner import Ints
+from robowin.windows.runs import concatenated_ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +52,3 @@ class Episodes:
         """Where a row is, for a message: `episode 3, frame 17`."""
         episode = self.owning(row)
         return f"episode {self.ids[episode]}, frame {self.first_steps[episode] + row - self.starts[episode]}"
-
-
-def concatenated_ranges(starts: Ints, lengths: Ints) -> Ints:
-    """`range(start, start + length)` for each pair, as one array."""
-    return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)

@@ -53,12 +53,6 @@ def check_tolerance(tolerance_s: float) -> None:
         raise ValueError(f"tolerance_s must be a finite number, 0 or more, not {tolerance_s!r}.")
 
 
-def check_count(name: str, value: int, least: int = 1) -> None:
-    """Refuse an argument that is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be an integer, {least} or more, not {value!r}.")
-
-
 def _numbers(label: str, given: Any) -> list[Any]:
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader
 from robowin import WindowDataset, images_to_tensor, open_table
 from robowin.storage.files import LocalFile
 from robowin.tables import spill
-from robowin.tables.parquet import Part, load_columns
+from robowin.tables.parquet.columns import load_columns
+from robowin.tables.parquet.placement import Part
 from tests.support.footage import shown_numbers
 from tests.support.frame_tables import every, frames, saved
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from robowin.checks import check_count
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.stats.surveys import Cells, DatasetSurvey, Survey, TableSurvey
 from robowin.datasets.stats.tally import Tally
@@ -16,7 +17,6 @@ from robowin.media.pixels import to_float
 from robowin.tables.table import FrameTable
 from robowin.transforms.names import Names, as_names
 from robowin.transforms.statistics import Statistics
-from robowin.windows.offsets import check_count
 
 QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99)
 MAX_PIXELS = 1 << 22

@@ -6,12 +6,10 @@ from numbers import Integral
 from pathlib import Path
 
 from robowin.media.caching.budget import Budget, auto_budget
-from robowin.media.caching.cache import CacheInfo, FrameCache
+from robowin.media.caching.cache import FrameCache
 from robowin.media.caching.in_memory import MemoryCache
 from robowin.media.caching.on_disk import DiskCache
 from robowin.media.source import FrameSource
-
-__all__ = ["CacheInfo", "CacheOption", "CachePlace", "cache_place", "open_cache", "parse_size"]
 
 CacheOption = bool | float | str | os.PathLike[str] | None
 CachePlace = Budget | Path | None

@@ -14,13 +14,13 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError
+from robowin.media.pixels import MAX_PIXELS
 from robowin.media.video import mp4
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints
 
 # Other formats, such as playlists, would have FFmpeg open whatever they name.
 CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi"}
-MAX_PIXELS = 8192 * 8192
 MAX_BLOCK_HEADER_BYTES = 32
 MAX_KNOWN_FORMATS = 1024
 TAIL_BYTES = 1 << 14

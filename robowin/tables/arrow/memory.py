@@ -14,10 +14,10 @@ from robowin.tables.arrow.building import BATCH_ROWS, Piece, build_columns
 from robowin.tables.arrow.kinds import from_numpy, without_views
 from robowin.tables.arrow.numbers import dense
 from robowin.tables.columns import ArrayColumn, Column, Kind
-from robowin.tables.parquet import Flaw
-from robowin.tables.parts import Rows, as_array, compact
+from robowin.tables.flawed import Flaw
 from robowin.tables.request import Request
 from robowin.tables.table import Table
+from robowin.windows.runs import Rows, as_array, compact
 
 PATH = "the table in memory"
 
@@ -48,7 +48,7 @@ class MemoryRows:
         num_rows = int(as_array(self.targets).max(initial=-1)) + 1 if rest else 0
         columns, faults = build_columns(self._stream, num_rows, rest, {}, spills=False)
         columns.update({name: ArrayColumn(view) for name, view in views.items() if view is not None})
-        return columns, [Flaw(name, PATH, np.sort(rows), f"column {name!r} {fault}") for name, rows, fault in faults]
+        return columns, [Flaw.of(fault._replace(rows=np.sort(fault.rows)), PATH) for fault in faults]
 
     def origin(self, row: int) -> tuple[str, str, int]:
         return PATH, self.identity, row

@@ -11,9 +11,8 @@ from robowin.tables.arrow.cells import NULL_IMAGE
 from robowin.tables.arrow.kinds import channels_first
 from robowin.tables.arrow.numbers import NULL, RAGGED
 from robowin.tables.columns import Column, Kind
-from robowin.tables.flawed import FlawedColumn, as_damage
+from robowin.tables.flawed import Flaw, FlawedColumn, as_damage
 from robowin.tables.keys import key_columns
-from robowin.tables.parquet import Flaw
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
@@ -48,7 +47,7 @@ class ArrowStorage:
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         columns, flaws = self._load([name for name in names if name not in self.keys])
-        if fatal := [flaw for flaw in flaws if not flaw.cause.endswith((NULL, NULL_IMAGE, RAGGED))]:
+        if fatal := [flaw for flaw in flaws if flaw.problem not in (NULL, NULL_IMAGE, RAGGED)]:
             raise DatasetError(*(as_damage(flaw, self.episodes) for flaw in fatal))
         opened = key_columns(self.episodes, *self.keys)
         for name, column in columns.items():
@@ -77,7 +76,7 @@ class ArrowStorage:
 
     def _is_ragged(self, flaw: Flaw) -> bool:
         """Lists of different lengths are no damage: they come as lists."""
-        return flaw.cause.endswith(RAGGED) and flaw.column not in self.pictures
+        return flaw.problem == RAGGED and flaw.column not in self.pictures
 
     def _finished(self, name: str, column: Column, flaws: Sequence[Flaw]) -> Column:
         is_encoded = self._is_encoded(name)

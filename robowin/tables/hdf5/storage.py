@@ -45,6 +45,11 @@ class Hdf5Storage:
     def verify(self, row: int) -> None:
         self.recordings[int(self.episodes.owning(row))].file.verify()
 
+    def origin(self, row: int) -> tuple[str, str, int]:
+        episode = int(self.episodes.owning(row))
+        file, group = self.recordings[episode].file, self.recordings[episode].group
+        return file.path, f"{file.identity}:{group}", row - self.episodes.starts.item(episode)
+
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         stored = [name for name in names if name not in self.keys]
         if misfits := self.misfits(stored):

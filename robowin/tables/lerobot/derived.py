@@ -1,4 +1,4 @@
-"""Columns that are worked out from others: frame numbers, task texts, and numbers in their declared form."""
+"""Columns that are worked out from others: task texts, and numbers in their declared form."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,24 +10,7 @@ from numpy.typing import NDArray
 
 from robowin.tables.columns import Column
 from robowin.tables.lerobot.info import Feature, declared_dtype
-from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
-
-
-@dataclass(frozen=True, eq=False)
-class Counter:
-    """Starts at `firsts[e]` in episode `e`, and gains `step` with each row."""
-
-    episodes: Episodes
-    firsts: Ints
-    step: int
-
-    def take(self, rows: Ints) -> Ints:
-        owners = self.episodes.owning(rows)
-        return self.firsts[owners] + (rows - self.episodes.starts[owners]) * self.step
-
-    def cells(self, rows: Ints) -> list[Any]:
-        return self.take(rows).tolist()
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 from robowin.storage.files import Folder, SourceFile
+from robowin.storage.locations import INFO_NAME
 from robowin.tables.lerobot.catalog import Catalog, read_catalog
 from robowin.tables.lerobot.info import Feature, Info, read_info
 from robowin.tables.lerobot.metafiles import pin_present, unusable
 from robowin.tables.lerobot.stats import StoredStats, read_stats
 from robowin.tables.lerobot.tasks import listed_tasks, read_tasks
-
-INFO_NAME = "meta/info.json"
 
 # Where each part may be, the newest format first. A converted dataset can still hold the older files.
 EPISODES = (r"meta/episodes(/[^.][^/]*)+\.parquet", r"meta/episodes\.parquet", r"meta/episodes\.jsonl")

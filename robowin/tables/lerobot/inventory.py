@@ -9,11 +9,13 @@ from robowin.errors import Damage, DatasetError
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.footage import Footage
 from robowin.tables.lerobot.metafiles import MEND_REMEDY, unusable
-from robowin.tables.lerobot.runs import Placement, group_heads
+from robowin.tables.lerobot.runs import placement_of
 from robowin.tables.lerobot.schema import BOOKKEEPING, DERIVABLE, chosen_kinds, column_kinds, stored_kinds
 from robowin.tables.lerobot.survey import Survey
+from robowin.tables.parquet.placement import Placement
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
+from robowin.windows.runs import runs_of
 
 
 class Inventory:
@@ -62,7 +64,7 @@ class Inventory:
             raise DatasetError(*damage)
         if not len(runs):
             raise unusable(self.description.catalog.path, "the episodes have no frames", "Record some first.")
-        heads = group_heads(runs["episode"])
+        heads, _ = runs_of(runs["episode"])
         first_steps = runs["step"][heads] if "frame_index" in self.stored else None
         episodes = Episodes.packed(runs["episode"][heads], np.add.reduceat(runs["count"], heads), first_steps)
-        return episodes, Placement.of(self._survey.files, runs)
+        return episodes, placement_of(self._survey.files, runs)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from robowin.errors import Damage, DatasetError
 from robowin.storage.files import Folder, SourceFile
-from robowin.tables.parquet import read_schema, read_small
+from robowin.tables.parquet.files import read_schema, read_small
 
 MEND_REMEDY = "Correct the file, or restore it from a good copy."
 

@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from robowin.checks import check_on_damage
 from robowin.errors import Damage, DatasetError, SkippedDamageWarning, abridged
 from robowin.media.camera import CameraOptions
 from robowin.storage.files import Folder
 from robowin.tables.lerobot.depth import check_unit
-from robowin.tables.lerobot.description import Description, describe, is_lerobot
+from robowin.tables.lerobot.description import Description, describe
 from robowin.tables.lerobot.inventory import Inventory
 from robowin.tables.lerobot.storage import LeRobotStorage
 from robowin.tables.table import Table
 from robowin.windows.offsets import DEFAULT_TOLERANCE_S, check_tolerance
-
-__all__ = ["is_lerobot", "open_lerobot"]
 
 DEFAULT_CAMERAS = CameraOptions()
 
@@ -39,8 +38,7 @@ def open_lerobot(
     that these do not need. Rows and the presence of files are checked now, cells when their column is opened,
     and a video before its first frame is served. With `on_damage="skip"`, all of it is checked now.
     """
-    if on_damage not in ("error", "skip"):
-        raise ValueError(f'on_damage must be "error" or "skip", not {on_damage!r}.')
+    check_on_damage(on_damage)
     check_tolerance(tolerance_s)
     check_unit(depth_output_unit)
     description = folder if isinstance(folder, Description) else describe(folder)

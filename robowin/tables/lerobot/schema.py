@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
+from robowin.tables.arrow.kinds import kind_of
 from robowin.tables.columns import Kind
 from robowin.tables.lerobot.info import Feature, declared_dtype
-from robowin.tables.parquet import kind_of
 
 DERIVABLE: dict[str, Kind] = {
     "frame_index": "numeric",

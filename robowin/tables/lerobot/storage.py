@@ -10,19 +10,21 @@ import xxhash
 
 from robowin.errors import Damage, DatasetError
 from robowin.media.camera import Camera, CameraOptions
+from robowin.media.image_source import ImageSource
 from robowin.media.source import FrameSource
 from robowin.media.video.source import VideoSource
 from robowin.tables.columns import Column, Kind
-from robowin.tables.flawed import as_damage
+from robowin.tables.flawed import Flaw, as_damage
+from robowin.tables.keys import Counter
 from robowin.tables.lerobot.depth import depth_adjustment, is_depth
-from robowin.tables.lerobot.derived import Counter, Texts, as_declared, row_blocks
+from robowin.tables.lerobot.derived import Texts, as_declared, row_blocks
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.footage import Footage
 from robowin.tables.lerobot.metafiles import MEND_REMEDY, unusable
-from robowin.tables.lerobot.runs import Placement
 from robowin.tables.lerobot.schema import ID_FEATURES
 from robowin.tables.lerobot.tasks import episode_tasks
-from robowin.tables.parquet import Flaw, image_source, load_columns
+from robowin.tables.parquet.columns import load_columns
+from robowin.tables.parquet.placement import Placement
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints, Mask
 
@@ -49,7 +51,10 @@ class LeRobotStorage:
         return xxhash.xxh3_128_hexdigest(ascii([file.identity for file in files]).encode())
 
     def verify(self, row: int) -> None:
-        self.placement.file_of(row).verify()
+        self.placement.verify(row)
+
+    def origin(self, row: int) -> tuple[str, str, int]:
+        return self.placement.origin(row)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         loaded, flaws = self.load([source for name in names for source in self._sources(name)])
@@ -91,7 +96,7 @@ class LeRobotStorage:
         if name not in self.stored:
             return self._derived(name)
         if self.kinds[name] == "camera":
-            return self._camera(name, image_source(name, loaded[name], list(self.placement.parts()), self.episodes))
+            return self._camera(name, ImageSource(name, loaded[name], self.placement, self.episodes))
         if self.kinds[name] == "numeric" and (feature := self.description.features.get(name, ID_FEATURES.get(name))):
             return as_declared(name, loaded[name], feature, self.episodes.num_frames)
         return loaded[name]

@@ -13,9 +13,10 @@ from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.metafiles import pin_present
 from robowin.tables.lerobot.numbers import grouped
 from robowin.tables.lerobot.paths import Pointers, pointers
-from robowin.tables.lerobot.runs import EPISODE_KEY, RUN, Runs, group_heads, key_columns, runs_in
-from robowin.tables.parquet import opened
+from robowin.tables.lerobot.runs import EPISODE_KEY, RUN, Runs, key_columns, runs_in
+from robowin.tables.parquet.files import opened
 from robowin.windows.planner import Ints, Mask
+from robowin.windows.runs import runs_of
 
 
 class Survey:
@@ -99,7 +100,7 @@ class Survey:
     def _judged(self, runs: Runs) -> tuple[Runs, Ints, Mask]:
         """`runs` in order; where each episode's part in a file begins; and whether that part is whole."""
         runs = runs[np.lexsort((runs["step"], runs["file"], runs["episode"]))]
-        heads = group_heads(runs["episode"], runs["file"])
+        heads, _ = runs_of(runs["episode"], runs["file"])
         # Along runs that follow on, the step gains exactly the rows that lie before.
         drift = runs["step"] - (runs["count"].cumsum() - runs["count"])
         is_seamless = np.minimum.reduceat(drift, heads) == np.maximum.reduceat(drift, heads)

@@ -6,8 +6,6 @@ from typing import Any, Literal, Self
 
 from robowin.errors import Damage, abridged
 from robowin.media.video.source import VideoSource
-from robowin.tables.hdf5.storage import Hdf5Storage
-from robowin.tables.lerobot.storage import LeRobotStorage
 from robowin.tables.table import Table
 from robowin.tools.text import counted, printable
 
@@ -82,9 +80,4 @@ def _file_of(table: Table, column: str, row: int) -> str:
     video = getattr(table.open([column])[column], "source", None)
     if isinstance(video, VideoSource):
         return video.files[video.locate(row)[0]].path
-    storage: Any = table.storage
-    if isinstance(storage, LeRobotStorage):
-        return storage.placement.file_of(row).path
-    if isinstance(storage, Hdf5Storage):
-        return storage.recordings[int(table.episodes.owning(row))].file.path
-    return storage.origin(row)[0]
+    return table.storage.origin(row)[0]

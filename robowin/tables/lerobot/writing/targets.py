@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from robowin.tables.lerobot.description import INFO_NAME
+from robowin.storage.locations import INFO_NAME
 
 # A Path keeps one slash of a URI's two. A single letter is a drive.
 _SCHEME = re.compile(r"\w\w+:(/|\\)")

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robowin.media.camera import Camera
+from robowin.storage.locations import INFO_NAME
 from robowin.tables.columns import Column, is_dense
-from robowin.tables.lerobot.description import INFO_NAME, Description
+from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.info import Feature, Info
 from robowin.tables.lerobot.writing.bookkeeping import Bookkeeping, task_texts
 from robowin.tables.lerobot.writing.cameras import CameraPlanner, Filmed

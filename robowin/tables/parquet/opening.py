@@ -15,12 +15,14 @@ from robowin.storage.files import SourceFile
 from robowin.tables.arrow.assembly import assemble, index_columns
 from robowin.tables.arrow.kinds import plain_type
 from robowin.tables.columns import Column, Kind
-from robowin.tables.flawed import without_damage
-from robowin.tables.parquet import Flaw, announce, load_columns, opened
-from robowin.tables.parts import Part, RowMap, compact
+from robowin.tables.flawed import Flaw, without_damage
+from robowin.tables.parquet.columns import load_columns
+from robowin.tables.parquet.files import announce, opened
+from robowin.tables.parquet.placement import Part, Placement
 from robowin.tables.request import Request
 from robowin.tables.table import Table
 from robowin.windows.planner import Ints
+from robowin.windows.runs import compact
 
 
 class _Survey(NamedTuple):
@@ -50,7 +52,7 @@ def open_parquet(files: Mapping[str, SourceFile], request: Request) -> Table:
 
 class ParquetRows:
     def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts, self._map = parts, RowMap(parts)
+        self._parts, self._placement = parts, Placement.of(parts)
 
     @property
     def identity(self) -> str:
@@ -65,10 +67,10 @@ class ParquetRows:
         return load_columns(self._parts, sum(len(part.table_rows) for part in self._parts), kinds)
 
     def origin(self, row: int) -> tuple[str, str, int]:
-        return self._map.origin(row)
+        return self._placement.origin(row)
 
     def verify(self, row: int) -> None:
-        self._map.verify(row)
+        self._placement.verify(row)
 
 
 def _survey(file: SourceFile, constants: Mapping[str, Any], request: Request) -> _Survey:

@@ -1,38 +1,22 @@
 """Columns loaded from Parquet files, in one pass and in bounded memory."""
 
 from bisect import bisect_left
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import DTypeLike
 
-from robowin.errors import Damage, DatasetError
-from robowin.media.image_source import ImageSource
-from robowin.storage.files import SourceFile
+from robowin.errors import DatasetError
 from robowin.tables.arrow.building import BATCH_BYTES, BATCH_ROWS, Fault, Piece, build_columns
-from robowin.tables.arrow.kinds import kind_of, without_views
+from robowin.tables.arrow.kinds import without_views
 from robowin.tables.columns import Column, Kind
-from robowin.tables.parts import Part, RowMap, Rows, as_array
-from robowin.windows.episodes import Episodes
+from robowin.tables.flawed import Flaw
+from robowin.tables.parquet.files import announce, only_columns, opened
+from robowin.tables.parquet.placement import Part, Placement
 from robowin.windows.planner import Ints
-
-__all__ = ["Flaw", "Part", "image_source", "kind_of", "load_columns", "opened", "read_schema", "read_small"]
-
-READ_BUFFER_BYTES = 1 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class Flaw:
-    """The cells of `column` at the table's `rows`, which ascend and come from `file`, are unusable."""
-
-    column: str
-    file: str
-    rows: Ints
-    cause: str
+from robowin.windows.runs import Rows, as_array
 
 
 def load_columns(
@@ -56,48 +40,6 @@ def load_columns(
 
     columns, faults = build_columns(stream, num_rows, kinds, dtypes or {})
     return columns, [*unread.values(), *_by_file(faults, parts)]
-
-
-def image_source(name: str, column: Column, parts: Sequence[Part], episodes: Episodes) -> ImageSource:
-    """The frames of a camera column that `load_columns` made from `parts`, for the table's `episodes`."""
-    return ImageSource(name, column, RowMap(parts), episodes)
-
-
-def read_schema(file: SourceFile) -> pa.Schema:
-    with opened(file) as parquet:
-        return parquet.schema_arrow
-
-
-def read_small(file: SourceFile, names: Sequence[str] | None = None) -> pa.Table:
-    """Those of the columns `names` that the file has, or all, read whole."""
-    with opened(file) as parquet:
-        return _only(parquet.read(names, use_threads=False), names)
-
-
-@contextmanager
-def opened(file: SourceFile) -> Iterator[pq.ParquetFile]:
-    """The file, with a failure to read it, or a change in it meanwhile, raised as `DatasetError`."""
-    try:
-        with file.open() as handle:
-            yield pq.ParquetFile(
-                handle, buffer_size=READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-            )
-    except ConnectionError:  # A network failure is no damage, and must never be skipped.
-        raise
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, UnicodeDecodeError) as error:
-        file.verify()
-        reason = " ".join(str(error).split()).rstrip(".")
-        raise DatasetError(Damage(file.path, (), f"the file cannot be read as Parquet ({reason})")) from error
-    file.verify()
-
-
-def announce(file: SourceFile, groups: Iterable[pq.RowGroupMetaData], names: Sequence[str]) -> None:
-    """Let a remote `file` fetch these columns of these row groups together. A small one comes whole anyway."""
-    if file.size > READ_BUFFER_BYTES:
-        prefixes = tuple(f"{name}." for name in names)
-        chunks = (group.column(position) for group in groups for position in range(group.num_columns))
-        wanted = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
-        file.prefetch([(c.dictionary_page_offset or c.data_page_offset, c.total_compressed_size) for c in wanted])
 
 
 def _read_part(part: Part, names: Sequence[str]) -> Generator[Piece, None, dict[str, str]]:
@@ -134,7 +76,7 @@ def _pieces(parquet: pq.ParquetFile, part: Part, names: Sequence[str]) -> Iterat
         for batch in parquet.iter_batches(size, [number], names, use_threads=False):
             reached = bisect_left(part.source_rows, start + len(batch), done, stop)
             if reached > done:
-                wanted = _taken(_only(batch, names), part.source_rows[done:reached], start)
+                wanted = _taken(only_columns(batch, names), part.source_rows[done:reached], start)
                 yield Piece(as_array(part.table_rows[done:reached]), wanted)
             start, done = start + len(batch), reached
             if done == stop:
@@ -146,19 +88,13 @@ def _taken(batch: pa.RecordBatch, rows: Rows, start: int) -> pa.RecordBatch:
     return batch if len(rows) == len(batch) else without_views(batch).take(as_array(rows) - start)
 
 
-def _only(read: pa.Table, names: Sequence[str] | None) -> pa.Table:
-    # Arrow takes a name as a prefix too, so asking for "a.b" also brings a struct "a".
-    found = read.schema.names
-    return read if names is None or set(found) <= set(names) else read.select([n for n in found if n in names])
-
-
 def _by_file(faults: Sequence[Fault], parts: Sequence[Part]) -> Iterator[Flaw]:
     grouped: dict[tuple[str, str], list[Ints]] = {}
     for column, rows, problem in faults:
         grouped.setdefault((column, problem), []).append(rows)
-    row_map = RowMap(parts if faults else ())
+    placement = Placement.of(parts if faults else ())
     for (column, problem), pieces in grouped.items():
         rows = np.sort(np.concatenate(pieces))
-        owners = row_map.parts_of(rows)
+        owners = placement.owning(rows)
         for owner in np.unique(owners):
-            yield Flaw(column, parts[owner].file.path, rows[owners == owner], f"column {column!r} {problem}")
+            yield Flaw.of(Fault(column, rows[owners == owner], problem), parts[owner].file.path)
