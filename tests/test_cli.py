@@ -22,6 +22,16 @@ def test_help_lists_every_command_and_imports_nothing_slow():
     assert "typer" in imported and not imported & {"torch", "numpy", "pyarrow", "av", "matplotlib"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["info data", "check data", "stats data", "convert data copy"])
+def test_a_command_that_makes_no_tensor_does_not_wait_for_torch(tmp_path, command):
+    write_folder(tmp_path / "data")
+    line = [sys.executable, "-X", "importtime", "-m", "robowin", *command.split()]
+    finished = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "pyarrow" in imported and "torch" not in imported
+
+
 def test_version():
     assert run("--version")[:2] == (0, f"robowin {version('robowin')}\n")
 

@@ -8,11 +8,9 @@ from torch.utils.data import ConcatDataset, Subset
 from robowin.checks import check_count
 from robowin.datasets.batched import BatchedDataset
 from robowin.loading.streams import is_stream
-from robowin.storage.processes import own_cores
+from robowin.storage.processes import default_workers
 
 WorkerKind = Literal["thread", "process"]
-
-MAX_DEFAULT_WORKERS = 8
 
 
 def choose_workers(data: Any, kind: WorkerKind | None, count: int | None, to_gpu: bool) -> tuple[WorkerKind, int]:
@@ -32,10 +30,6 @@ def choose_workers(data: Any, kind: WorkerKind | None, count: int | None, to_gpu
     if count is None:
         count = default_workers() if decodes or kind == "process" else int(to_gpu)
     return kind, count
-
-
-def default_workers() -> int:
-    return min(own_cores(), MAX_DEFAULT_WORKERS)
 
 
 def _datasets_in(data: Any) -> list[Any]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.context import get_spawning_popen
 
+MAX_DEFAULT_WORKERS = 8
+
 
 def after_fork(reset: Callable[[], object]) -> None:
     """Run `reset` in every forked child, to drop the parent's handles and locks."""
@@ -28,6 +30,10 @@ def own_cores() -> int:
     """This rank's share of the cores that the process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(cores // local_ranks(), 1)
+
+
+def default_workers() -> int:
+    return min(own_cores(), MAX_DEFAULT_WORKERS)
 
 
 def allow_descriptors(count: int) -> None:

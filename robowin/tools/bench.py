@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from robowin.checks import check_count
 from robowin.lerobot.dataset import LeRobotDataset
-from robowin.loading.workers import default_workers
 from robowin.media.caching.options import CacheOption
+from robowin.storage.processes import default_workers
 from robowin.tools.timing import Reader, Timing, Workload, measure
 
 

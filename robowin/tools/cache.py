@@ -8,9 +8,9 @@ from typing import Self
 
 from tqdm import tqdm
 
-from robowin.loading.workers import default_workers
 from robowin.media.caching.on_disk import room_for_cache
 from robowin.media.camera import Camera
+from robowin.storage.processes import default_workers
 from robowin.tables.lerobot.writing.targets import check_local
 from robowin.tools.source import Source
 from robowin.windows.planner import Ints

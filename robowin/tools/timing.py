@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.loader import Loader
-from robowin.loading.workers import default_workers
 from robowin.media.caching.cache import CacheInfo
 from robowin.media.caching.options import CacheOption
+from robowin.storage.processes import default_workers
 from robowin.tools.footprint import tree_memory
 
 Interface = Literal["Loader", "DataLoader", "dataset[i]"]

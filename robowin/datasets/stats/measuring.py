@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from robowin.checks import check_count
-from robowin.datasets.batched import BatchedDataset
-from robowin.datasets.stats.surveys import Cells, DatasetSurvey, Survey, TableSurvey
+from robowin.datasets.stats.surveys import Cells, Survey, TableSurvey
 from robowin.datasets.stats.tally import Tally
 from robowin.errors import DatasetError
 from robowin.media.pixels import to_float
@@ -18,12 +17,15 @@ from robowin.tables.table import FrameTable
 from robowin.transforms.names import Names, as_names
 from robowin.transforms.statistics import Statistics
 
+if TYPE_CHECKING:
+    from robowin.datasets.batched import BatchedDataset
+
 QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99)
 MAX_PIXELS = 1 << 22
 
 
 def compute_stats(
-    source: FrameTable | BatchedDataset,
+    source: "FrameTable | BatchedDataset",
     *,
     columns: Names | None = None,
     quantiles: Iterable[float] = QUANTILES,
@@ -56,14 +58,24 @@ def compute_stats(
 
 
 def _survey(source: Any, wanted: list[str] | None, seed: int) -> Survey:
-    if not isinstance(source, BatchedDataset) and not hasattr(source, "snapshot"):
+    if hasattr(source, "snapshot"):
+        return TableSurvey(_with_frames(source.snapshot()), wanted)
+    # These import torch, which takes longer than measuring most tables.
+    from robowin.datasets.batched import BatchedDataset
+    from robowin.datasets.stats.dataset_survey import DatasetSurvey
+
+    if not isinstance(source, BatchedDataset):
         raise TypeError(
             f"compute_stats takes a table or a robowin dataset, not a {type(source).__name__}. "
             "Pass data through open_table first, and divide it with table.split or table.select."
         )
-    if not len(source := source if isinstance(source, BatchedDataset) else source.snapshot()):
+    return DatasetSurvey(_with_frames(source), seed)
+
+
+def _with_frames(source: Any) -> Any:
+    if not len(source):
         raise ValueError("There is nothing to measure: the source has no frames.")
-    return DatasetSurvey(source, seed) if isinstance(source, BatchedDataset) else TableSurvey(source, wanted)
+    return source
 
 
 def _checked_shares(quantiles: Iterable[float]) -> list[float]:

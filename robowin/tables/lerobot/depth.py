@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from robowin.media.camera import Adjustment
@@ -37,6 +36,8 @@ class Dequantize:
 
     @cached_property
     def _depths(self) -> NDArray[np.float32]:
+        import torch  # NumPy's exp rounds differently.
+
         low, high = self.depth_min, self.depth_max
         if self.use_log:
             low, high = math.log(low + self.shift), math.log(high + self.shift)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from robowin.errors import DatasetError
-from robowin.loading.workers import default_workers
 from robowin.media.camera import Camera
 from robowin.media.resize import Resize
+from robowin.storage.processes import default_workers
 from robowin.tables.lerobot.writing.files import Span, spans
 from robowin.tables.table import Table
 from robowin.tools.check.findings import Finding, by_file
