@@ -24,8 +24,9 @@ from robowin.tools.arguments import (
     ImageSize,
     OnDamage,
     OrderKey,
+    SortBy,
 )
-from robowin.tools.text import printable
+from robowin.tools.text import printable, with_flags
 
 GROUP, ORDER = "episode_index", "frame_index"
 
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _complain(label: str, message: object) -> None:
-    print(f"{label}: " + "\n  ".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+    print(f"{label}: " + "\n  ".join(map(printable, with_flags(str(message)).split("\n"))), file=sys.stderr)
 
 
 def _print(report: Any, as_json: bool) -> None:
@@ -83,11 +84,12 @@ def demo(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write to.")] = Path("robowin-demo"),
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
 ) -> None:
     """Load windows, fit a tiny policy and save a picture."""
     from robowin.tools.demo import demo
 
-    for line in demo(None if path is None else given.source(path, group_key, order_key), output):
+    for line in demo(None if path is None else given.source(path, group_key, order_key, sort_by), output):
         print(line, flush=True)
 
 
@@ -99,12 +101,15 @@ def info(
     fps: Fps = None,
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Format, episodes, columns, codecs, tasks and cache size."""
     from robowin.tools.info import summarize
 
-    source = given.source(path, group_key, order_key, image_columns, fps=fps, image_size=given.size(image_size))
+    source = given.source(
+        path, group_key, order_key, sort_by, image_columns, fps=fps, image_size=given.size(image_size)
+    )
     _print(summarize(source), as_json)
 
 
@@ -117,12 +122,13 @@ def check(
     fps: Fps = None,
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """List everything that is wrong. Exits with 1 for damage."""
     from robowin.tools.check.dataset import check
 
-    source = given.source(path, group_key, order_key, image_columns, episodes, fps=fps)
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps)
     _print(report := check(source, deep), as_json)
     raise typer.Exit(int(report.is_damaged))
 
@@ -138,12 +144,13 @@ def show(
     columns: Columns = None,
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Draw an episode, or one training window."""
     from robowin.tools.show import show
 
-    source = given.source(path, group_key, order_key, image_columns)
+    source = given.source(path, group_key, order_key, sort_by, image_columns)
     chosen = None if episode is None else given.episode_id(episode, source)
     show(source, output, episode=chosen, frame=frame, history=history, horizon=horizon, columns=given.listed(columns))
     print(f"Saved {printable(output)}.")
@@ -163,12 +170,13 @@ def stats(
     on_damage: OnDamage = "error",
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Count, extremes, mean, std and exact quantiles."""
     from robowin.tools.stats import measure
 
-    source = given.source(path, group_key, order_key, image_columns, episodes, on_damage=on_damage)
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage)
     report = measure(source, given.listed(columns), given.shares(quantiles), validation_share, seed, lerobot)
     if output:
         report.save(output)
@@ -194,6 +202,7 @@ def convert(
     on_damage: OnDamage = "error",
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
     image_columns: ImageColumns = None,
     swap_red_blue: Annotated[bool | None, Option(help="Override an HDF5 layout's colour order.")] = None,
 ) -> None:
@@ -201,7 +210,7 @@ def convert(
     from robowin.tools.convert import convert, encoding_of
 
     opening = {"image_size": given.size(image_size), "fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue}
-    source = given.source(path, group_key, order_key, image_columns, episodes, **opening)
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, **opening)
     encoding = encoding_of(codec=codec, keyframe_every=keyframe_every, crf=crf)
     writing = {"rename": given.renames(rename), "cameras": cameras, "task": task, "robot_type": robot_type}
     print(convert(source, target, given.listed(columns), given.listed(without), encoding=encoding, **writing))
@@ -217,13 +226,14 @@ def cache(
     on_damage: OnDamage = "error",
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Decode every frame once, into a cache on disk."""
     from robowin.tools.cache import CacheFill
 
     opening = {"image_size": given.size(image_size), "on_damage": on_damage}
-    source = given.source(path, group_key, order_key, image_columns, episodes, **opening)
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, **opening)
     fill = CacheFill.plan(source, to, given.listed(columns))
     print(fill, flush=True)
     print(f"Wrote {fill.run():,} frames.")

@@ -1,7 +1,7 @@
 """What is wrong with a dataset, as a value, an exception and a warning."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 SKIP_REMEDY = 'Restore the file, or pass on_damage="skip" to leave those episodes out.'
 
@@ -18,7 +18,7 @@ class Damage:
     def __str__(self) -> str:
         noun = "episode" if len(self.episodes) == 1 else "episodes"
         spoiled = f" ({noun} {abridged(self.episodes)})" if self.episodes else ""
-        return f"{self.file}{spoiled}: {self.cause}. {self.remedy}"
+        return f"{self.file}{spoiled}: {self.cause}. {self.remedy}".rstrip()
 
 
 class DatasetError(ValueError):
@@ -29,7 +29,11 @@ class DatasetError(ValueError):
         return [found for found in self.args if isinstance(found, Damage)]
 
     def __str__(self) -> str:
-        return abridged(self.args, limit=5, separator="\n")
+        lines, remedies = [], set[str]()
+        for found in self.args:
+            lines.append(replace(found, remedy="") if getattr(found, "remedy", None) in remedies else found)
+            remedies.add(getattr(found, "remedy", ""))
+        return abridged(lines, limit=5, separator="\n")
 
 
 class SkippedDamageWarning(UserWarning):

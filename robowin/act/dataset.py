@@ -17,7 +17,7 @@ from robowin.datasets.reader import Field, WindowReader
 from robowin.datasets.window_spec import consecutive
 from robowin.tables.columns import NO_ROWS, Column, is_dense
 from robowin.tables.table import FrameTable, Table, as_table
-from robowin.tables.views import with_named_images
+from robowin.tables.views import unnamed_images, with_cameras, with_named_images
 from robowin.transforms.batching import Batch, Step
 from robowin.transforms.names import Names, as_names
 from robowin.transforms.normalize import Normalize
@@ -118,6 +118,8 @@ def _vector_names(table: Table, argument: str, given: Names) -> tuple[str, ...]:
 def _chosen_cameras(table: Table, given: Names | None) -> tuple[Table, tuple[str, ...]]:
     """Their names, and a view of `table` in which those that are plain binary are cameras too."""
     if given is None:
+        if "camera" not in table.kinds.values():
+            table = with_cameras(table, unnamed_images(table, table.kinds.keys() - {"task"}))
         every = table.open(sorted(name for name, kind in table.kinds.items() if kind == "camera"))
         return table, tuple(name for name, camera in every.items() if not getattr(camera, "is_depth", False))
     if not len(given):

@@ -16,6 +16,7 @@ from robowin.media.camera import CameraOptions
 from robowin.media.encoding import Encoding
 from robowin.storage.locations import open_folder
 from robowin.storage.staging import staged
+from robowin.tables.columns import chosen_names
 from robowin.tables.lerobot.depth import stored_unit
 from robowin.tables.lerobot.info import Feature, Info
 from robowin.tables.lerobot.reading import open_lerobot
@@ -24,6 +25,7 @@ from robowin.tables.lerobot.writing.names import feature_names
 from robowin.tables.lerobot.writing.targets import check_target
 from robowin.tables.lerobot.writing.writer import DatasetWriter, description_of, write_json
 from robowin.tables.table import FrameTable, as_table
+from robowin.tables.views import unnamed_images, with_cameras
 from robowin.transforms.statistics import Statistics
 from robowin.windows.offsets import check_fps
 
@@ -64,14 +66,17 @@ def write_lerobot(
     target = Path(target).expanduser().resolve()
     rate = _frame_rate(table.fps if fps is None else fps)
     planner = CameraPlanner(table.episodes, rate, cameras, encoding)
-    names = feature_names(table, columns, rename or {})
+    chosen = chosen_names("columns", table.kinds if columns is None else columns, table.kinds)
+    if not (source := description_of(table)):
+        table = with_cameras(table, unnamed_images(table, chosen))
+    names = feature_names(table, chosen, rename or {})
     if not (data_file_mb > 0 and video_file_mb > 0):
         raise ValueError(f"data_file_mb and video_file_mb must be above 0, not {data_file_mb} and {video_file_mb}.")
     with staged(target) as folder:
         writer = DatasetWriter(table, names, planner, task)
         info = Info("v3.0", plain_fps(rate), _named(writer.features, dimension_names or {}))
         info.data_files_size_in_mb, info.video_files_size_in_mb = data_file_mb, video_file_mb  # type: ignore[assignment]
-        if source := description_of(table):
+        if source:
             info.robot_type, info.tools = source.robot_type, source.info.tools
         info.robot_type = robot_type or info.robot_type
         with tqdm(total=writer.num_steps, desc="Writing", unit="frame", disable=not progress or None) as bar:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from robowin.storage.files import Folder
-from robowin.storage.locations import INFO_NAME, Location, is_hub_id, open_folder, open_repository
+from robowin.storage.locations import INFO_NAME, Location, is_hub_id, is_uri, open_folder, open_repository, split_chain
 from robowin.storage.remote.hub import lerobot_home
 
 
@@ -25,7 +25,13 @@ def find_folder(
     place, inside = root or repo_id, subfolder or ""
     _check(str(place), repo_type, subfolder)
     if "://" in str(place):
-        return open_folder(posixpath.join(place, inside), storage_options)
+        if is_uri(place) and (revision or token):
+            raise ValueError(
+                "revision and token apply to a Hub id, and not to a URI. Give the id, or else write "
+                "hf://datasets/owner/name@revision and put the token in storage_options."
+            )
+        path, holder = split_chain(str(place))
+        return open_folder(posixpath.join(path, inside) + holder, storage_options)
     if is_hub_id(repo_id) and (root or not Path(repo_id, inside, INFO_NAME).is_file()):
         return open_repository(
             str(repo_id), root, revision=revision, token=token, subfolder=inside, sync=force_cache_sync

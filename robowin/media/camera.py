@@ -1,6 +1,6 @@
 """A camera column: stored frames, decoded, adjusted and cached."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -106,8 +106,9 @@ class CameraOptions:
         if isinstance(self.image_size, Mapping) and (unknown := set(self.image_size) - set(cameras)):
             raise ValueError(f"image_size names unknown cameras {sorted(unknown)}. Choose from {list(cameras)}.")
 
-    def resize(self, name: str) -> Resize | None:
-        return _as_resize(self.image_size.get(name) if isinstance(self.image_size, Mapping) else self.image_size)
+    def resize(self, name: str, is_depth: bool = False) -> Resize | None:
+        resize = _as_resize(self.image_size.get(name) if isinstance(self.image_size, Mapping) else self.image_size)
+        return replace(resize, depth=True) if resize and is_depth else resize
 
     def camera(
         self,
@@ -118,9 +119,14 @@ class CameraOptions:
         adjustments: Sequence[Adjustment] = (),
     ) -> Camera:
         """The camera `name`, whose frames pass through `adjustments`, the resize, and then the cache."""
-        if resize := self.resize(name):
-            adjustments = [*adjustments, replace(resize, depth=is_depth or resize.depth)]
+        if resize := self.resize(name, is_depth):
+            adjustments = [*adjustments, resize]
         return Camera(source, adjustments, self._place, is_depth)
+
+
+def looks_like_depth(name: str, shape: Callable[[], Sequence[int]]) -> bool:
+    """For a source that does not say so itself. Its frames' `shape` may take some decoding, and is seldom asked."""
+    return "depth" in name and shape()[0] == 1
 
 
 def _as_resize(size: Any) -> Resize | None:

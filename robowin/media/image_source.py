@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Damage, DatasetError
-from robowin.media.camera import Camera, CameraOptions
+from robowin.media.camera import Camera, CameraOptions, looks_like_depth
 from robowin.media.images import decode_image, image_header
 from robowin.media.source import Job, Layout
 from robowin.windows.episodes import Episodes
@@ -51,8 +51,7 @@ class ImageSource:
         return votes.most_common(1)[0][0] if votes else Layout((3, 1, 1), np.dtype(np.uint8))
 
     def camera(self, options: CameraOptions) -> Camera:
-        """A bare table does not say what is depth, so a camera of one channel is depth if its name says so."""
-        return options.camera(self.name, self, is_depth="depth" in self.name and self.layout.shape[0] == 1)
+        return options.camera(self.name, self, is_depth=looks_like_depth(self.name, lambda: self.layout.shape))
 
     def jobs(self, rows: list[int]) -> list[Job]:
         if announce := getattr(self.stored, "announce", None):
@@ -105,7 +104,8 @@ class ImageSource:
         if isinstance(cell, np.ndarray):
             return cell
         if not isinstance(cell, bytes):
-            raise self._damaged(row, "is null" if cell is None else f"is a {type(cell).__name__}, not bytes")
+            found = "is null" if cell is None else f"is a {type(cell).__name__}, not bytes"
+            raise self._damaged(row, f"{found} (a table must hold the image itself: paths are not followed)")
         try:
             return decode_image(cell)
         except OSError as error:

@@ -58,6 +58,14 @@ def image_header(data: bytes) -> tuple[Any, ...]:
         return image.size, image.mode, _orientation(image, data), data[24:26] if image.format == "PNG" else None
 
 
+def is_image(cell: object) -> bool:
+    """Whether `cell` is bytes that begin as an image does."""
+    try:
+        return isinstance(cell, bytes) and bool(image_header(cell))
+    except OSError:
+        return False
+
+
 def exchange_red_and_blue(pixels: NDArray[Any]) -> NDArray[Any]:
     """RGB `[C, H, W]` as BGR, or the reverse. Grey and alpha stay as they are."""
     if len(pixels) == 4:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from robowin.media.camera import CameraOptions
+from robowin.media.camera import CameraOptions, looks_like_depth
 from robowin.media.resize import Resize
 from robowin.tables.arrow.kinds import channels_first, is_picture
 from robowin.tables.columns import Kind
@@ -29,6 +29,12 @@ class Form:
     kind: Kind
     shape: tuple[int, ...] = ()
     resize: Resize | None = None
+
+    @classmethod
+    def of(cls, name: str, first: np.ndarray, cameras: CameraOptions) -> Self:
+        kind = _kind(first)
+        is_depth = kind == "camera" and looks_like_depth(name, lambda: channels_first(first).shape)
+        return cls(name, kind, first.shape, cameras.resize(name, is_depth))
 
     def cell(self, value: Any) -> Any:
         """An array, `[C, H, W]` for a camera, that may share memory with `value`; or any other value's copy."""
@@ -55,9 +61,11 @@ class Schema:
         check_frame(first)
         names = [name for name in first if name not in ignored and (chosen is None or name in chosen)]
         arrays = {name: _as_array(first[name]) for name in names}
-        self.forms = {name: Form(name, _kind(each), each.shape, cameras.resize(name)) for name, each in arrays.items()}
+        self.forms = {name: Form.of(name, each, cameras) for name, each in arrays.items()}
         self._allowed = None if chosen is not None else {*names, *ignored}
         cameras.check_names([name for name in first if name not in names or self.forms[name].kind != "numeric"])
+        if cameras.image_size is not None and "camera" not in self.kinds.values():
+            _refuse_other_pictures(arrays)
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -87,6 +95,15 @@ def key_of(frame: Frame, key: str) -> int | str | None:
     if value is not None and not isinstance(value, int | str):
         raise ValueError(f"The key {key!r} must be an integer or a string, not {value!r}.")
     return value
+
+
+def _refuse_other_pictures(arrays: Mapping[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        if is_picture(array.shape[-3:]):
+            raise ValueError(
+                f"image_size resizes uint8 pictures [H, W, C] or [C, H, W], and there is none: {name!r} is "
+                f"{array.dtype} {list(array.shape)}. Give the camera's own frame, or leave out image_size."
+            )
 
 
 def _kind(array: np.ndarray) -> Kind:

@@ -23,6 +23,12 @@ def is_uri(location: Location) -> bool:
     return bool(re.match(r"(?!file://)(\w+::)*[a-zA-Z][\w+.-]+://", os.fspath(location)))
 
 
+def split_chain(location: str) -> tuple[str, str]:
+    """The part that ends in the path, and what holds it, if anything: `zip://data` and `::s3://bucket/all.zip`."""
+    chained = re.fullmatch(r"(.*?://.*?)(::\w+(?:::|://).*)", location)
+    return (chained[1], chained[2]) if chained else (location, "")
+
+
 def open_folder(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
     """A local folder, which must exist, or the one at a URI."""
     text = os.fspath(location).removeprefix("file://")

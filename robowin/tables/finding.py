@@ -8,7 +8,15 @@ from contextlib import suppress
 from typing import Any
 
 from robowin.storage.files import Folder, SourceFile
-from robowin.storage.locations import DATA_SUFFIXES, Location, is_hub_id, is_uri, open_folder, open_repository
+from robowin.storage.locations import (
+    DATA_SUFFIXES,
+    Location,
+    is_hub_id,
+    is_uri,
+    open_folder,
+    open_repository,
+    split_chain,
+)
 from robowin.storage.remote.files import HDF5_SUFFIXES
 from robowin.storage.remote.network import redacted
 
@@ -40,7 +48,7 @@ def as_folder(location: Location, storage_options: Options) -> Folder | None:
                 f"For the Hub dataset {location}, storage_options takes revision and token, not {unknown}."
             )
         return open_repository(str(location), **options)
-    text = os.fspath(location)
+    text, _ = split_chain(os.fspath(location))
     # A server may refuse to say what lies below a file.
     if is_uri(text) and (text.lower().endswith(DATA_SUFFIXES) or SIGNED_URL.fullmatch(text)):
         return None
@@ -79,8 +87,11 @@ def _data_files(folder: Folder, names: list[str]) -> dict[str, SourceFile]:
 
 
 def _single_file(location: str, storage_options: Options) -> dict[str, SourceFile]:
-    signed = SIGNED_URL.fullmatch(location)
-    parent, name = signed.groups() if signed else posixpath.split(location)
+    path, holder = split_chain(location)
+    signed = SIGNED_URL.fullmatch(path)
+    parent, name = signed.groups() if signed else posixpath.split(path)
+    if holder:  # The file may lie at the archive's root.
+        parent = path.removesuffix(name) + holder
     if name and is_uri(parent) == is_uri(location):
         with suppress(FileNotFoundError):
             return _pinned(open_folder(parent or ".", storage_options), [name], "")
@@ -90,10 +101,11 @@ def _single_file(location: str, storage_options: Options) -> dict[str, SourceFil
 def _matching(glob: str, storage_options: Options) -> dict[str, SourceFile]:
     from fsspec.utils import glob_translate
 
-    if not (magic := re.search(r"[*?[]", glob)) or glob.startswith(("http://", "https://")):
+    path, holder = split_chain(glob)
+    if not (magic := re.search(r"[*?[]", path)) or path.startswith(("http://", "https://")):
         raise FileNotFoundError(f"There is no file or folder {redacted(glob)}.")
-    base = glob[: glob.rfind("/", 0, magic.start()) + 1]
-    folder, pattern = open_folder(base or ".", storage_options), re.compile(glob_translate(glob[len(base) :]))
+    base = path[: path.rfind("/", 0, magic.start()) + 1]
+    folder, pattern = open_folder(base + holder or ".", storage_options), re.compile(glob_translate(path[len(base) :]))
     return _pinned(folder, list(filter(pattern.match, _visible(folder))), f"No file matches {redacted(glob)}.")
 
 

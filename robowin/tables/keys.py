@@ -17,6 +17,7 @@ from robowin.windows.planner import Ints
 from robowin.windows.runs import runs_of
 
 TEXT_TYPES = (pa.string(), pa.large_string())
+WITHOUT_FRAME_NUMBERS = "Without frame numbers, name a column of times in sort_by, or pass order_key=None"
 
 
 class Break(NamedTuple):
@@ -71,7 +72,7 @@ def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str,
 def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
     """Sort the rows of `keys` by group and order, into episodes."""
     groups, labels = _groups(keys, group_key)
-    steps = _integers(keys, order_key, "order_key", "integers")
+    steps = _integers(keys, order_key, "order_key", "integers", WITHOUT_FRAME_NUMBERS)
     same = groups[1:] == groups[:-1]
     if ((groups[1:] > groups[:-1]) | (same & (steps[1:] >= steps[:-1]))).all():
         order = np.arange(len(groups))
@@ -86,12 +87,28 @@ def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
     return Arrangement(order, episodes, list(_breaks(episodes, broken, steps, order_key)))
 
 
-def stored_order(keys: pa.Table, group_key: str) -> Ints:
-    """Each row's number within its group, counted in the order of `keys`."""
-    order, episodes, _ = arrange(pa.table([keys[group_key], np.arange(len(keys))], [group_key, ""]), group_key, "")
+def numbered(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
+    """Each row's number within its group, counted in the order of `sort_by`, or else of `keys`.
+
+    Rows that tie share a number, so that their episode is refused as one with a duplicate.
+    """
+    groups = _groups(keys, group_key)[0]
+    ranks = np.arange(len(keys)) if sort_by is None else _ranks(keys, sort_by)
+    order = np.lexsort((ranks, groups))
+    firsts, ties = (np.repeat(*runs_of(*sorted_by)) for sorted_by in ([groups[order]], [groups[order], ranks[order]]))
     steps = np.empty_like(order)
-    steps[order] = np.arange(len(order)) - episodes.starts.repeat(episodes.lengths)
+    steps[order] = ties - firsts
     return steps
+
+
+def _ranks(keys: pa.Table, name: str) -> Ints:
+    stored = plain_type(keys[name].type)
+    if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_temporal(stored)):
+        raise DatasetError(f"sort_by takes numbers or times, and {name!r} holds {stored}. Cast it, or name another.")
+    column = keys[name].cast(stored)
+    if unknown := pc.sum(column.is_null(nan_is_null=True)).as_py():
+        raise DatasetError(f"The sort_by column {name!r} is null or NaN in {unknown} rows. Repair or remove them.")
+    return pc.rank(column, tiebreaker="dense").to_numpy()
 
 
 def _breaks(episodes: Episodes, broken: Ints, steps: Ints, order_key: str) -> Iterator[Break]:
@@ -109,18 +126,18 @@ def _breaks(episodes: Episodes, broken: Ints, steps: Ints, order_key: str) -> It
 def _groups(keys: pa.Table, name: str) -> tuple[Ints, NDArray[Any] | None]:
     """Integers that sort as the groups do, and the text that they stand for, if any."""
     if plain_type(keys[name].type) not in TEXT_TYPES or keys[name].null_count:
-        return _integers(keys, name, "group_key", "integers or strings"), None
+        return _integers(keys, name, "group_key", "integers or strings", "Cast it, or name another"), None
     text = keys[name].cast(plain_type(keys[name].type)).cast(pa.large_string())
     labels = pc.unique(text).sort()
     return pc.index_in(text, labels).to_numpy().astype(np.int64), labels.to_numpy(zero_copy_only=False)
 
 
-def _integers(keys: pa.Table, name: str, argument: str, allowed: str) -> Ints:
+def _integers(keys: pa.Table, name: str, argument: str, allowed: str, remedy: str) -> Ints:
     column = keys[name]
     if column.null_count:
         raise DatasetError(f"The {argument} {name!r} is null in {column.null_count} rows. Filter them out with where=.")
     if len(column) and not pa.types.is_integer(plain_type(column.type)):
-        raise DatasetError(f"The {argument} {name!r} must hold {allowed}, not {column.type}. Cast it, or name another.")
+        raise DatasetError(f"The {argument} {name!r} must hold {allowed}, not {column.type}. {remedy}.")
     try:
         return column.cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid as error:

@@ -11,9 +11,11 @@ import pyarrow as pa
 from robowin.media.caching.options import CacheOption
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.storage.files import Folder
+from robowin.storage.remote.network import redacted
 from robowin.tables.arrow.memory import open_in_memory
 from robowin.tables.filters import Where, as_expression, narrowed
 from robowin.tables.finding import Location, Options, as_folder, find_files, is_hdf5
+from robowin.tables.lerobot.description import is_lerobot
 from robowin.tables.parquet.opening import open_parquet
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
 from robowin.tables.table import Table
@@ -36,13 +38,14 @@ def open_table(
     columns: Iterable[str] | None = None,
     cameras: Iterable[str] = (),
     swap_red_blue: bool | None = None,
+    sort_by: str | None = None,
 ) -> Table:
     """Index a table of frames, pinned at its present version. No image is read.
 
     `source` is a LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`, data
     frame or Hugging Face dataset; or a dict of arrays. Rows are sorted by `group_key`, integers or strings, and by
     `order_key`, which must rise by one. With `group_key=None` each file is an episode, and with `order_key=None`
-    rows keep their order.
+    rows keep their order. Without frame numbers, `sort_by` may name a column of times to sort and number them by.
 
     `episodes` chooses by id, `columns` by name, and `where` by a pyarrow expression or list of tuples.
     `cameras` names binary columns that hold encoded images. Cameras are resized to `image_size`,
@@ -51,9 +54,12 @@ def open_table(
     """
     if fps is not None:
         check_fps(fps)
+    if sort_by is not None and order_key not in (ORDER_KEY, None):
+        raise ValueError("Give order_key, for frame numbers, or sort_by, for times, but not both.")
     request = Request(
         group_key,
-        order_key,
+        order_key if sort_by is None else None,
+        sort_by,
         None if episodes is None else _listed("episodes", episodes),
         as_expression(where),
         None if columns is None else _listed("columns", columns),
@@ -73,7 +79,7 @@ def _open(source: Any, request: Request, storage_options: Options) -> Table:
         request.refuse_swap()
         return open_in_memory(source, request)
     is_one = isinstance(source, str | os.PathLike)
-    if is_one and (folder := as_folder(source, storage_options)) and _is_lerobot(folder):
+    if is_one and (folder := as_folder(source, storage_options)) and is_lerobot(folder):
         return _open_lerobot(folder, request)
     locations = list(source) if isinstance(source, Iterable) and not is_one else [source]
     if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
@@ -84,19 +90,16 @@ def _open(source: Any, request: Request, storage_options: Options) -> Table:
     files = find_files(locations, storage_options)
     formats = {is_hdf5(file) for file in files.values()}
     if len(formats) > 1:
-        raise ValueError(f'{source} holds both HDF5 and other files. Choose with a glob, such as "*.parquet".')
+        named = redacted(str(source))
+        raise ValueError(f'{named} holds both HDF5 and other files. Choose with a glob, such as "*.parquet".')
     if formats == {True}:
         from robowin.tables.hdf5.opening import open_hdf5
 
+        if request.sort_by is not None:
+            raise ValueError("The frames of HDF5 files are read in stored order. Leave out sort_by.")
         return open_hdf5(list(files.values()), request)
     request.refuse_swap()
     return open_parquet(files, request)
-
-
-def _is_lerobot(folder: Folder) -> bool:
-    from robowin.tables.lerobot.description import is_lerobot
-
-    return is_lerobot(folder)
 
 
 def _open_lerobot(folder: Folder, request: Request) -> Table:
@@ -105,8 +108,8 @@ def _open_lerobot(folder: Folder, request: Request) -> Table:
     request.refuse_swap()
     if (request.group_key, request.order_key) != (GROUP_KEY, ORDER_KEY):
         raise ValueError(
-            f"A LeRobot dataset's keys are {GROUP_KEY!r} and {ORDER_KEY!r}. Leave out group_key and order_key, "
-            f"or open its Parquet files with the glob {folder.path}/data/**/*.parquet."
+            f"A LeRobot dataset's keys are {GROUP_KEY!r} and {ORDER_KEY!r}. Leave out group_key, order_key and "
+            f"sort_by, or open its Parquet files with the glob {folder.path}/data/**/*.parquet."
         )
     table = open_lerobot(
         folder, episodes=request.episodes, columns=request.columns, cameras=request.cameras, on_damage=request.on_damage

@@ -17,6 +17,7 @@ GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
 class Request:
     group_key: str | None
     order_key: str | None
+    sort_by: str | None
     episodes: Sequence[Any] | None
     where: pc.Expression | None
     columns: Sequence[str] | None

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from robowin.media.camera import CameraOptions
 from robowin.media.image_source import ImageSource
+from robowin.media.images import is_image
 from robowin.tables.columns import Column, Kind
 from robowin.tables.table import Table
 
@@ -23,6 +24,13 @@ def with_named_images(table: Table, names: Iterable[str]) -> Table:
     cells = table.open(name for name in names if table.kinds.get(name) == "cells")
     first = table.episodes.starts[:1]
     return with_cameras(table, [name for name in cells if bytes in map(type, cells[name].cells(first))])
+
+
+def unnamed_images(table: Table, names: Iterable[str]) -> list[str]:
+    """Those of the columns `names` that are no cameras, though their first cell is an encoded image."""
+    cells = table.open(name for name in names if table.kinds[name] == "cells")
+    first = table.episodes.starts[:1]
+    return [name for name, column in cells.items() if any(map(is_image, column.cells(first)))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ ImageColumns = Annotated[list[str] | None, Option(metavar="NAMES", help="Binary 
 Fps = Annotated[float | None, Option(help="The frame rate, for a table that does not know its own.")]
 ImageSize = Annotated[str | None, Option(metavar="HxW", help="Resize every camera, as in 224x224.")]
 OnDamage = Annotated[str, Option(metavar="error|skip", help="With skip, leave damaged episodes out.")]
+SortBy = Annotated[str | None, Option(metavar="COLUMN", help="Times to order frames by, in place of --order-key.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -30,6 +31,7 @@ def source(
     path: str,
     group_key: str,
     order_key: str,
+    sort_by: str | None,
     image_columns: list[str] | None = None,
     episodes: list[str] | None = None,
     **options: Any,
@@ -38,14 +40,15 @@ def source(
 
     keys = {"group_key": group_key, "order_key": order_key}
     options |= {name: None if key.lower() == "none" else key for name, key in keys.items()}
-    options["cameras"] = listed(image_columns) or ()
+    options |= {"sort_by": sort_by, "cameras": listed(image_columns) or ()}
     whole = Source(path, options)
     if episodes is None:
-        return whole
+        return whole.with_found_images()
     # An unset shell variable must not choose everything.
     if not (items := listed(episodes)):
         raise BadParameter("it names no episode.", param_hint="--episodes")
-    return Source(path, options | {"episodes": [id_ for item in items for id_ in _episode_ids(item, whole)]})
+    ids = [id_ for item in items for id_ in _episode_ids(item, whole)]
+    return Source(path, options | {"episodes": ids}).with_found_images()
 
 
 def listed(given: list[str] | None) -> list[str] | None:

@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from robowin.errors import Damage, DatasetError, SkippedDamageWarning
 from robowin.storage.remote.network import redacted
@@ -14,6 +14,7 @@ from robowin.tables.lerobot.description import Description, describe, is_lerobot
 from robowin.tables.lerobot.schema import column_kinds
 from robowin.tables.opening import open_table
 from robowin.tables.table import Table
+from robowin.tables.views import unnamed_images
 
 EMPTY_REMEDY = "Restore it from a good copy."
 
@@ -34,6 +35,19 @@ class Source:
         if not len(table):
             raise DatasetError(*table.damage or [Damage(str(self), (), "there are no frames", EMPTY_REMEDY)])
         return table
+
+    def with_found_images(self) -> Self:
+        """With the binary columns whose first cell is an image as cameras, unless the user named those."""
+        try:
+            if self.options.get("cameras") or self.description:
+                return self
+            if not (cells := [name for name, kind in self.kinds.items() if kind == "cells"]):
+                return self
+            first = self.open(columns=cells, episodes=self.lightly([]).episodes.ids[:1])
+            found = unnamed_images(first, cells)
+            return replace(self, options={**self.options, "cameras": found}) if found else self
+        except DatasetError:  # The command itself will meet this damage, and tell of it.
+            return self
 
     @cached_property
     def description(self) -> Description | None:

@@ -1,10 +1,33 @@
 """Plain text for terminals and plots."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
 # Control, formatting and surrogate characters, and line separators.
 _UNSAFE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+# How the library's remedies spell an argument, and how a command does.
+_FLAGS = {
+    'on_damage="skip"': "--on-damage skip",
+    "group_key=None": "--group-key none",
+    "order_key=None": "--order-key none",
+    "swap_red_blue=False": "--no-swap-red-blue",
+    "episodes=": "--episodes",
+    "`episodes`": "--episodes",
+    "or widen where=, or pass": "or pass",
+    "Give it with fps": "Give it with --fps",
+    "group_key": "--group-key",
+    "order_key": "--order-key",
+    "sort_by": "--sort-by",
+    "image_size": "--image-size",
+}
+# A dataset's own words come in quotes or in a path, and are passed over.
+_ARGUMENT = re.compile(rf"""(?<!\w)'[^']*'|\S*/\S*|(?<![\w.-])({"|".join(map(re.escape, _FLAGS))})""")
+
+
+def with_flags(message: str) -> str:
+    """A message of the library's, with a command's flags in place of Python's arguments."""
+    return _ARGUMENT.sub(lambda found: _FLAGS[found[1]] if found[1] else found[0], message)
 
 
 def printable(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from robowin.transforms.arithmetic import computed
-from robowin.transforms.names import MissingKey, value_at
+from robowin.transforms.names import MissingKey, Names, as_names, value_at
 from robowin.transforms.scaling import MODES, Scaling
 from robowin.transforms.statistics import ColumnStats, Statistics, as_statistics
 
@@ -35,7 +35,12 @@ class Normalize:
         return f"Normalize({self.modes})"
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        return self._mapped(Scaling.forward, sample, self.modes)
+        try:
+            return self._mapped(Scaling.forward, sample, self.modes)
+        except MissingKey as error:
+            if present := [key for key in self.modes if key in sample]:
+                raise MissingKey(f"{error} To normalize just what it has, use .only({present}).") from None
+            raise
 
     apply_batch = __call__
 
@@ -44,11 +49,12 @@ class Normalize:
         present = [key for key in self.modes if isinstance(sample, Mapping) and key in sample]
         return self._mapped(Scaling.inverse, sample, present or self.modes)
 
-    def only(self, *keys: str) -> Self:
+    def only(self, *keys: Names) -> Self:
         """The same for some of the keys, as on a robot, which has a state to normalize and no action yet."""
-        if unknown := [key for key in keys if key not in self.modes]:
+        chosen = [key for given in keys for key in as_names("keys", given)]
+        if unknown := [key for key in chosen if key not in self.modes]:
             raise MissingKey(f"{self} does not normalize {unknown}.")
-        return type(self)(self.stats, {key: self.modes[key] for key in keys})
+        return type(self)(self.stats, {key: self.modes[key] for key in chosen})
 
     def state_dict(self) -> dict[str, Any]:
         """Plain lists, numbers and text, which `torch.load(weights_only=True)` accepts."""

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 import robowin
 from robowin import ActDataset, compute_act_stats, compute_stats, open_table
 from tests.support.footage import encoded, numbered_frame, shown_numbers
+from tests.support.frame_tables import frames
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, write_folder
 
 # Episode 4 has three frames, and episode 7 has two.
@@ -203,3 +204,8 @@ def test_ragged_joints_and_a_bare_source_are_refused():
         act(COLUMNS | {"arm": [[1.0], [1.0, 2], [1.0], [1.0], [1.0]]})
     with pytest.raises(TypeError, match=r"not a pyarrow\.Table.*open_table"):
         ActDataset(pa.table({}), **JOINTS, horizon=1, stats=None)
+
+
+def test_a_table_without_cameras_gives_the_images_in_its_binary_columns():
+    dataset = ActDataset(open_table(frames(images=True)), state="state", action="state", horizon=2, stats=None)
+    assert dataset.camera_names == ("image",) and dataset[0]["images"].shape[:2] == (1, 3)

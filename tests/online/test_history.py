@@ -100,3 +100,16 @@ def test_a_refused_frame_does_not_begin_its_episode():
     with pytest.raises(ValueError, match="'x'"):
         history.push({"x": [1, 2], "episode_index": 1})
     assert history.push({"x": 2, "episode_index": 0})["x"].tolist() == [1, 2]
+
+
+def test_a_depth_map_is_resized_as_in_training():
+    depth = np.random.default_rng(0).choice(np.uint8([0, 200]), (12, 12, 1))
+    table = open_table({"episode_index": [0], "frame_index": [0], "depth": depth[None]}, image_size=(5, 5))
+    pushed = History(image_size=(5, 5), return_uint8=True).push({"depth": depth})["depth"]
+    assert pushed.unique().tolist() == [0, 200] and pushed.equal(WindowDataset(table, return_uint8=True)[0]["depth"])
+
+
+@pytest.mark.parametrize("picture", [np.zeros((3, 12, 12), np.float32), np.zeros((1, 12, 12, 3), np.uint8)])
+def test_an_image_size_that_would_resize_nothing_is_refused(picture):
+    with pytest.raises(ValueError, match="there is none: 'top'"):
+        History(image_size=(5, 5)).push({"top": picture})

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from robowin import DatasetError, LeRobotDataset, Loader, WindowDataset, open_table
 from robowin.storage.locations import open_folder
 from robowin.storage.remote.blocks import BLOCK_BYTES, LIMIT_VARIABLE
+from tests.support.frame_tables import frames, saved
 from tests.support.lerobot_folders import ACTION, CAMERA, VERSIONS, data_name, video_name, write_folder
 
 pytest.importorskip("moto")
@@ -127,6 +128,31 @@ def test_other_filesystems(root, tmp_path):
         for uri in (memory, f"file://{root}", f"{web.url}/{root.name}", f"zip://{root.name}::file://{archive}"):
             assert_same(whole(LeRobotDataset(uri, **WINDOWS)), expected)
         assert len(open_table(f"{web.url}/{root.name}/{data_name('v3.0', 0)}")) == 12
+
+
+@pytest.mark.parametrize("inside", ["", "a.parquet", "*.parquet"])
+def test_a_table_in_an_archive(tmp_path, inside):
+    archive = shutil.make_archive(tmp_path / "all", "zip", saved(frames(), tmp_path / "data/a.parquet").parent)
+    assert len(open_table(f"zip://{inside}::file://{archive}")) == len(frames())
+
+
+def test_a_subfolder_of_an_archive(root, tmp_path):
+    archive = shutil.make_archive(tmp_path / "all", "zip", root.parent, root.name)
+    assert len(LeRobotDataset(f"zip://::file://{archive}", subfolder=root.name)) == len(LeRobotDataset(root))
+
+
+@pytest.mark.parametrize("option", ["revision", "token"])
+def test_options_of_the_hub_are_not_ignored_beside_a_uri(option):
+    with pytest.raises(ValueError, match="apply to a Hub id"):
+        LeRobotDataset("memory://robots/demo", **{option: "v1"})
+
+
+def test_a_folder_of_two_formats_is_named_without_its_password():
+    folder = f"memory://me:hunter2@{uuid.uuid4().hex}"
+    fsspec.filesystem("memory").pipe({f"{folder}/a.parquet": b"1", f"{folder}/b.hdf5": b"2"})
+    with pytest.raises(ValueError, match="both HDF5 and other") as caught:
+        open_table(folder)
+    assert "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize("limit_mb", ["", "0"])

@@ -306,3 +306,31 @@ def test_a_network_failure_is_never_skipped(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFile, "open", fail)
     with pytest.raises(ConnectionError):
         open_table(saved(frames(), tmp_path / "a.parquet"), on_damage="skip")
+
+
+@pytest.mark.parametrize("kind", [pa.float64(), pa.int64(), pa.timestamp("ms")])
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_frames_without_numbers_are_sorted_by_their_times(tmp_path, kind, in_a_file):
+    timed = frames(ids="abc").drop_columns("frame_index").append_column("time", pa.array(np.arange(13) ** 2).cast(kind))
+    shuffled = timed.take(np.random.default_rng(0).permutation(13))
+    source = saved(shuffled, tmp_path / "frames.parquet") if in_a_file else shuffled
+    with pytest.raises(DatasetError, match="column of times in sort_by"):
+        open_table(source)
+    table = open_table(source, sort_by="time")
+    assert every(table, "number").tolist() == list(range(13)) and table.episodes.lengths.tolist() == [4, 6, 3]
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [([0.0, 0.5, 0.5], "duplicate"), ([0.0, np.nan, 1.0], "null or NaN in 1"), (["9", "10", "11"], "numbers or times")],
+)
+def test_times_that_do_not_settle_the_order_are_refused(times, message):
+    with pytest.raises(DatasetError, match=message):
+        open_table({"episode_index": [0, 0, 0], "time": times}, sort_by="time")
+
+
+@pytest.mark.parametrize("cell", ["cups/0.png", {"bytes": None, "path": "cups/0.png"}])
+def test_images_stored_as_paths_are_named_as_such(cell):
+    table = open_table({"episode_index": [0], "frame_index": [0], "top": [cell]}, cameras=["top"])
+    with pytest.raises(DatasetError, match="paths are not followed"):
+        every(table, "top")

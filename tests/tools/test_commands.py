@@ -201,3 +201,21 @@ def test_the_demo_on_a_single_episode_without_its_video(tmp_path):
 def test_bench(root):
     status, out, _ = run("bench", root, "--seconds", "0.2", "--batch-size", "4", "--columns", f"{CAMERA},{ACTION}")
     assert status == 0 and len(re.findall(r"\d/s", out)) == 4
+
+
+def test_images_in_a_binary_column_are_found(tmp_path):
+    path = saved(frames(images=True).append_column("blob", [[b"\x00\x01"] * 13]), tmp_path / "frames.parquet")
+    notes = {column["name"]: column["note"] for column in run("info", path, "--json").json["columns"]}
+    assert notes["image"].startswith("images, PNG") and not notes["blob"]
+    assert "Wrote 13 frames" in run("cache", path, "--to", "cached").out
+    robowin.write_lerobot(robowin.open_table(path, columns=["image"]), "by-call", fps=5)
+    assert run("convert", path, "by-command", "--fps", "5").status == 0
+    assert [robowin.open_table(target).kinds["image"] for target in ("by-call", "by-command")] == ["camera"] * 2
+
+
+def test_a_remedy_names_flags_and_leaves_the_datasets_names(tmp_path):
+    path = saved(frames().rename_columns({"frame_index": "order_key"}), tmp_path / "sort_by/frames.parquet")
+    for command in ("info", "check"):
+        status, out, err = run(command, path)
+        assert status == 1 and all(text in out + err for text in ("--order-key none", "'order_key'", str(path)))
+    assert run("info", path, "--sort-by", "order_key", "--json").json["frames"] == 13

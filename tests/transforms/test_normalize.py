@@ -159,3 +159,11 @@ def test_only_normalizes_a_state_without_an_action():
 def test_large_integers_keep_their_digits(form):
     times = [1_700_000_000_000 + step for step in range(3)]
     assert Normalize(measured(times), {"x": "min_max"})({"x": form(times)})["x"].tolist() == [-1, 0, 1]
+
+
+def test_a_missing_key_points_to_only():
+    normalize = Normalize({key: {"mean": [1.0], "std": [2.0]} for key in "abc"}, dict.fromkeys("abc", "mean_std"))
+    sample = dict.fromkeys("ab", torch.tensor([5.0]))
+    with pytest.raises(KeyError, match=r"\.only\(\['a', 'b'\]\)"):
+        normalize(sample)
+    assert normalize.only(["a", "b"])(sample) == normalize.only("a", "b")(sample) == {"a": 2, "b": 2}

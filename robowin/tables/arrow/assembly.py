@@ -12,11 +12,14 @@ from robowin.tables.arrow.storage import ArrowRows, ArrowStorage
 from robowin.tables.columns import Kind
 from robowin.tables.filters import GAP_REMEDY, filtered_columns, matching_rows
 from robowin.tables.flawed import without_damage
-from robowin.tables.keys import arrange, stored_order
+from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, numbered
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
 from robowin.tables.table import Table
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
+
+# Pandas saves its row labels beside the columns.
+PANDAS_LABELS = "__index_level_"
 
 # Given each stored row's row in the table, or -1 if it has none, the rows in that order.
 Place = Callable[[Ints], ArrowRows]
@@ -26,14 +29,16 @@ def index_columns(path: str, names: Sequence[str], request: Request) -> list[str
     """Those of a source's columns `names` that opening must read: its keys, and what the filter needs."""
     if len(set(names)) < len(names):
         raise DatasetError(Damage(path, (), f"two columns share a name, among {list(names)}", "Rename one."))
+    choices = [name for name in names if not name.startswith(PANDAS_LABELS)]
     for argument, key, otherwise in (
-        ("group_key", request.group_key, "if each file is one episode"),
-        ("order_key", request.order_key, "to keep the stored order"),
+        ("group_key", request.group_key, ", or pass group_key=None if each file is one episode"),
+        ("order_key", request.order_key, f". {WITHOUT_FRAME_NUMBERS}"),
+        ("sort_by", request.sort_by, ""),
     ):
         if key is not None and key not in names:
-            remedy = f"Choose {argument} from {list(names)}, or pass {argument}=None {otherwise}."
+            remedy = f"Choose {argument} from {choices}{otherwise}."
             raise DatasetError(Damage(path, (), f"there is no column {key!r}", remedy))
-    wanted = {request.group_key, request.order_key, *filtered_columns(request.where, names)}
+    wanted = {request.group_key, request.order_key, request.sort_by, *filtered_columns(request.where, names)}
     return [name for name in names if name in wanted]
 
 
@@ -41,8 +46,7 @@ def assemble(
     index: pa.Table, sizes: Sequence[int], fields: Iterable[pa.Field], place: Place, request: Request
 ) -> Table:
     """The table of sources with these `sizes` and `fields`, whose `index_columns` are joined in `index`."""
-    # Pandas saves its row labels beside the columns.
-    fields = [field for field in fields if not field.name.startswith("__index_level_")]
+    fields = [field for field in fields if not field.name.startswith(PANDAS_LABELS)]
     pictures = {field.name for field in fields if holds_pictures(field)}
     stored: dict[str, Kind] = {each.name: "camera" if each.name in pictures else kind_of(each.type) for each in fields}
     index, keys = _with_keys(without_views(index), sizes, stored, request)
@@ -90,5 +94,5 @@ def _with_keys(
     if request.group_key is None:
         columns[group_key] = np.arange(len(sizes)).repeat(sizes)
     if request.order_key is None:
-        columns[order_key] = stored_order(pa.table(columns), group_key)
+        columns[order_key] = numbered(pa.table(columns), group_key, request.sort_by)
     return pa.table(columns), (group_key, order_key)

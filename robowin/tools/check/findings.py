@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from robowin.errors import Damage, abridged
 from robowin.media.video.source import VideoSource
 from robowin.tables.table import Table
-from robowin.tools.text import counted, printable
+from robowin.tools.text import counted, printable, with_flags
 
 MAX_FILES_SHOWN = 10
 
@@ -61,7 +61,7 @@ def _paragraph(alike: list[Finding]) -> str:
     details = {
         "file:": abridged(files, MAX_FILES_SHOWN, separator="\n" + " " * 12),
         "episodes:": printable(abridged([episode for finding in alike for episode in finding.episodes])),
-        "remedy:": printable(first.remedy),
+        "remedy:": printable(with_flags(first.remedy)),
     }
     lines = [f"  {label:10}{text}" for label, text in details.items() if text]
     return "\n".join([f"{first.severity.upper()}: {printable(first.cause)}", *lines])

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from robowin.tables.columns import chosen_names
 from robowin.tables.table import Table
 
 _USUAL_NAMES = {"actions": "action", "observations/qpos": "observation.state"}
@@ -12,18 +11,17 @@ _OBSERVATIONS = re.compile(r"^(obs|observations?)/")
 _IMAGES = re.compile(r"^(images|rgb_images)/")
 
 
-def feature_names(table: Table, columns: Iterable[str] | None, rename: Mapping[str, str]) -> dict[str, str]:
+def feature_names(table: Table, columns: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
     """The new name of each of `columns`. Nested names, as in HDF5, become the ones that policies look for."""
     table.check_names("rename", rename)
     if "task" in rename.values():
         rename = {"task": "source_task", **rename}
-    chosen = chosen_names("columns", table.kinds if columns is None else columns, table.kinds)
     # A choice of columns does not cost a frame its task.
     tasks = [old for old, new in rename.items() if new == "task"] or table.kinds.keys() & {"task"}
     is_nested = any("/" in name for name in table.kinds)
     names = {
         name: rename.get(name, _flattened(name, table.kinds[name] == "camera") if is_nested else name)
-        for name in (*chosen, *tasks)
+        for name in (*columns, *tasks)
     }
     for old, new in names.items():
         if not isinstance(new, str) or not new.strip(". ") or re.search(r"[/\\\0]", new):
