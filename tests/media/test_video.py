@@ -243,3 +243,10 @@ def test_a_video_rewritten_after_opening_is_refused(tmp_path):
     write_video(tmp_path / "video.mp4", range(100, 109))
     with pytest.raises(DatasetError, match="changed after the dataset was opened"):
         camera.take(np.array([5]))
+
+
+def test_intra_refresh_is_named_as_a_cause(tmp_path):
+    options = {"x264-params": "intra-refresh=1:bframes=0:scenecut=0"}
+    path = write_video(tmp_path / "video.mp4", noise(40, 64, 160), gop=10, options=options)
+    with pytest.raises(DatasetError, match="intra refresh"):
+        video_camera(path, 40).take(np.array([31]))

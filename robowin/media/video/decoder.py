@@ -46,10 +46,10 @@ def decode(
         # Damage past the wanted frames is reported when those frames are wanted.
         if missing:
             reason = error.strerror if isinstance(error, av.FFmpegError) else error
-            raise BadVideo(f"a corrupt packet spoils frame {min(missing)} of the video ({reason})") from error
+            raise decoder.failure(min(missing), reason) from error
         return
     if missing:
-        raise BadVideo(f"a corrupt packet spoils frame {min(missing)} of the video (it decodes to nothing)")
+        raise decoder.failure(min(missing), "it decodes to nothing")
     _pool.give_back(decoder)
 
 
@@ -65,6 +65,7 @@ class _Decoder:
     def __init__(self, format: VideoFormat) -> None:
         self.format = format
         self.file: SourceFile | None = None
+        self._is_strict = True
         self._contexts: dict[tuple[bool, bool], Any] = {}
         self._context: Any = None
         self._ahead = range(0)
@@ -88,6 +89,10 @@ class _Decoder:
                 if number >= first:
                     yield number, frame
 
+    def failure(self, frame: int, reason: object) -> BadVideo:
+        other_cause = "" if self._is_strict else ", or it has intra refresh in place of keyframes and needs re-encoding"
+        return BadVideo(f"a corrupt packet spoils frame {frame} of the video ({reason}){other_cause}")
+
     def _start(self, file: SourceFile, index: VideoIndex, group: range, opening: int) -> None:
         payloads = _read_payloads(file, index, group)
         number, keyframe = next(payloads, (group.start, memoryview(b"")))
@@ -96,11 +101,11 @@ class _Decoder:
             own_sets, is_closed = read_keyframe(self.format.codec, keyframe)
             inherited_sets = b"" if own_sets else _opening_sets(file, index, opening)
         # After an open keyframe, H.264 refers to frames that were never decoded, which is no damage.
-        is_strict = is_closed or self.format.codec != "h264"
+        self._is_strict = is_closed or self.format.codec != "h264"
         # A context that has met parameter sets in a packet never goes back to those of the header.
-        kind = is_strict, bool(own_sets or inherited_sets)
+        kind = self._is_strict, bool(own_sets or inherited_sets)
         if kind not in self._contexts:
-            self._contexts[kind] = _new_context(self.format, is_strict)
+            self._contexts[kind] = _new_context(self.format, self._is_strict)
         self._context = self._contexts[kind]
         self._context.flush_buffers()
         head = _packet(number, inherited_sets + keyframe if inherited_sets else keyframe)
