@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms.v2 import Resize
 
 import robowin
-from benchmarks.lerobot_reader import WORK, prepared
+from benchmarks.lerobot_reader import WORK, give_the_same, prepared
 from robowin.tools.bench import window_times
 
 ROUNDS, BATCH, SLICE_S, LEAD_BATCHES = 3, 32, 2.0, 2
@@ -46,6 +46,8 @@ def one_round(path, image_size, options):
         "cache off, DataLoader": steady_rate(DataLoader(uncached, BATCH, shuffle=True, num_workers=2)),
         "first epoch": epoch_rate(robowin.Loader(cached, BATCH, shuffle=True)),
     }
+    if not give_the_same(peer, uncached, cached):
+        raise SystemExit(f"The samples of {path} differ from LeRobot's.")
     return peer_rate, {name: rate / peer_rate for name, rate in rates.items()}
 
 

@@ -11,11 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 import robowin
 from robowin.media.encoding import Encoding
 from robowin.tools.bench import best_peer, window_times
-from robowin.tools.timing import Reader, Workload, measure
+from robowin.tools.timing import Reader, Workload, digest_of, measure
 
 LOADER, DATALOADER, ITEMS = (
     Reader("robowin", "Loader"),
@@ -62,6 +63,11 @@ def prepared(form, source, scratch):
         columns |= {f"observation.images.camera{n}": np.roll(footage, 500 * n, axis=0) for n in range(count)}
         robowin.write_lerobot(robowin.open_table(columns), scratch / form, fps=dataset.fps, task="pick", **options)
     return scratch / form
+
+
+def give_the_same(*datasets):
+    """Compared in a worker, as a decoder that LeRobot opened here would break every worker that is forked later."""
+    return len(set(DataLoader(datasets, batch_size=None, num_workers=1, collate_fn=digest_of))) == 1
 
 
 def compare(name, source, scratch):

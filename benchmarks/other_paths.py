@@ -1,40 +1,56 @@
 """Paths that the main comparison leaves out: python -m benchmarks.other_paths DATASET
 
 DATASET is a LeRobot v3.0 dataset with one camera. Each line is samples a second, batch 32, shuffled, over a first
-and a second pass of the same samples.
+and a second pass of the same samples, and then its peer's better pass under a DataLoader. Their samples must be equal.
 """
 
+import os
 import sys
 import tempfile
 import time
-from itertools import islice
+from collections import deque
 from pathlib import Path
 
 import h5py
 import numpy as np
 import torch
 from lerobot.datasets import LeRobotDataset as Peer
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from torchvision.transforms import v2
 
 import robowin
+from benchmarks.lerobot_reader import give_the_same
 from tests.support.lerobot_folders import write_folder
 
-BATCH, BATCHES = 32, 20
-DEPTH = "observation.images.depth"
+BATCH, BATCHES, EPISODE_LENGTH = 32, 20, 160
+DEPTH, TOP = "observation.images.depth", "observations/images/top"
 
 
-def report(name, dataset, stock=False):
+def rates(dataset, loader_type, **options):
     order = np.random.default_rng(0).permutation(len(dataset))[: BATCH * BATCHES].tolist()
-    options = {"num_workers": 2, "persistent_workers": True} if stock else {}
-    loader = (DataLoader if stock else robowin.Loader)(dataset, BATCH, sampler=order, **options)
-    rates = []
+    loader = loader_type(dataset, BATCH, sampler=order, **options)
     for _ in range(2):
         start = time.perf_counter()
-        for _ in islice(loader, BATCHES):
-            pass
-        rates.append(len(order) / (time.perf_counter() - start))
-    print(f"{name:48}{rates[0]:10,.0f}{rates[1]:10,.0f}", flush=True)
+        deque(loader, maxlen=0)
+        yield len(order) / (time.perf_counter() - start)
+
+
+def report(name, ours, peer, compared=None):
+    """`compared` makes the two datasets whose samples must be equal, if those are not the two that are timed."""
+    first, second = rates(ours, robowin.Loader)
+    peer_rate = max(rates(peer, DataLoader, num_workers=2, persistent_workers=True))
+    if not give_the_same(*(compared() if compared else (ours, peer))):
+        raise SystemExit(f"{name}: the samples differ from the peer's.")
+    ratios = f"{first / peer_rate:8.1f}x{second / peer_rate:8.1f}x"
+    print(f"{name:48}{first:10,.0f}{second:10,.0f}{peer_rate:10,.0f}{ratios}", flush=True)
+
+
+def pair(root, ours=None, theirs=None, **options):
+    """Our dataset and LeRobot's, with the image transforms `ours` and `theirs`."""
+    return (
+        robowin.LeRobotDataset(root, return_uint8=True, image_transforms=ours, **options),
+        Peer("a/b", root, return_uint8=True, image_transforms=theirs),
+    )
 
 
 def depth(root):
@@ -46,46 +62,77 @@ def depth(root):
         writer.add_frame({DEPTH: distances.astype(np.uint16)[..., None], "task": "look"})
     writer.save_episode(parallel_encoding=False)
     writer.finalize()
-    ours, peer = robowin.LeRobotDataset(root), Peer("a/b", root)
-    if not torch.equal(ours[77][DEPTH], peer[77][DEPTH]):
-        raise SystemExit("The depth maps differ.")
-    report("320x240 depth video: LeRobot", peer, stock=True)
-    report("320x240 depth video", ours)
+    report("320x240 depth video", *pair(root))
 
 
 def augmentation(source):
-    peer = Peer("a/b", source, return_uint8=True, image_transforms=v2.ColorJitter(0.2, 0.2, 0.2))
-    report("colour jitter: LeRobot", peer, stock=True)
-    jitter = robowin.ColorJitter(0.2, 0.2, 0.2)
-    report("colour jitter", robowin.LeRobotDataset(source, return_uint8=True, image_transforms=jitter))
+    # Random draws cannot be compared, so one adjustment by a fixed amount is.
+    fixed = robowin.ColorJitter(saturation=(1.25, 1.25)), v2.ColorJitter(saturation=(1.25, 1.25))
+    for name, amounts in ("colour jitter", (0.2, 0.2, 0.2)), ("the same with hue", (0.2, 0.2, 0.2, 0.05)):
+        timed = pair(source, robowin.ColorJitter(*amounts), v2.ColorJitter(*amounts))
+        report(name, *timed, lambda: pair(source, *fixed))
+
+
+class PlainHdf5:
+    """h5py, with its files kept open in each process."""
+
+    def __init__(self, folder):
+        self.paths, self.files = sorted(folder.iterdir()), {}
+
+    def __len__(self):
+        return len(self.paths) * EPISODE_LENGTH
+
+    def __getitem__(self, index):
+        episode, frame = divmod(index, EPISODE_LENGTH)
+        if (key := (os.getpid(), episode)) not in self.files:
+            self.files[key] = h5py.File(self.paths[episode])
+        picture, action = (torch.from_numpy(self.files[key][name][frame : frame + 1]) for name in (TOP, "action"))
+        ids = {"episode_index": torch.tensor(episode), "frame_index": torch.tensor(frame)}
+        return ids | {TOP: picture.permute(0, 3, 1, 2), "action": action}
 
 
 def raw_hdf5(folder):
     folder.mkdir()
-    pixels = np.random.default_rng(0).integers(256, size=(160, 480, 640, 3), dtype=np.uint8)
+    random = np.random.default_rng(0)
     for episode in range(4):
         with h5py.File(folder / f"episode_{episode}.hdf5", "w") as file:
-            file["action"] = file["observations/qpos"] = np.zeros((160, 14), np.float32)
-            file.create_dataset("observations/images/top", data=pixels, chunks=(1, 480, 640, 3))
-    report("640x480 raw HDF5", robowin.WindowDataset(robowin.open_table(folder), return_uint8=True))
+            file["action"] = random.random((EPISODE_LENGTH, 14), np.float32)
+            pixels = random.integers(256, size=(EPISODE_LENGTH, 480, 640, 3), dtype=np.uint8)
+            file.create_dataset(TOP, data=pixels, chunks=(1, 480, 640, 3))
+    ours = robowin.WindowDataset(robowin.open_table(folder), return_uint8=True, adapter=WithoutMasks())
+    report("640x480 raw HDF5, beside h5py", ours, PlainHdf5(folder))
+
+
+class WithoutMasks:
+    def __call__(self, sample):
+        return {key: value for key, value in sample.items() if not key.endswith("is_pad")}
+
+    apply_batch = __call__
 
 
 def many_files(root):
-    write_folder(root, "v2.1", lengths=[10] * 200)
+    """LeRobot does not read v2.1, so it gets the same videos joined as v3.0."""
+    robowin.write_lerobot(robowin.open_table(write_folder(root / "v2.1", "v2.1", lengths=[10] * 200)), root / "v3.0")
     start = time.perf_counter()
-    dataset = robowin.LeRobotDataset(root, return_uint8=True)
-    report(f"v2.1, 200 tiny videos, opened in {time.perf_counter() - start:.2f} s", dataset)
+    ours = robowin.LeRobotDataset(root / "v2.1", return_uint8=True)
+    report(f"v2.1, 200 tiny videos, opened in {time.perf_counter() - start:.2f} s", ours, pair(root / "v3.0")[1])
+
+
+def mixture(source):
+    ours, peers = zip(pair(source), pair(source), strict=True)
+    report("a mixture of it twice", robowin.Mixture(ours), ConcatDataset(peers), lambda: (ours[1], peers[1]))
 
 
 def main(source, scratch):
+    print(f"{'':48}{'first':>10}{'second':>10}{'peer':>10}")
     depth(scratch / "depth")
     augmentation(source)
     raw_hdf5(scratch / "hdf5")
-    many_files(scratch / "v2.1")
-    report("one dataset", robowin.LeRobotDataset(source, return_uint8=True))
-    report("a mixture of it twice", robowin.Mixture([robowin.LeRobotDataset(source, return_uint8=True) for _ in "ab"]))
+    many_files(scratch / "many")
+    report("one dataset", *pair(source))
+    mixture(source)
     for run in ("first", "second"):
-        report(f"disk cache, {run} run", robowin.LeRobotDataset(source, return_uint8=True, cache=scratch / "cache"))
+        report(f"disk cache, {run} run", *pair(source, cache=scratch / "cache"))
 
 
 if __name__ == "__main__":

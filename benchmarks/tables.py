@@ -1,12 +1,15 @@
 """Samples a second from a frame table: a state history of 3 and 16 actions, batch 32, shuffled.
 
-    python benchmarks/tables.py                   # robowin
-    PEER_PYTHON benchmarks/tables.py --pypaimon   # pypaimon 2.1.0, in an environment of its own
+    python benchmarks/tables.py [PEER_PYTHON]
 
-Both read the same generated rows, without images and with one 640x480 JPEG a sample, as uint8.
+PEER_PYTHON is that of an environment with pypaimon 2.1.0, torch and Pillow. Both read the same generated rows, without
+images and with one 640x480 JPEG a sample, as uint8, and their samples must be equal.
 """
 
+import hashlib
 import io
+import json
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +25,7 @@ from torch.utils.data import DataLoader
 
 OFFSETS = {"state": [-2, -1, 0], "action": range(16)}
 BATCH, EPISODE_LENGTH, SECONDS = 32, 200, 2.5
+WORK = {"no images": (10_000, False), "one JPEG": (1_600, True)}
 
 
 def jpeg(random):
@@ -88,14 +92,39 @@ def pypaimon_loaders(frames, folder):
     yield "DataLoader(2)", stock_loader(windows(frame_offsets=OFFSETS, boundary="pad", column_transforms=transforms))
 
 
-def main():
-    torch.set_num_threads(1)
-    loaders = pypaimon_loaders if "--pypaimon" in sys.argv else robowin_loaders
-    for work, frames in (("no images", recording(10_000, False)), ("one JPEG", recording(1_600, True))):
-        with tempfile.TemporaryDirectory() as folder:
-            for name, loader in loaders(frames, Path(folder)):
-                print(f"{work:<12}{name:<26}{rate(loader):>10,.0f} samples/s", flush=True)
+def digest(dataset):
+    """Of the values in a spread of samples."""
+    hashed = hashlib.sha256()
+    for index in range(0, len(dataset), len(dataset) // 64 + 1):
+        for name, values in sorted(dataset[index].items()):
+            if name.removesuffix("_is_pad") in (*OFFSETS, "image"):
+                hashed.update(f"{name} {values.dtype} {values.shape}".encode() + values.numpy().tobytes())
+    return hashed.hexdigest()
+
+
+def measured(loaders, work):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, loader in loaders(recording(*WORK[work]), Path(folder)):
+            yield name, rate(loader), digest(loader.dataset)
+
+
+def main(peer_python=None):
+    for work in WORK:
+        peer_rate = peer_digest = None
+        if peer_python:
+            output = subprocess.check_output([peer_python, __file__, "--pypaimon", work])
+            _, peer_rate, peer_digest = json.loads(output.splitlines()[-1])
+            print(f"{work:<12}{'pypaimon':<26}{peer_rate:>10,.0f} samples/s")
+        for name, own_rate, own_digest in measured(robowin_loaders, work):
+            if peer_digest not in (None, own_digest):
+                raise SystemExit(f"{work}, {name}: the samples differ from pypaimon's.")
+            ratio = f"{own_rate / peer_rate:8.1f}x" if peer_rate else ""
+            print(f"{work:<12}{name:<26}{own_rate:>10,.0f} samples/s{ratio}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    if sys.argv[1:2] == ["--pypaimon"]:
+        print(json.dumps(*measured(pypaimon_loaders, sys.argv[2])))
+    else:
+        main(*sys.argv[1:])

@@ -112,7 +112,7 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
         first.samples,
         len(dataset),
         _memory_with_full_queues(epochs.batches(0), 0 if isinstance(reader.cache, Path) else cache.size_bytes),
-        _digest(dataset),
+        digest_of(dataset),
         getattr(dataset, "_video_backend", "pyav"),
         cache,
     )
@@ -197,7 +197,8 @@ def _memory_with_full_queues(sizes: Iterator[int], cache_bytes: int) -> int:
     return tree_memory(os.getpid(), cache_bytes)
 
 
-def _digest(dataset: Any) -> str:
+def digest_of(dataset: Any) -> str:
+    """A hash of a spread of samples, which is equal between datasets that give the same."""
     digest = xxhash.xxh3_64()
     for index in range(0, len(dataset), max(len(dataset) // COMPARED_SAMPLES, 1)):
         for key, value in sorted(dataset[index].items()):
