@@ -7,6 +7,7 @@ from .datasets.mixture import MixturePart as MixturePart
 from .datasets.stats.measuring import compute_stats as compute_stats
 from .datasets.window_dataset import WindowDataset as WindowDataset
 from .errors import DatasetError as DatasetError
+from .errors import SkippedDamageWarning as SkippedDamageWarning
 from .flow.coupling import Coupling as Coupling
 from .flow.sampler import CouplingSampler as CouplingSampler
 from .flow.solver import solve_coupling as solve_coupling

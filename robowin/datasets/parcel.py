@@ -23,7 +23,12 @@ class Parcel(dict[str, Any]):
     longer than reading it. Here small tensors travel inside the pickle, and large ones are lent.
     """
 
+    def __copy__(self) -> "Parcel":
+        """A `DataLoader` that makes no batches copies each sample."""
+        return Parcel(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
+        """For a user's own pickles. A worker's queue takes `_sent`."""
         return dict, (dict(self),)
 
 
@@ -51,9 +56,13 @@ def _sent(parcel: Parcel) -> tuple[Any, ...]:
 
 
 def _for_sending(value: Any) -> Any:
-    if fits_numpy(value) and value.nbytes <= MAX_PIPED_BYTES:
+    if not fits_numpy(value):
+        return value
+    if value.nbytes <= MAX_PIPED_BYTES:
         return _Tensor(value.numpy())
-    return _Tensor(Loan(value.numpy())) if fits_numpy(value) and _lends() else value
+    # A loan is contiguous, and a layout such as channels last was someone's choice.
+    is_reordered = value.ndim > 1 and value.stride(-1) != 1 and not value.is_contiguous()
+    return _Tensor(Loan(value.numpy())) if _lends() and not is_reordered else value
 
 
 class _Tensor:

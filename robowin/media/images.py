@@ -1,7 +1,7 @@
 """Still images, from their encoded bytes to pixels."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,10 +58,10 @@ def image_header(data: bytes) -> tuple[Any, ...]:
         return image.size, image.mode, _orientation(image, data), data[24:26] if image.format == "PNG" else None
 
 
-def is_image(cell: object) -> bool:
-    """Whether `cell` is bytes that begin as an image does."""
+def are_like_images(cells: Sequence[Any]) -> bool:
+    """Whether all are bytes that begin as images of one size and kind do."""
     try:
-        return isinstance(cell, bytes) and bool(image_header(cell))
+        return all(isinstance(cell, bytes) for cell in cells) and len(set(map(image_header, cells))) == 1
     except OSError:
         return False
 

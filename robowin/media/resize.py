@@ -37,8 +37,9 @@ class Resize:
     def __call__(self, pictures: Pictures) -> Pictures:
         from robowin.media.resampling import resampled
 
-        if pictures.ndim < 3:
-            raise ValueError(f"Resize takes [..., C, H, W], not shape {list(pictures.shape)}.")
+        # An array straight from a camera would otherwise be resized along its width and its colours.
+        if pictures.ndim < 3 or (pictures.shape[-1] in (1, 3, 4) and pictures.shape[-3] > 4):
+            raise ValueError(f"Resize takes [..., C, H, W], with channels first, not shape {list(pictures.shape)}.")
         return resampled(pictures, self._fitted(*pictures.shape[-2:]), (self.height, self.width), self.depth)
 
     def _fitted(self, height: int, width: int) -> tuple[int, int]:

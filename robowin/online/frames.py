@@ -19,6 +19,7 @@ Frame = Mapping[str, Any]
 Cells = dict[str, Any]
 
 _OBJECT = np.dtype(object)
+_BYTES = bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,8 @@ class Schema:
         self.forms = {name: Form.of(name, each, cameras) for name, each in arrays.items()}
         self._allowed = None if chosen is not None else {*names, *ignored}
         cameras.check_names([name for name in first if name not in names or self.forms[name].kind != "numeric"])
-        if cameras.image_size is not None and "camera" not in self.kinds.values():
+        has_pictures = "camera" in self.kinds.values() or any(isinstance(first[name], _BYTES) for name in names)
+        if cameras.image_size is not None and not has_pictures:
             _refuse_other_pictures(arrays)
 
     @property
@@ -117,7 +119,7 @@ def _as_array(value: Any) -> np.ndarray:
         return value
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if not isinstance(value, bytes | bytearray | memoryview):
+    if not isinstance(value, _BYTES):
         with suppress(ValueError):  # A ragged list is a plain cell.
             return np.asarray(value)
     return np.empty((), _OBJECT)

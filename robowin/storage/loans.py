@@ -11,7 +11,7 @@ import os
 import weakref
 from collections import deque
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 from robowin.storage.processes import after_fork
 from robowin.storage.shared import SharedFile
 
-MAX_BLOCKS = 32
+REMEMBERED_LOANS = 32
 
 
 class _Block(NamedTuple):
@@ -44,7 +44,8 @@ class _Block(NamedTuple):
         return opening
 
 
-_blocks: deque[_Block] = deque(maxlen=MAX_BLOCKS)
+# The block of each recent loan, so that one which is no longer needed drops out and is freed.
+_blocks: deque[_Block] = deque(maxlen=REMEMBERED_LOANS)
 # The lock of each array from `lendable` that this process still uses, by the array's address.
 _locks: dict[int, SharedFile] = {}
 
@@ -68,6 +69,7 @@ def lendable(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Like `np.empty`, for an array that `Loan` need not copy."""
     count = math.prod(shape)
     block, lock = _free_block(count * np.dtype(dtype).itemsize)
+    _blocks.append(block)
     flat = np.frombuffer(block.memory, dtype, count)
     _locks[flat.ctypes.data] = lock
     weakref.finalize(flat, _locks.pop, flat.ctypes.data).atexit = False
@@ -92,8 +94,8 @@ def _borrowed(lock: SharedFile, shape: tuple[int, ...], dtype: DTypeLike) -> NDA
 
 
 def _free_block(size: int) -> tuple[_Block, SharedFile]:
-    for block in _blocks.copy():
+    for block in reversed(_blocks.copy()):
         if size <= len(block.memory) <= 2 * size and (lock := block.lock()):
             return block, lock
-    _blocks.append(_Block.of(size))
-    return _free_block(size)
+    block = _Block.of(size)
+    return block, cast(SharedFile, block.lock())

@@ -13,7 +13,7 @@ from robowin.errors import DatasetError
 from robowin.tables.arrow.kinds import plain_type
 from robowin.tables.columns import Column
 from robowin.windows.episodes import Episodes
-from robowin.windows.planner import Ints
+from robowin.windows.planner import Ints, Mask
 from robowin.windows.runs import runs_of
 
 TEXT_TYPES = (pa.string(), pa.large_string())
@@ -49,7 +49,7 @@ class GroupColumn:
 
 
 @dataclass(frozen=True, eq=False)
-class Counter:
+class RisingColumn:
     """Starts at `firsts[e]` in episode `e`, and gains `step` with each row."""
 
     episodes: Episodes
@@ -66,7 +66,7 @@ class Counter:
 
 def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str, Column]:
     """The two keys, worked out from `episodes`, so that they take no memory."""
-    return {group_key: GroupColumn(episodes), order_key: Counter(episodes, episodes.first_steps, 1)}
+    return {group_key: GroupColumn(episodes), order_key: RisingColumn(episodes, episodes.first_steps, 1)}
 
 
 def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
@@ -90,25 +90,25 @@ def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
 def numbered(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
     """Each row's number within its group, counted in the order of `sort_by`, or else of `keys`.
 
-    Rows that tie share a number, so that their episode is refused as one with a duplicate.
+    Rows that tie share a number, and those with no value come last, after a gap. Either breaks their episode.
     """
+    steps, rows = np.zeros(len(keys), np.int64), np.flatnonzero(keys[group_key].is_valid())
+    keys = keys.take(rows) if len(rows) < len(keys) else keys
     groups = _groups(keys, group_key)[0]
-    ranks = np.arange(len(keys)) if sort_by is None else _ranks(keys, sort_by)
+    ranks, is_unknown = (rows, np.zeros(len(rows), bool)) if sort_by is None else _ranks(keys, sort_by)
     order = np.lexsort((ranks, groups))
-    firsts, ties = (np.repeat(*runs_of(*sorted_by)) for sorted_by in ([groups[order]], [groups[order], ranks[order]]))
-    steps = np.empty_like(order)
-    steps[order] = ties - firsts
+    heads, lengths = runs_of(groups[order], ranks[order])
+    counted, (firsts, sizes) = np.arange(len(heads)).repeat(lengths), runs_of(groups[order])
+    steps[rows[order]] = counted - counted[firsts].repeat(sizes) + is_unknown[order]
     return steps
 
 
-def _ranks(keys: pa.Table, name: str) -> Ints:
+def _ranks(keys: pa.Table, name: str) -> tuple[Ints, Mask]:
     stored = plain_type(keys[name].type)
     if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_temporal(stored)):
         raise DatasetError(f"sort_by takes numbers or times, and {name!r} holds {stored}. Cast it, or name another.")
-    column = keys[name].cast(stored)
-    if unknown := pc.sum(column.is_null(nan_is_null=True)).as_py():
-        raise DatasetError(f"The sort_by column {name!r} is null or NaN in {unknown} rows. Repair or remove them.")
-    return pc.rank(column, tiebreaker="dense").to_numpy()
+    column = keys[name].cast(pa.float64() if pa.types.is_floating(stored) else stored)
+    return pc.rank(column, tiebreaker="dense").to_numpy(), column.is_null(nan_is_null=True).to_numpy()
 
 
 def _breaks(episodes: Episodes, broken: Ints, steps: Ints, order_key: str) -> Iterator[Break]:

@@ -4,11 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from robowin.media.camera import CameraOptions
 from robowin.media.image_source import ImageSource
-from robowin.media.images import is_image
+from robowin.media.images import are_like_images
 from robowin.tables.columns import Column, Kind
 from robowin.tables.table import Table
+
+IMAGE_PROBES = 32
 
 
 def with_cameras(table: Table, names: Iterable[str]) -> Table:
@@ -27,10 +31,13 @@ def with_named_images(table: Table, names: Iterable[str]) -> Table:
 
 
 def unnamed_images(table: Table, names: Iterable[str]) -> list[str]:
-    """Those of the columns `names` that are no cameras, though their first cell is an encoded image."""
-    cells = table.open(name for name in names if table.kinds[name] == "cells")
-    first = table.episodes.starts[:1]
-    return [name for name, column in cells.items() if any(map(is_image, column.cells(first)))]
+    """Those of the columns `names` that are no cameras, though a spread of their cells are like encoded images."""
+    if not len(table) or not (cells := table.open(name for name in names if table.kinds[name] == "cells")):
+        return []
+    # Neighbours too, as a picture on the first frame of each episode could pass an even spread.
+    places = np.linspace(0, len(table) - 1, IMAGE_PROBES).astype(np.int64)
+    rows = table.episodes.rows().take([*places, *(places + 1)], mode="clip")
+    return [name for name, column in cells.items() if are_like_images(column.cells(rows))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,14 +37,14 @@ class Source:
         return table
 
     def with_found_images(self) -> Self:
-        """With the binary columns whose first cell is an image as cameras, unless the user named those."""
+        """With the binary columns that hold images as cameras, unless the user named those. It loads three episodes."""
         try:
             if self.options.get("cameras") or self.description:
                 return self
             if not (cells := [name for name, kind in self.kinds.items() if kind == "cells"]):
                 return self
-            first = self.open(columns=cells, episodes=self.lightly([]).episodes.ids[:1])
-            found = unnamed_images(first, cells)
+            ids = self.lightly([]).episodes.ids
+            found = unnamed_images(self.open(columns=cells, episodes=ids[[0, len(ids) // 2, -1]]), cells)
             return replace(self, options={**self.options, "cameras": found}) if found else self
         except DatasetError:  # The command itself will meet this damage, and tell of it.
             return self

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from robowin.datasets.stats.measuring import compute_stats
-from robowin.storage.locations import INFO_NAME
+from robowin.storage.locations import DATA_SUFFIXES, INFO_NAME
 from robowin.tables.lerobot.writing.targets import check_local
 from robowin.tables.lerobot.writing.writer import write_json
 from robowin.tables.table import Table
@@ -17,7 +17,7 @@ from robowin.tools.text import printable, tabulated
 from robowin.transforms.statistics import Statistics
 
 MAX_DIMENSIONS_SHOWN = 64
-DATA_SUFFIXES = (".parquet", ".pq", ".hdf5", ".h5", ".mp4", ".jsonl")
+PROTECTED_SUFFIXES = (*DATA_SUFFIXES, ".mp4", ".jsonl")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class StatsReport:
         check_local(path)
         content, place = self.to_dict(), path.resolve()
         is_meta = place.parent.name == "meta" and (place.parent.parent / INFO_NAME).is_file()
-        if place.is_file() and (place.suffix.lower() in DATA_SUFFIXES or (is_meta and place.name == "info.json")):
+        if place.is_file() and (place.suffix.lower() in PROTECTED_SUFFIXES or (is_meta and place.name == "info.json")):
             raise FileExistsError(f"{path} is part of a dataset, and would be lost. Choose another --output.")
         if is_meta and place.name == "stats.json":
             if not self.as_lerobot:

@@ -13,6 +13,9 @@ _FLAGS = {
     "order_key=None": "--order-key none",
     "swap_red_blue=False": "--no-swap-red-blue",
     "episodes=": "--episodes",
+    "episodes names": "--episodes names",
+    "columns names": "--columns names",
+    "Filter them out with where=": "Remove them",
     "`episodes`": "--episodes",
     "or widen where=, or pass": "or pass",
     "Give it with fps": "Give it with --fps",
@@ -22,7 +25,7 @@ _FLAGS = {
     "image_size": "--image-size",
 }
 # A dataset's own words come in quotes or in a path, and are passed over.
-_ARGUMENT = re.compile(rf"""(?<!\w)'[^']*'|\S*/\S*|(?<![\w.-])({"|".join(map(re.escape, _FLAGS))})""")
+_ARGUMENT = re.compile(rf"""(?<!\w)'[^']*'|\S*/\S*|(?<![\w.-])({"|".join(map(re.escape, _FLAGS))})(?!\.?\w)""")
 
 
 def with_flags(message: str) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from robowin import Loader, WindowDataset, open_table
+from robowin.storage import loans
 from robowin.storage.loans import can_lend
 
 ROWS, WIDTH = np.arange(48), 150_000
@@ -97,3 +98,27 @@ def test_a_rearranged_batch_arrives_rearranged(dataset):
 def test_a_spawned_worker_lends_too(dataset):
     loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn")
     assert all(map(is_intact, list(loader)))
+
+
+def test_single_samples_take_the_quick_way_too(dataset):
+    assert not next(iter(forked(dataset, None)))["frame_index"].is_shared()
+
+
+def channels_last(samples):
+    batch = default_collate(samples)
+    batch["wide"] = batch["wide"].reshape(2, 3, 200, 250).contiguous(memory_format=torch.channels_last)
+    return batch
+
+
+def test_a_chosen_memory_format_is_kept(dataset):
+    batch = next(iter(forked(dataset, collate_fn=channels_last)))
+    assert batch["wide"].is_contiguous(memory_format=torch.channels_last) and is_intact(batch)
+
+
+def test_blocks_that_a_burst_needed_are_freed():
+    burst = [loans.lendable((1000,), np.uint8) for _ in range(20)]
+    burst.clear()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for _ in range(loans.REMEMBERED_LOANS):
+        loans.lendable((1000,), np.uint8)
+    assert len(os.listdir("/proc/self/fd")) <= descriptors - 19

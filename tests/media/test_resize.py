@@ -45,3 +45,8 @@ def test_the_robot_gets_what_training_saw(tmp_path, image_size):
 def test_a_bad_size_is_refused(image_size):
     with pytest.raises(ValueError, match="image"):
         CameraOptions(image_size)
+
+
+def test_a_picture_with_its_channels_last_is_refused():
+    with pytest.raises(ValueError, match="channels first"):
+        Resize(32, 32)(np.zeros((48, 64, 3), np.uint8))

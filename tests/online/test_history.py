@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from robowin import History, WindowDataset, images_to_tensor, open_table, to_tensor
+from tests.support.footage import encoded, numbered_frame
 from tests.support.recordings import assert_same, frames_of, recording
 
 past = st.lists(st.integers(-6, 0), min_size=1, max_size=4)
@@ -113,3 +114,9 @@ def test_a_depth_map_is_resized_as_in_training():
 def test_an_image_size_that_would_resize_nothing_is_refused(picture):
     with pytest.raises(ValueError, match="there is none: 'top'"):
         History(image_size=(5, 5)).push({"top": picture})
+
+
+def test_an_image_size_may_be_for_encoded_pictures_alone():
+    history = History(image_size=(5, 5), column_transforms={"top": images_to_tensor})
+    sample = history.push({"top": encoded(numbered_frame(0)), "depth": np.ones((1, 5, 5), np.float32)})
+    assert sample["top"].shape == (1, 3, 5, 5)

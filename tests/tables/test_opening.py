@@ -321,12 +321,28 @@ def test_frames_without_numbers_are_sorted_by_their_times(tmp_path, kind, in_a_f
 
 
 @pytest.mark.parametrize(
-    ("times", "message"),
-    [([0.0, 0.5, 0.5], "duplicate"), ([0.0, np.nan, 1.0], "null or NaN in 1"), (["9", "10", "11"], "numbers or times")],
+    ("odd", "message"), [(0.5, "'time' is 0.5 twice"), (np.nan, "'time' is null or NaN"), (None, "'time' is null")]
 )
-def test_times_that_do_not_settle_the_order_are_refused(times, message):
-    with pytest.raises(DatasetError, match=message):
-        open_table({"episode_index": [0, 0, 0], "time": times}, sort_by="time")
+def test_times_that_do_not_settle_the_order_spoil_their_episode_alone(odd, message):
+    rows = {"episode_index": [0, 0, 0, 0, 1, 1], "time": [0.0, odd, 0.5, 1.0, 3.0, 2.0], "number": range(6)}
+    with pytest.raises(DatasetError, match=f"episode 0.*{message}"):
+        open_table(rows, sort_by="time")
+    assert every(open_table(rows, sort_by="time", episodes=[1]), "number").tolist() == [5, 4]
+    assert every(open_table(rows, sort_by="time", where=[("number", "!=", 1)]), "number").tolist() == [0, 2, 3, 5, 4]
+    with pytest.raises(DatasetError, match="filtered out"):
+        open_table(rows, sort_by="time", where=[("number", "not in", [1, 2])])
+
+
+def test_times_of_other_types():
+    assert len(open_table({"episode_index": [0, 0], "time": np.float16([2, 1])}, sort_by="time")) == 2
+    with pytest.raises(DatasetError, match="numbers or times"):
+        open_table({"episode_index": [0, 0], "time": ["9", "10"]}, sort_by="time")
+
+
+@pytest.mark.parametrize("order", [{"order_key": None}, {"sort_by": "time"}])
+def test_rows_of_no_episode_can_be_filtered_out_without_frame_numbers(order):
+    rows = {"episode_index": [0, None, 0], "time": [1, 2, 3]}
+    assert every(open_table(rows, where=pc.field("episode_index").is_valid(), **order), "time").tolist() == [1, 3]
 
 
 @pytest.mark.parametrize("cell", ["cups/0.png", {"bytes": None, "path": "cups/0.png"}])

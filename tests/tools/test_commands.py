@@ -13,8 +13,8 @@ from PIL import Image
 import robowin
 from robowin.tools.simulation import simulate
 from tests.support.commands import contents, run
-from tests.support.footage import shown_numbers
-from tests.support.frame_tables import every, frames, saved
+from tests.support.footage import encoded, numbered_frame, shown_numbers
+from tests.support.frame_tables import every, frames, saved, with_cells
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, TASKS, data_name, video_name, write_folder
 
 
@@ -219,3 +219,14 @@ def test_a_remedy_names_flags_and_leaves_the_datasets_names(tmp_path):
         status, out, err = run(command, path)
         assert status == 1 and all(text in out + err for text in ("--order-key none", "'order_key'", str(path)))
     assert run("info", path, "--sort-by", "order_key", "--json").json["frames"] == 13
+
+
+@pytest.mark.parametrize("odd", [None, encoded(numbered_frame(0, 16, 16))], ids=["sparse", "cropped"])
+def test_images_that_make_no_camera_stay_cells(tmp_path, odd):
+    path = saved(with_cells(frames(images=True), "image", {2: odd, 7: odd}), tmp_path / "frames.parquet")
+    assert run("check", path, "--deep").status == run("convert", path, "out", "--fps", "5").status == 0
+    assert robowin.open_table("out").kinds["image"] == "cells"
+
+
+def test_a_file_named_like_an_argument_keeps_its_name():
+    assert all(name in run("info", name).err for name in ("image_size_224.parquet", "sort_by.parquet"))

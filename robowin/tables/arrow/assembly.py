@@ -12,7 +12,7 @@ from robowin.tables.arrow.storage import ArrowRows, ArrowStorage
 from robowin.tables.columns import Kind
 from robowin.tables.filters import GAP_REMEDY, filtered_columns, matching_rows
 from robowin.tables.flawed import without_damage
-from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, numbered
+from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, Break, arrange, numbered
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
 from robowin.tables.table import Table
 from robowin.windows.episodes import Episodes
@@ -77,11 +77,20 @@ def assemble(
         )
         return Table(own.episodes, own, None, *keys, table.damage), own
 
+    if request.sort_by is not None:
+        breaks = [_in_times(found, request.sort_by, index[request.sort_by][order[found.row]]) for found in breaks]
     chosen = set(table.episodes.ids.tolist()) if breaks else set()
     damage = [Damage(storage.origin(row)[0], (id_,), cause, GAP_REMEDY) for id_, row, cause in breaks if id_ in chosen]
     if request.on_damage == "skip":
         damage += packed(table)[1].damage()
     return packed(without_damage(table, damage, request.on_damage))[0]
+
+
+def _in_times(found: Break, sort_by: str, time: pa.Scalar) -> Break:
+    """A break in numbers that the user never saw, told by the column that they came from."""
+    is_unknown = pc.is_null(time, nan_is_null=True).as_py()
+    fault = "is null or NaN" if is_unknown else f"is {time} twice, or rows before that were filtered out"
+    return found._replace(cause=f"group {found.episode!r} has no clear order: its {sort_by!r} {fault}")
 
 
 def _with_keys(

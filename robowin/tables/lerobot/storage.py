@@ -15,7 +15,7 @@ from robowin.media.source import FrameSource
 from robowin.media.video.source import VideoSource
 from robowin.tables.columns import Column, Kind
 from robowin.tables.flawed import Flaw, as_damage
-from robowin.tables.keys import Counter
+from robowin.tables.keys import RisingColumn
 from robowin.tables.lerobot.depth import depth_adjustment, is_depth
 from robowin.tables.lerobot.derived import Texts, as_declared, row_blocks
 from robowin.tables.lerobot.description import Description
@@ -104,11 +104,11 @@ class LeRobotStorage:
     def _derived(self, name: str) -> Column:
         catalog = self.description.catalog
         if name == "frame_index":
-            return Counter(self.episodes, self.episodes.first_steps, 1)
+            return RisingColumn(self.episodes, self.episodes.first_steps, 1)
         if name == "index":
-            return Counter(self.episodes, catalog.bounds[self._chosen], 1)
+            return RisingColumn(self.episodes, catalog.bounds[self._chosen], 1)
         numbers, tasks = episode_tasks(catalog, self.description.tasks)
-        indices = Counter(self.episodes, numbers[self._chosen], 0)
+        indices = RisingColumn(self.episodes, numbers[self._chosen], 0)
         return Texts.of(indices, tasks) if name == "task" else indices
 
     def _video_source(self, name: str, timestamps: Column | None) -> VideoSource:
