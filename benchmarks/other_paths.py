@@ -111,8 +111,9 @@ class WithoutMasks:
 
 
 def many_files(root):
-    """LeRobot does not read v2.1, so it gets the same videos joined as v3.0."""
-    robowin.write_lerobot(robowin.open_table(write_folder(root / "v2.1", "v2.1", lengths=[10] * 200)), root / "v3.0")
+    """LeRobot does not read v2.1, so it gets the same videos as v3.0, each still in a file of its own."""
+    table = robowin.open_table(write_folder(root / "v2.1", "v2.1", lengths=[10] * 200))
+    robowin.write_lerobot(table, root / "v3.0", video_file_mb=1e-6)
     start = time.perf_counter()
     ours = robowin.LeRobotDataset(root / "v2.1", return_uint8=True)
     report(f"v2.1, 200 tiny videos, opened in {time.perf_counter() - start:.2f} s", ours, pair(root / "v3.0")[1])

@@ -4,9 +4,12 @@ import atexit
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
+
+from robowin.transforms.arithmetic import on_one_core
 
 # A thread cannot be interrupted. One that is stuck, say on a silent stream, is left to end by itself.
 STOP_TIMEOUT_S = 5.0
@@ -84,8 +87,10 @@ class ThreadMap:
             self._permits.put(None)
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
+        # Several threads fill the cores already, and teams of torch's would only wait for each other.
+        with on_one_core() if len(self._threads) > 1 else nullcontext():
+            while self._serve_one():
+                pass
 
     def _serve_one(self) -> bool:
         self._permits.get()

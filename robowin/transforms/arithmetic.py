@@ -1,11 +1,14 @@
 """Arithmetic for steps that take tensors and arrays alike."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from robowin.media.buffers import empty
 from robowin.transforms.batching import fits_numpy
@@ -34,3 +37,17 @@ def stacked(tensors: Iterator[torch.Tensor], count: int) -> torch.Tensor:
     for position, tensor in enumerate(chain([first], tensors)):
         result[position] = tensor.numpy()
     return torch.from_numpy(result)
+
+
+@contextmanager
+def on_one_core() -> Iterator[None]:
+    """Keep torch's operations on this thread from starting a team of threads. Other threads are not affected."""
+    # Unlike torch.set_num_threads, which would also change every thread that starts later.
+    torch.get_num_threads()  # A thread's first call sets its count, which would undo the limit.
+    with _openmp().limit(limits=1):
+        yield
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")

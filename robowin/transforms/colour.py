@@ -10,6 +10,7 @@ import torch
 from torchvision.transforms.v2 import functional
 
 from robowin.media.buffers import empty
+from robowin.transforms.arithmetic import on_one_core
 from robowin.transforms.batching import fits_numpy
 
 
@@ -37,8 +38,10 @@ def _stretch(levels: torch.Tensor, name: str, amount: float, is_whole: bool) -> 
     grey = functional.rgb_to_grayscale(levels)
     if is_whole:
         grey.floor_()
-    centre = grey.mean((-3, -2, -1), keepdim=True) if name == "contrast" else grey
-    return levels.mul_(amount).add_(centre, alpha=1 - amount)
+    if name == "contrast":
+        with on_one_core():  # A sum is rounded by how it is divided among threads.
+            grey = grey.mean((-3, -2, -1), keepdim=True)
+    return levels.mul_(amount).add_(grey, alpha=1 - amount)
 
 
 def _float_copy(pictures: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -219,3 +220,15 @@ def test_worker_processes_are_seeded_anew_each_epoch():
 
 def random_number(samples):
     return torch.rand(())
+
+
+def test_threads_run_torch_on_one_core_and_leave_the_others_alone():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for count in Loader(range(6), num_workers=2, collate_fn=lambda _: torch.get_num_threads()):
+            assert (count, torch.get_num_threads()) == (1, 3)
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -32,3 +32,15 @@ def test_a_result_outlasts_the_next_call():
 def test_alpha_is_refused():
     with pytest.raises(ValueError, match="these have 4"):
         adjusted(torch.zeros(4, 8, 8), {"brightness": 2})
+
+
+def test_the_result_does_not_depend_on_torchs_threads():
+    pictures, before = torch.rand(8, 3, 480, 640, generator=torch.Generator().manual_seed(0)), torch.get_num_threads()
+    results = []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(torch.stack([adjusted(picture, {"contrast": 0.5}) for picture in pictures]))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
