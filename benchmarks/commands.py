@@ -1,4 +1,7 @@
-"""How long each command takes, from start to exit: `python benchmarks/commands.py DATASET`."""
+"""How long each command takes, from start to exit, and a script that reads one sample.
+
+`python benchmarks/commands.py DATASET`
+"""
 
 import subprocess
 import sys
@@ -17,14 +20,22 @@ COMMANDS = [
     "convert {} copied",
     "convert {} encoded --codec av1 --episodes 0",
 ]
+SCRIPT = "import sys; from {} import LeRobotDataset; LeRobotDataset('a/b', sys.argv[1])[0]"
 
 
-def main(dataset: Path) -> None:
+def report(name, arguments, folder):
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+    print(f"{name:50}{time.perf_counter() - start:6.2f} s", flush=True)
+
+
+def main(dataset):
     with tempfile.TemporaryDirectory() as folder:
         for command in COMMANDS:
-            arguments, start = [word.format(dataset) for word in command.split()], time.perf_counter()
-            subprocess.run([sys.executable, "-m", "robowin", *arguments], cwd=folder, check=True, capture_output=True)
-            print(f"{command.format(dataset.name):50}{time.perf_counter() - start:6.2f} s", flush=True)
+            arguments = [word.format(dataset) for word in command.split()]
+            report(command.format(dataset.name), ["-m", "robowin", *arguments], folder)
+        for library in ("robowin", "lerobot.datasets") * 2:
+            report(f"import {library}, open, and read a sample", ["-c", SCRIPT.format(library), dataset], folder)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Paths that the main comparison leaves out: python -m benchmarks.other_paths DATASET
 
 DATASET is a LeRobot v3.0 dataset with one camera. Each line is samples a second, batch 32, shuffled, over a first
-and a second pass of the same samples, and then its peer's better pass under a DataLoader. Their samples must be equal.
+and a second epoch, and then the better of its peer's two short passes under a DataLoader. Their samples must be equal.
 """
 
 import os
@@ -22,12 +22,12 @@ import robowin
 from benchmarks.lerobot_reader import give_the_same
 from tests.support.lerobot_folders import write_folder
 
-BATCH, BATCHES, EPISODE_LENGTH = 32, 20, 160
+BATCH, PEER_SAMPLES, EPISODE_LENGTH = 32, 640, 160
 DEPTH, TOP = "observation.images.depth", "observations/images/top"
 
 
-def rates(dataset, loader_type, **options):
-    order = np.random.default_rng(0).permutation(len(dataset))[: BATCH * BATCHES].tolist()
+def rates(dataset, loader_type, limit=None, **options):
+    order = np.random.default_rng(0).permutation(len(dataset))[:limit].tolist()
     loader = loader_type(dataset, BATCH, sampler=order, **options)
     for _ in range(2):
         start = time.perf_counter()
@@ -38,7 +38,7 @@ def rates(dataset, loader_type, **options):
 def report(name, ours, peer, compared=None):
     """`compared` makes the two datasets whose samples must be equal, if those are not the two that are timed."""
     first, second = rates(ours, robowin.Loader)
-    peer_rate = max(rates(peer, DataLoader, num_workers=2, persistent_workers=True))
+    peer_rate = max(rates(peer, DataLoader, PEER_SAMPLES, num_workers=2, persistent_workers=True))
     if not give_the_same(*(compared() if compared else (ours, peer))):
         raise SystemExit(f"{name}: the samples differ from the peer's.")
     ratios = f"{first / peer_rate:8.1f}x{second / peer_rate:8.1f}x"
@@ -99,8 +99,9 @@ def raw_hdf5(folder):
             file["action"] = random.random((EPISODE_LENGTH, 14), np.float32)
             pixels = random.integers(256, size=(EPISODE_LENGTH, 480, 640, 3), dtype=np.uint8)
             file.create_dataset(TOP, data=pixels, chunks=(1, 480, 640, 3))
-    ours = robowin.WindowDataset(robowin.open_table(folder), return_uint8=True, adapter=WithoutMasks())
-    report("640x480 raw HDF5, beside h5py", ours, PlainHdf5(folder))
+    for cache in ("auto", False):
+        ours = robowin.WindowDataset(robowin.open_table(folder, cache=cache), return_uint8=True, adapter=WithoutMasks())
+        report(f"640x480 raw HDF5, cache={cache}, beside h5py", ours, PlainHdf5(folder))
 
 
 class WithoutMasks:

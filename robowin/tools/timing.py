@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import pyarrow as pa
 import torch
 import xxhash
 from torch.utils.data import DataLoader
@@ -123,6 +124,8 @@ def _is_too_brief(passes: list[_Pass]) -> bool:
 
 
 def _robowin_opener(workload: Workload, reader: Reader) -> Any:
+    # Neither reader's imports are timed, and Arrow imports pandas, where that is installed, only on first use.
+    pa.array([0])
     return lambda: LeRobotDataset(
         workload.path,
         delta_timestamps=dict(workload.delta_timestamps),
