@@ -14,6 +14,7 @@ from robowin.storage.files import SourceFile
 from robowin.tables.arrow.kinds import channels_first
 from robowin.tables.hdf5.handles import kept_open, reading
 from robowin.tables.hdf5.survey import Form
+from robowin.tables.hdf5.turns import inside_h5py
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
@@ -98,12 +99,17 @@ def _read(file: Any, path: str, number: int) -> Any:
     extents = _extents(file, path)
     if span := extents.span(number):
         return np.frombuffer(file.read(*span), extents.dtype).reshape(extents.shape)
-    return kept_open(file, path)[number]
+    with inside_h5py(file):
+        return kept_open(file, path)[number]
 
 
 @lru_cache(MAX_MAPPED_DATASETS)
 def _extents(file: Any, path: str) -> _Extents:
-    dataset = kept_open(file, path)
+    with inside_h5py(file):
+        return _extents_of(kept_open(file, path))
+
+
+def _extents_of(dataset: h5py.Dataset) -> _Extents:
     is_bare = _is_bare(dataset)
     per_chunk = dataset.chunks[0] if is_bare and dataset.chunks else len(dataset)
     offsets = np.full(-(-len(dataset) // per_chunk), -1)

@@ -11,6 +11,7 @@ from robowin.errors import Damage, DatasetError
 from robowin.storage.files import SourceFile
 from robowin.storage.processes import after_fork
 from robowin.storage.streams import Stream
+from robowin.tables.hdf5.turns import inside_h5py
 
 MAX_HANDLES = 64
 
@@ -30,13 +31,13 @@ def reading(file: SourceFile) -> Iterator[None]:
 
 @contextmanager
 def opened(file: SourceFile) -> Iterator[h5py.File]:
-    with reading(file), h5py.File(Stream(file), "r") as root:
+    with reading(file), inside_h5py(file), h5py.File(Stream(file), "r") as root:
         yield root
 
 
 @lru_cache(MAX_HANDLES)
 def kept_open(file: SourceFile, path: str) -> h5py.Dataset:
-    """A dataset of this process. Its file closes with its last user."""
+    """A dataset of this process, to be opened and used `inside_h5py`. Its file closes with its last user."""
     return h5py.File(Stream(file), "r")[path]
 
 

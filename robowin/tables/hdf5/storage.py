@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import h5py
@@ -23,6 +23,7 @@ from robowin.tables.hdf5.survey import Form, Recording
 from robowin.tables.keys import key_columns
 from robowin.windows.episodes import Episodes
 
+RECORDINGS_AT_ONCE = 16
 KEY_REMEDY = "Pass its arrays to open_table as a dict, or pass None for that key to ignore it."
 
 
@@ -101,10 +102,11 @@ class Hdf5Storage:
     def _stream(self, names: Sequence[str]) -> Iterator[Piece]:
         spans = zip(self.recordings, self.episodes.starts, self.episodes.lengths, strict=True)
         for file, own in groupby(spans, lambda span: span[0].file):
-            with opened(file) as root:
-                for recording, start, length in own:
-                    arrays = [_as_arrow(root[f"{recording.group}/{name}"], length) for name in names]
-                    yield Piece(np.arange(start, start + length), pa.record_batch(arrays, names))
+            # Nothing is yielded while the file is open, as other threads may be waiting for their turn.
+            while some := list(islice(own, RECORDINGS_AT_ONCE)):
+                with opened(file) as root:
+                    pieces = [_piece(root, names, *span) for span in some]
+                yield from pieces
 
     def _source(self, name: str) -> ImageSource:
         stretches = [self._stretch(recording, name) for recording in self.recordings]
@@ -121,6 +123,11 @@ class Hdf5Storage:
 
     def _damaged(self, position: int, cause: str) -> Damage:
         return Damage(self.recordings[position].file.path, (self.episodes.ids.item(position),), cause, CELL_REMEDY)
+
+
+def _piece(root: h5py.File, names: Sequence[str], recording: Recording, start: int, length: int) -> Piece:
+    arrays = [_as_arrow(root[f"{recording.group}/{name}"], length) for name in names]
+    return Piece(np.arange(start, start + length), pa.record_batch(arrays, names))
 
 
 def _rises_by(recording: Recording, name: str, rise: int) -> bool:
