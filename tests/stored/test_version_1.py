@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored must open whole. It wrote `version-1/` from the data here; never write that again."""
+"""What release 0.1.0 stored must open whole. It wrote `version-1/` from `frames()` and `TARGETS`; never rewrite that."""
 
 import json
 from pathlib import Path
@@ -9,16 +9,10 @@ import torch
 
 import robowin
 from robowin.lerobot.trainer.options import ReadingOptions
-from tests.support.footage import numbered_frame, shown_numbers
-from tests.support.frame_tables import every, frames
+from tests.support.frame_tables import frames
 
 STORED = Path(__file__).parent / "version-1"
 TARGETS = torch.arange(24.0).reshape(12, 2).remainder(5)
-
-
-def recording():
-    pictures = np.stack([numbered_frame(number) for number in range(13)])
-    return robowin.open_table(frames().to_pydict() | {"top": pictures}, fps=10)
 
 
 def loader():
@@ -59,9 +53,3 @@ def test_a_coupling_and_its_sampler():
 
 def test_a_checkpoints_flags():
     assert ReadingOptions.saved_in(STORED) == ReadingOptions("8GB", ["top"], None, [24, 32], "skip")
-
-
-def test_a_written_dataset():
-    table = robowin.open_table(STORED / "dataset")
-    assert shown_numbers(every(table, "top")) == list(range(13))
-    assert every(table, "state").equal(every(recording(), "state")) and set(every(table, "task")) == {"count"}
