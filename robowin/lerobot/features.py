@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from robowin.media.camera import CameraOptions
+from robowin.media.pixels import PICTURE_CHANNELS
 from robowin.media.resize import Resize
-from robowin.tables.arrow.kinds import PICTURE_CHANNELS
 from robowin.tables.lerobot.info import Feature
 from robowin.tables.table import Table
 

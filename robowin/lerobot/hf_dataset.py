@@ -13,12 +13,12 @@ from PIL import Image
 from robowin.lerobot.items import with_parsed_calls
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.media.pixels import to_float
+from robowin.tables.arrow.kinds import IMAGE
 from robowin.tables.columns import Column, Kind
 from robowin.tables.lerobot.writing.columns import as_numbers
 from robowin.tables.table import Table
 from robowin.windows.planner import Ints
 
-IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 IMAGES_A_CHUNK = 256
 
 

@@ -1,4 +1,4 @@
-"""How many pixels a picture may have, and pixels as the floats that policies take."""
+"""What a picture may be, and pixels as the floats that policies take."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from robowin.media.buffers import empty
 
 MAX_PIXELS = 8192 * 8192
+PICTURE_CHANNELS = (1, 3, 4)
 # NumPy casts through a buffer, and its default one spills out of the processor's first cache.
 CAST_BUFFER_VALUES = 1024
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from numpy.typing import NDArray
 
 from robowin.checks import check_count
+from robowin.media.pixels import PICTURE_CHANNELS
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +39,7 @@ class Resize:
         from robowin.media.resampling import resampled
 
         # An array straight from a camera would otherwise be resized along its width and its colours.
-        if pictures.ndim < 3 or (pictures.shape[-1] in (1, 3, 4) and pictures.shape[-3] > 4):
+        if pictures.ndim < 3 or (pictures.shape[-1] in PICTURE_CHANNELS and pictures.shape[-3] > max(PICTURE_CHANNELS)):
             raise ValueError(f"Resize takes [..., C, H, W], with channels first, not shape {list(pictures.shape)}.")
         return resampled(pictures, self._fitted(*pictures.shape[-2:]), (self.height, self.width), self.depth)
 

@@ -35,7 +35,7 @@ def show(
     """
     check_target(output)
     if episode is None:
-        episode = source.lightly([]).episodes.ids.item(0)
+        episode = source.episode_ids.item(0)
     plain = [name for name, kind in source.kinds.items() if kind == "numeric" or name == "task"]
     wanted = [*plain, *source.readable_cameras([episode])] if columns is None else [*columns, *{"task"} & {*plain}]
     table = source.open(columns=list(dict.fromkeys(wanted)), episodes=[episode])

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from numpy.typing import NDArray
+
 from robowin.errors import Damage, DatasetError, SkippedDamageWarning
 from robowin.storage.remote.network import redacted
 from robowin.tables.columns import Kind
@@ -43,7 +45,7 @@ class Source:
                 return self
             if not (cells := [name for name, kind in self.kinds.items() if kind == "cells"]):
                 return self
-            ids = self.lightly([]).episodes.ids
+            ids = self.episode_ids
             found = unnamed_images(self.open(columns=cells, episodes=ids[[0, len(ids) // 2, -1]]), cells)
             return replace(self, options={**self.options, "cameras": found}) if found else self
         except DatasetError:  # The command itself will meet this damage, and tell of it.
@@ -70,10 +72,14 @@ class Source:
         return [name for name, kind in self.kinds.items() if kind == "camera"]
 
     @cached_property
+    def episode_ids(self) -> NDArray[Any]:
+        return self.lightly([]).episodes.ids
+
+    @cached_property
     def text_ids(self) -> frozenset[str]:
         """The ids of the episodes, if they are text and not numbers."""
         try:
-            ids = [] if self.description else self.lightly([]).episodes.ids.tolist()
+            ids = [] if self.description else self.episode_ids.tolist()
         except DatasetError:  # The command itself will meet this damage, and tell of it.
             ids = []
         return frozenset(id_ for id_ in ids if isinstance(id_, str))

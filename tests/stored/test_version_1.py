@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored must open whole. It wrote `version-1/` from `frames()` and `TARGETS`; never rewrite that."""
+"""What release 0.1.0 stored must open whole. It wrote `version-1/` from the data here; never write that again."""
 
 import json
 from pathlib import Path

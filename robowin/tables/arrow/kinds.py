@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from robowin.media.pixels import PICTURE_CHANNELS
 from robowin.tables.columns import Kind
 
-PICTURE_CHANNELS = (1, 3, 4)
+IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 VIEW_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 

@@ -17,13 +17,13 @@ from PIL import Image
 from robowin.media.camera import Camera
 from robowin.media.encoding import encode_image
 from robowin.media.images import FORMATS, BgrEncoded
+from robowin.tables.arrow.kinds import IMAGE
 from robowin.tables.columns import Column
 from robowin.windows.planner import Ints
 
 MAX_AXES = 5
 CELLS_AT_ONCE = 4096
 
-IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _SPEECH = {"role": pa.string(), "content": pa.string(), "style": pa.string()}
 _CONTEXT = {"camera": pa.string(), "tool_calls": pa.list_(pa.string())}
 LANGUAGE = {
