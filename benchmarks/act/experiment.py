@@ -1,10 +1,11 @@
 """An experiment: the data to write, how to read it, and how to train on it."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 VERSION = 1
 MIN_SIDE = 64
@@ -85,7 +86,7 @@ class Experiment:
 
 def read_experiment(path: Path) -> Experiment:
     try:
-        settings = tomllib.loads(path.read_text("utf-8-sig"))
+        settings = tomli.loads(path.read_text("utf-8-sig"))
         check_version(settings.pop("version", None))
         return from_settings(Experiment, settings)
     except ValueError as error:

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from typing_extensions import Self
 
 from robowin.checks import check_count
 from robowin.datasets.batched import BatchedDataset

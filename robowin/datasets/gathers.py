@@ -92,6 +92,5 @@ class WithPlainFallback:
             try:
                 windows = [self.transform(cells) for cells in self.cells(column, rows, is_pad)]
             except (OSError, ValueError) as error:
-                error.add_note(str(damage))
-                raise
+                raise error from damage
         return torch.stack(windows) if len({(w.shape, w.dtype) for w in windows}) == 1 else windows

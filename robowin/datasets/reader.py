@@ -1,6 +1,5 @@
 """The one read path: plan a batch of windows, then gather each column."""
 
-import operator
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -104,4 +103,4 @@ class WindowReader:
 
 def _side_by_side(reads: dict[str, Callable[[], Any]], threads: int) -> Batch:
     with ThreadPoolExecutor(threads) as pool:
-        return dict(zip(reads, pool.map(operator.call, reads.values()), strict=True))
+        return dict(zip(reads, pool.map(lambda read: read(), reads.values()), strict=True))

@@ -3,9 +3,10 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from robowin.checks import check_count
 from robowin.tables.columns import chosen_names

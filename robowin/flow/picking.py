@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from robowin.flow.coupling import Coupling
 from robowin.flow.scoring import COLDEST, FLOAT32_TEMPERATURE, LOWEST_LOGIT

@@ -76,8 +76,8 @@ class _Batches(Dataset[Any]):
             # Left to torch, an exception keeps only its type and text, and a DatasetError loses its damage.
             if not _pickles(error):
                 raise
-            error.add_note(f"In a worker process:\n{traceback.format_exc()}")
-            return Failure(error, error.__cause__ if _pickles(error.__cause__) else None)
+            cause = error.__cause__ if _pickles(error.__cause__) else None
+            return Failure(error, cause, traceback.format_exc())
 
 
 def _packed(batch: Any) -> bytes:

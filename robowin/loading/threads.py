@@ -19,15 +19,25 @@ _END = object()
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception on its way from a worker to the caller. Pickling drops a cause, so it travels beside."""
+    """An exception on its way from a worker to the caller.
+
+    Pickling drops an exception's cause and traceback, so from a process they travel beside it.
+    """
 
     error: BaseException
     cause: BaseException | None
+    traceback: str | None = None
+
+
+class WorkerTraceback(Exception):
+    """Shows where in a worker process an exception was raised, as the root of its chain of causes."""
 
 
 def unwrap(outcome: Any) -> Any:
     if not isinstance(outcome, Failure):
         return outcome
+    if outcome.traceback:
+        (outcome.cause or outcome.error).__cause__ = WorkerTraceback(f"In a worker process:\n{outcome.traceback}")
     if outcome.cause:
         raise outcome.error from outcome.cause
     raise outcome.error

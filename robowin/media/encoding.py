@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -13,6 +13,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 from PIL import Image
+from typing_extensions import Self
 
 from robowin.checks import check_count
 from robowin.storage.processes import keeping_priority

@@ -1,11 +1,12 @@
 """Tensor rows in time order, in a buffer that grows or in one that keeps the newest."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from robowin.checks import check_count
 

@@ -5,10 +5,11 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from robowin.media.camera import CameraOptions, looks_like_depth
 from robowin.media.resize import Resize

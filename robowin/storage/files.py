@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, Protocol, Self
+from typing import BinaryIO, Protocol
 
 import pyarrow as pa
+from typing_extensions import Self
 
 from robowin.errors import Damage, DatasetError
 from robowin.storage.processes import after_fork

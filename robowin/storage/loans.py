@@ -11,10 +11,11 @@ import os
 import weakref
 from collections import deque
 from functools import cache
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from typing_extensions import Self
 
 from robowin.storage.processes import after_fork
 from robowin.storage.shared import SharedFile

@@ -5,7 +5,9 @@ import os
 import tempfile
 import weakref
 from multiprocessing import reduction
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from robowin.storage.processes import allow_descriptors
 

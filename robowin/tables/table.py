@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
+from typing_extensions import Self
 
 from robowin.errors import Damage, abridged
 from robowin.storage.processes import after_fork, pickling_for_worker

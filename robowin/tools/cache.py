@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from tqdm import tqdm
+from typing_extensions import Self
 
 from robowin.media.caching.on_disk import room_for_cache
 from robowin.media.camera import Camera

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from robowin.errors import Damage, DatasetError, SkippedDamageWarning
 from robowin.storage.remote.network import redacted

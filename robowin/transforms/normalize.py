@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from robowin.transforms.arithmetic import computed
 from robowin.transforms.names import MissingKey, Names, as_names, value_at

@@ -1,8 +1,7 @@
 """The frames that windows are cut around, numbered as a dataset's indices."""
 
-from typing import Self
-
 import numpy as np
+from typing_extensions import Self
 
 from robowin.windows.planner import Ints, Mask
 from robowin.windows.runs import runs_of

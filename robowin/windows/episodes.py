@@ -1,10 +1,11 @@
 """Which rows of a table make up each episode."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Self
 
 from robowin.windows.planner import Ints
 from robowin.windows.runs import concatenated_ranges

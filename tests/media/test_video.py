@@ -99,7 +99,7 @@ def blank_parameter_sets(path, keyframes):
     data = bytearray(path.read_bytes())
     with av.open(str(path)) as container:
         for first in [packet.pos for packet in container.demux() if packet.is_keyframe][keyframes]:
-            second = first + 4 + int.from_bytes(data[first : first + 4])
+            second = first + 4 + int.from_bytes(data[first : first + 4], "big")
             assert (data[first + 4] & 31, data[second + 4] & 31) == (7, 8)
             data[first + 4] = data[second + 4] = 12
     path.write_bytes(data)

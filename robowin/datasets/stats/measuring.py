@@ -122,7 +122,7 @@ def _finite_values(cells: Cells) -> NDArray[Any]:
         place, *inside = np.argwhere(~finite)[0]
         dimension = f" in dimension {', '.join(map(str, inside))}" if inside else ""
         raise DatasetError(
-            f"{cells.column!r} is {values[place, *inside]}{dimension} at {cells.describe(place)}. "
+            f"{cells.column!r} is {values[place][tuple(inside)]}{dimension} at {cells.describe(place)}. "
             "Repair the value, or leave that episode out with episodes=."
         )
     return values if cells.absent is None else np.where(cells.absent, np.float32("nan"), values)

@@ -128,7 +128,8 @@ class _Decoder:
 def _new_context(format: VideoFormat, is_strict: bool) -> Any:
     context: Any = av.CodecContext.create(format.decoder, "r")
     # Without "explode", H.264 and HEVC paint over most damage and report little of it.
-    context.options = {"err_detect": "explode" if is_strict else "crccheck", "max_frame_delay": "1"}
+    options = {"err_detect": "explode" if is_strict else "crccheck"}
+    context.options = options | {"max_frame_delay": "1"} if format.decoder == "libdav1d" else options
     context.thread_count = 1
     context.width, context.height = format.width, format.height
     context.colorspace, context.color_range = format.colorspace, format.color_range

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -21,6 +21,8 @@ from robowin.windows.planner import Ints
 
 # Other formats, such as playlists, would have FFmpeg open whatever they name.
 CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi"}
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless told otherwise. Then the option went.
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 MAX_BLOCK_HEADER_BYTES = 32
 MAX_KNOWN_FORMATS = 1024
 TAIL_BYTES = 1 << 14
@@ -117,7 +119,7 @@ def open_stream(file: SourceFile) -> Iterator[VideoStream]:
     """The file's video stream, through FFmpeg's demuxer."""
     with (
         file.open() as handle,
-        av.open(handle, "r", container_options=CONTAINER_OPTIONS, metadata_errors="ignore") as container,
+        av.open(handle, "r", container_options=CONTAINER_OPTIONS, **LENIENT_TAGS) as container,
     ):
         if not container.streams.video:
             raise BadVideo("the file has no video stream")

@@ -44,7 +44,8 @@ class VideoPicture:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         # Interleaved pixels need no stacking, and resize three times quicker than planes.
         pixels = depth_codes(self.frame) if self.is_depth else rgb_planes(self.frame, interleaved=True)
-        return np.array(np.rot90(np.asarray(pixels), self.quarter_turns, (1, 2)), dtype, copy=copy)
+        upright = np.asarray(np.rot90(np.asarray(pixels), self.quarter_turns, (1, 2)), dtype)
+        return upright.copy() if copy else upright
 
 
 class _Reel:

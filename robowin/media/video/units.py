@@ -15,7 +15,7 @@ def read_keyframe(codec: str, packet: memoryview) -> tuple[bytes, bool]:
     """Its parameter sets, which replace those of the file's header, and whether it is closed to earlier frames."""
     sets = b""
     while len(packet) > 4:
-        end, kind = 4 + int.from_bytes(packet[:4]), packet[4] & 0x1F if codec == "h264" else packet[4] >> 1
+        end, kind = 4 + int.from_bytes(packet[:4], "big"), packet[4] & 0x1F if codec == "h264" else packet[4] >> 1
         if kind in PARAMETER_SET_TYPES[codec]:
             sets += packet[:end]
         elif kind in CLOSED_KEYFRAME_TYPES[codec]:

@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from robowin.tables.columns import Column
 from robowin.tables.lerobot.info import Feature, declared_dtype
