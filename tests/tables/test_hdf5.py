@@ -131,6 +131,7 @@ def test_the_public_robomimic_file(public_data):
                 every(table, name), np.concatenate([file[f"data/demo_{n}/{name}"] for n in range(10)])
             )
     assert len(WindowDataset(table)) == 2328
+    assert every(table, "success").tolist() == [True] * 2328
 
 
 def test_nothing_outside_the_file_is_read(tmp_path):
@@ -141,7 +142,9 @@ def test_nothing_outside_the_file_is_read(tmp_path):
         layout = h5py.VirtualLayout((2,), int)
         layout[:] = h5py.VirtualSource(str(other), "secret", (2,))
         file.create_virtual_dataset("virtual", layout)
-    assert open_table(tmp_path / "a.h5").column_names == ["episode_index", "frame_index", "action", TOP]
+    with pytest.warns(UserWarning, match="'external'.*'linked'.*'soft'.*'virtual'"):
+        table = open_table(tmp_path / "a.h5")
+    assert table.column_names == ["episode_index", "frame_index", "action", TOP]
 
 
 def test_damage_is_named_or_skipped(tmp_path):
@@ -188,3 +191,59 @@ def test_a_file_of_several_episodes_is_not_taken_for_one(tmp_path, key, argument
     with pytest.raises(DatasetError, match=f"one episode.*{key}"):
         open_table(tmp_path)
     assert len(open_table(tmp_path, **{argument: None})) == 4
+
+
+def open_pictures(tmp_path, arrays, **options):
+    return open_table(write(tmp_path / "episode_0.h5", {"action": [0, 1], **arrays}), **options)
+
+
+@pytest.mark.parametrize("image_size", [(8, 12), {"front": (8, 12)}])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("shape", [(2, 16, 24, 3), (2, 3, 16, 24)])
+def test_float_pictures_are_resized_and_keep_their_scale(tmp_path, image_size, dtype, shape):
+    arrays = {"front": np.full(shape, 200, dtype), "poses": np.ones((2, 3, 4, 4))}
+    table = open_pictures(tmp_path, arrays, image_size=image_size)
+    assert every(table, "front").numpy() == pytest.approx(np.full((2, 3, 8, 12), 200))
+    assert every(table, "poses").shape == (2, 3, 4, 4)
+    assert every(open_pictures(tmp_path, arrays), "front").shape == shape
+
+
+def test_only_depth_and_labels_are_resized_without_blending(tmp_path):
+    stripes = np.broadcast_to(np.arange(32)[:, None] % 2 * 100, (2, 32, 32, 1))
+    arrays = {
+        "segmentation": stripes.astype(np.int16),
+        "depth": stripes.astype(np.int16),
+        "grey": stripes[..., 0].astype(np.uint8),
+        "depth_camera/rgb": stripes.repeat(3, axis=3).astype(np.uint8),
+        "depth_camera/intrinsics": np.ones((2, 3, 3)),
+    }
+    table = open_pictures(tmp_path, arrays, image_size=(16, 16))
+    middles = {name: every(table, name, return_uint8=True)[0, 0, 8, 8].item() for name in list(arrays)[:4]}
+    assert {middles["segmentation"], middles["depth"]} <= {0, 100}
+    assert middles["grey"] == middles["depth_camera/rgb"] == 50
+    assert every(table, "depth_camera/intrinsics").shape == (2, 3, 3)
+
+
+@pytest.mark.parametrize("pack", [padded, variable])
+@pytest.mark.parametrize("options", [{"cameras": ["wrist"]}, {"image_size": {"wrist": (12, 12)}}])
+def test_encoded_frames_under_any_name_can_be_asked_for(tmp_path, pack, options):
+    table = open_pictures(tmp_path, {"wrist": pack([encoded(RED, "JPEG")] * 2)}, swap_red_blue=False, **options)
+    assert colour(table, "wrist") == [1, 0, 0]
+    assert every(table, "wrist").shape[2:] == ((16, 24) if "cameras" in options else (12, 12))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ({}, {"image_size": (8, 8)}, "image_size needs a camera"),
+        ({}, {"swap_red_blue": True}, "swap_red_blue needs a camera"),
+        ({}, {"image_size": {"absent": (8, 8)}}, "unknown cameras"),
+        ({}, {"cameras": ["absent"]}, "unknown columns"),
+        ({}, {"image_size": {"action": (8, 8)}}, "names 'action'"),
+        ({"note": [b"text"]}, {"cameras": ["note"]}, "names 'note'"),
+        ({"images": np.zeros((2, 2, 16, 16, 3), np.uint8)}, {"image_size": (8, 8)}, "several pictures a frame"),
+    ],
+)
+def test_a_camera_argument_that_cannot_take_effect_is_refused(tmp_path, arrays, options, message):
+    with pytest.raises(ValueError, match=message):
+        open_pictures(tmp_path, arrays, **options)

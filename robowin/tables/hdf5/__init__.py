@@ -1,1 +1,1 @@
-"""Episodes in HDF5 files: the ALOHA, RoboMIND and robomimic layouts."""
+"""Episodes in HDF5 files: one to a file, one to a group, or end to end in flat arrays."""

@@ -12,8 +12,8 @@ import numpy as np
 from robowin.media.images import BgrEncoded, exchange_red_and_blue
 from robowin.storage.files import SourceFile
 from robowin.tables.arrow.kinds import channels_first
+from robowin.tables.hdf5.arrays import Form
 from robowin.tables.hdf5.handles import kept_open, reading
-from robowin.tables.hdf5.survey import Form
 from robowin.tables.hdf5.turns import inside_h5py
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
@@ -25,12 +25,13 @@ MAX_MAPPED_DATASETS = 16_384
 
 
 class Stretch(NamedTuple):
-    """One episode's frames: the dataset at `path`. With `swapped`, its red and blue are exchanged when read."""
+    """One episode's frames: the dataset at `path`, from row `start`. With `swapped`, red and blue are exchanged."""
 
     file: SourceFile
     path: str
     form: Form
     swapped: bool
+    start: int
 
 
 class _Extents(NamedTuple):
@@ -65,12 +66,13 @@ class Hdf5Frames:
                 _announce(file, path, number)
 
     def origin(self, row: int) -> tuple[str, str, int]:
-        (file, path, _, swapped), number = self._locate(row)
+        (file, path, _, swapped, _), number = self._locate(row)
         return file.path, f"{file.identity}:{path}:{swapped}", number
 
     def _locate(self, row: int) -> tuple[Stretch, int]:
         episode = int(self.episodes.owning(row))
-        return self.stretches[episode], row - self.episodes.starts.item(episode)
+        stretch = self.stretches[episode]
+        return stretch, stretch.start + row - self.episodes.starts.item(episode)
 
 
 def _cell(stretch: Stretch, number: int) -> Any:

@@ -2,44 +2,60 @@
 
 import re
 import warnings
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from robowin.errors import Damage, DatasetError
+from robowin.errors import Damage, DatasetError, abridged
 from robowin.storage.files import SourceFile
-from robowin.tables.columns import Kind
 from robowin.tables.filters import narrowed
 from robowin.tables.flawed import without_damage
+from robowin.tables.hdf5.arrays import Unread
+from robowin.tables.hdf5.columns import add_constants, choose_arrays, choose_constants, choose_kinds
+from robowin.tables.hdf5.layouts import Recording, find_recordings
 from robowin.tables.hdf5.storage import Hdf5Storage
-from robowin.tables.hdf5.survey import Form, Recording, file_label, survey
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
 from robowin.tables.table import Table
 from robowin.windows.episodes import Episodes
 
-KINDS: Mapping[Form, Kind] = {"numbers": "numeric", "pixels": "camera", "encoded": "camera"}
 BGR_ROBOTS = re.compile(r"h5_(franka_[13]rgb|franka_fr3_dual|ur_1rgb)")
 
 
 def open_hdf5(files: Sequence[SourceFile], request: Request) -> Table:
-    recordings, unread = _recordings(files)
-    if len(unread) == len(recordings):
-        raise DatasetError(*unread.values())
-    keys = (request.group_key or GROUP_KEY, request.order_key or ORDER_KEY)
-    key_kinds: dict[str, Kind] = dict.fromkeys(keys, "numeric")
-    kinds = key_kinds | request.chosen(key_kinds | _kinds(list(recordings.values()))) | key_kinds
-    rates = {recording.fps for recording in recordings.values() if recording.arrays}
+    found = [recording for file in files for recording in find_recordings(file, request.group_key, request.order_key)]
+    recordings = dict(sorted(zip(_choose_ids(found), found, strict=True)))
+    faults = {id_: replace(each.fault, episodes=(id_,)) for id_, each in recordings.items() if each.fault}
+    if not any(recording.arrays for recording in found):
+        raise DatasetError(*[each.fault for each in found if each.fault] or [f"{files[0].path} holds no arrays."])
+    id_type = object if isinstance(next(iter(recordings)), str) else np.int64
+    wanted = recordings.keys() if request.episodes is None else {np.asarray(id_).item() for id_ in request.episodes}
+    readable = [each for id_, each in recordings.items() if id_ in wanted and each.length and not each.fault]
+
+    arrays, unread = choose_arrays(found)
+    keys = (
+        request.group_key or ("file_index" if GROUP_KEY in arrays else GROUP_KEY),
+        request.order_key or ("row_index" if ORDER_KEY in arrays else ORDER_KEY),
+    )
+    constants, unread_constants = choose_constants(readable, {*arrays, *keys})
+    unread += [*unread_constants, *(each for recording in found for each in recording.unread)]
+    _warn_of_unread(unread, request, {*arrays, *constants, *keys})
+    kinds = choose_kinds(arrays | constants, keys, request)
+    if id_type is object:
+        kinds[keys[0]] = "cells"
+    descriptions = tuple(dict.fromkeys(each.description for each in unread))
+    recordings = {id_: add_constants(recording, constants) for id_, recording in recordings.items()}
+    rates = {recording.fps for recording in readable}
     fps = rates.pop() if len(rates) == 1 else None
     if request.swap_red_blue is None and "camera" in kinds.values():
         _warn_of_bgr_robots(files)
 
-    def storage_of(ids: Sequence[int]) -> Hdf5Storage:
-        episodes = Episodes.packed(np.array(ids, np.int64), [recordings[id_].length for id_ in ids])
-        return Hdf5Storage(
-            [recordings[id_] for id_ in ids], episodes, keys, kinds, request.cameras, request.swap_red_blue
-        )
+    def storage_of(ids: Sequence[Any]) -> Hdf5Storage:
+        own = [recordings[id_] for id_ in ids]
+        first_steps = np.array([recording.first_step for recording in own], np.int64)
+        episodes = Episodes.packed(np.array(ids, id_type), [recording.length for recording in own], first_steps)
+        return Hdf5Storage(own, episodes, keys, kinds, request.cameras, request.swap_red_blue, descriptions)
 
     def without(table: Table, damage: Sequence[Damage]) -> tuple[Table, Hdf5Storage]:
         sound = without_damage(table, damage, request.on_damage)
@@ -49,46 +65,38 @@ def open_hdf5(files: Sequence[SourceFile], request: Request) -> Table:
     storage = storage_of(list(recordings))
     table = Table(storage.episodes, storage)
     table = table if request.episodes is None else table.select(request.episodes)
-    table, storage = without(table, [unread[id_] for id_ in table.episodes.ids.tolist() if id_ in unread])
-    table, storage = without(table, storage.contradictions(request.group_key, request.order_key))
+    table, storage = without(table, [faults[id_] for id_ in table.episodes.ids.tolist() if id_ in faults])
     if request.on_damage == "skip":
         table, storage = without(table, storage.misfits(list(kinds)))
         table, storage = without(table, storage.damage())
     return table if request.where is None else narrowed(table, request.where, files[0].path, request.on_damage)
 
 
-def _recordings(files: Sequence[SourceFile]) -> tuple[dict[int, Recording], dict[int, Damage]]:
-    """The episodes by ascending id, and the damage of those that could not be read, which are empty."""
-    found, causes = [], {}
-    for file in files:
-        try:
-            found += survey(file)
-        except DatasetError as error:
-            causes[len(found)] = error.damage[0]
-            found.append(Recording(file, "", file_label(file), {}))
-    ids = _ids([recording.label for recording in found])
-    unread = {ids[position]: replace(damage, episodes=(ids[position],)) for position, damage in causes.items()}
-    return dict(sorted(zip(ids, found, strict=True))), unread
+def _choose_ids(recordings: Sequence[Recording]) -> list[Any]:
+    """The numbers in labels such as `episode_12`, or the stored ids. Unless each has its own, their positions."""
+    labels = [re.fullmatch(r"\D*(\d{1,18})", recording.label) for recording in recordings]
+    numbers = [int(label[1]) for label in labels if label]
+    if len(set(numbers)) == len(recordings):
+        return numbers
+    stored: list[Any] = [recording.stored_id for recording in recordings if recording.arrays]
+    is_split = any(not recording.label for recording in recordings)
+    if not is_split or len(set(stored)) < len(stored) or set(map(type, stored)) not in ({int}, {str}):
+        return list(range(len(recordings)))
+    # A file that cannot be read must not cost the others their ids.
+    last = max(stored)
+    return [
+        recording.stored_id if recording.arrays else last + (f"+{place}" if isinstance(last, str) else place)
+        for place, recording in enumerate(recordings, 1)
+    ]
 
 
-def _ids(labels: Sequence[str]) -> list[int]:
-    """The numbers in labels such as `episode_12` or `demo_3`. Unless each has its own, their positions."""
-    numbers = [int(match[1]) for label in labels if (match := re.fullmatch(r"\D*(\d{1,18})", label))]
-    return numbers if len(set(numbers)) == len(labels) else list(range(len(labels)))
-
-
-def _kinds(recordings: Sequence[Recording]) -> dict[str, Kind]:
-    """The arrays that have one cell a frame in at least half of the episodes that hold them."""
-    kinds: dict[str, Kind] = {}
-    votes: Counter[str] = Counter()
-    for recording in recordings:
-        length = recording.length
-        for name, array in recording.arrays.items():
-            kinds.setdefault(name, KINDS.get(array.form, "cells"))
-            votes[name] += 1 if recording.has(name, length) else -1
-    if lost := [name for name, kind in kinds.items() if kind == "camera" and votes[name] < 0]:
-        warnings.warn(f"The cameras {lost} do not have one picture a frame, and are left out.", stacklevel=5)
-    return {name: kind for name, kind in kinds.items() if votes[name] >= 0}
+def _warn_of_unread(unread: Sequence[Unread], request: Request, columns: set[str]) -> None:
+    lost = list(dict.fromkeys(each.description for each in unread if each.may_be_frames))
+    if lost and (request.columns is None or not columns.issuperset(request.columns)):
+        warnings.warn(
+            f"These are left out: {abridged(lost, separator='; ')}. List the others in columns= to not be warned.",
+            stacklevel=5,
+        )
 
 
 def _warn_of_bgr_robots(files: Sequence[SourceFile]) -> None:

@@ -1,9 +1,11 @@
 """The columns of a table of HDF5 episodes."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -11,25 +13,35 @@ import pyarrow as pa
 import xxhash
 
 from robowin.errors import Damage, DatasetError
-from robowin.media.camera import CameraOptions
+from robowin.media.camera import Camera, CameraOptions
 from robowin.media.image_source import ImageSource
-from robowin.tables.arrow.building import Piece, build_columns
+from robowin.tables.arrow.building import BATCH_BYTES, Piece, build_columns
 from robowin.tables.arrow.kinds import from_numpy
 from robowin.tables.columns import Column, Kind
 from robowin.tables.flawed import CELL_REMEDY
+from robowin.tables.hdf5.arrays import Array, Form
+from robowin.tables.hdf5.columns import holds_pixels
 from robowin.tables.hdf5.frames import Hdf5Frames, Stretch
 from robowin.tables.hdf5.handles import opened
-from robowin.tables.hdf5.survey import Form, Recording
+from robowin.tables.hdf5.layouts import Recording
 from robowin.tables.keys import key_columns
 from robowin.windows.episodes import Episodes
 
-RECORDINGS_AT_ONCE = 16
-KEY_REMEDY = "Pass its arrays to open_table as a dict, or pass None for that key to ignore it."
+SPANS_AT_ONCE = 16
+LABEL_PATH = re.compile(r"segmentation|mask|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
+
+
+class _Span(NamedTuple):
+    """The table's `length` rows from `start`, which begin with `recording` and are read together."""
+
+    recording: Recording
+    start: int
+    length: int
 
 
 @dataclass(frozen=True, eq=False)
 class Hdf5Storage:
-    """There is a recording for each of the `episodes`."""
+    """There is a recording for each of the `episodes`. `unread` describes what else the files hold."""
 
     recordings: Sequence[Recording]
     episodes: Episodes
@@ -37,19 +49,23 @@ class Hdf5Storage:
     kinds: Mapping[str, Kind]
     cameras: CameraOptions
     swap_red_blue: bool | None
+    unread: Sequence[str] = ()
 
     @property
     def identity(self) -> str:
-        versions = [(recording.file.identity, recording.group) for recording in self.recordings]
-        return xxhash.xxh3_128_hexdigest(ascii((versions, self.swap_red_blue)).encode())
+        versions = [(recording.file.identity, _place(recording)) for recording in self.recordings]
+        # What comes from a JSON file may change while the HDF5 file does not.
+        stated = [recording.constants for recording in self.recordings if recording.group.startswith("/traj_")]
+        return xxhash.xxh3_128_hexdigest(ascii((versions, self.swap_red_blue, *stated)).encode())
 
     def verify(self, row: int) -> None:
         self.recordings[int(self.episodes.owning(row))].file.verify()
 
     def origin(self, row: int) -> tuple[str, str, int]:
         episode = int(self.episodes.owning(row))
-        file, group = self.recordings[episode].file, self.recordings[episode].group
-        return file.path, f"{file.identity}:{group}", row - self.episodes.starts.item(episode)
+        recording = self.recordings[episode]
+        version = f"{recording.file.identity}:{recording.group}"
+        return recording.file.path, version, recording.start + row - self.episodes.starts.item(episode)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         stored = [name for name in names if name not in self.keys]
@@ -59,7 +75,7 @@ class Hdf5Storage:
         if uneven:
             raise DatasetError(*uneven)
         for name in filter(lambda name: self.kinds[name] == "camera", stored):
-            columns[name] = self.cameras.camera(name, self._source(name), is_depth="depth" in name)
+            columns[name] = self._camera(name)
         columns |= key_columns(self.episodes, *self.keys)
         return {name: columns[name] for name in names}
 
@@ -68,20 +84,10 @@ class Hdf5Storage:
         found = []
         for position, (recording, length) in enumerate(zip(self.recordings, self.episodes.lengths, strict=True)):
             for name in names:
-                if name not in self.keys and not recording.has(name, length):
+                if name not in self.keys and not recording.has(name):
                     array = recording.arrays.get(name)
                     problem = f"has {array.length} cells for {length} frames" if array else "is absent"
                     found.append(self._damaged(position, f"column {name!r} {problem}"))
-        return found
-
-    def contradictions(self, group_key: str | None, order_key: str | None) -> list[Damage]:
-        """The recordings whose own arrays under these names show that they are not one unbroken episode."""
-        found = []
-        for position, recording in enumerate(self.recordings):
-            for key, rise, fault in ((group_key, 0, "names several episodes"), (order_key, 1, "does not rise by one")):
-                if key and key in recording.arrays and not _rises_by(recording, key, rise):
-                    cause = f"it is read as one episode in stored order, but its {key!r} {fault}"
-                    found.append(replace(self._damaged(position, cause), remedy=KEY_REMEDY))
         return found
 
     def damage(self) -> list[Damage]:
@@ -100,13 +106,30 @@ class Hdf5Storage:
         ]
 
     def _stream(self, names: Sequence[str]) -> Iterator[Piece]:
-        spans = zip(self.recordings, self.episodes.starts, self.episodes.lengths, strict=True)
-        for file, own in groupby(spans, lambda span: span[0].file):
+        for file, own in groupby(self._spans(names), lambda span: span.recording.file):
             # Nothing is yielded while the file is open, as other threads may be waiting for their turn.
-            while some := list(islice(own, RECORDINGS_AT_ONCE)):
+            while some := list(islice(own, SPANS_AT_ONCE)):
                 with opened(file) as root:
-                    pieces = [_piece(root, names, *span) for span in some]
+                    pieces = [_piece(root, names, span) for span in some]
                 yield from pieces
+
+    def _spans(self, names: Sequence[str]) -> list[_Span]:
+        """Neighbours in a flat file are joined, so that a compressed chunk is not unpacked for each of them."""
+        spans: list[_Span] = []
+        for recording, start in zip(self.recordings, self.episodes.starts.tolist(), strict=True):
+            if spans and recording.start and _continues(spans[-1], recording, names):
+                spans[-1] = spans[-1]._replace(length=spans[-1].length + recording.length)
+            else:
+                spans.append(_Span(recording, start, recording.length))
+        return spans
+
+    def _camera(self, name: str) -> Camera:
+        source = self._source(name)
+        resize = self.cameras.resize(name)
+        if resize and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
+            # A blend of two labels would be a third, so each pixel copies the nearest one.
+            return self.cameras.camera(name, source, adjustments=[replace(resize, depth=True)])
+        return source.camera(self.cameras)
 
     def _source(self, name: str) -> ImageSource:
         stretches = [self._stretch(recording, name) for recording in self.recordings]
@@ -115,34 +138,42 @@ class Hdf5Storage:
         return ImageSource(name, frames, frames, self.episodes, encoded)
 
     def _stretch(self, recording: Recording, name: str) -> Stretch:
-        form: Form = "pixels" if recording.arrays[name].form == "pixels" else "encoded"
+        array = recording.arrays[name]
+        form: Form = "pixels" if holds_pixels(array) else "encoded"
         # ALOHA's and RoboMIND's loaders use what OpenCV decodes, which is blue first, as it comes.
-        by_layout = form == "encoded" and not recording.group
+        by_layout = form == "encoded" and recording.is_opencv_encoded
         swapped = by_layout if self.swap_red_blue is None else self.swap_red_blue
-        return Stretch(recording.file, f"{recording.group}/{name}", form, swapped)
+        return Stretch(recording.file, array.path, form, swapped, array.start)
 
     def _damaged(self, position: int, cause: str) -> Damage:
         return Damage(self.recordings[position].file.path, (self.episodes.ids.item(position),), cause, CELL_REMEDY)
 
 
-def _piece(root: h5py.File, names: Sequence[str], recording: Recording, start: int, length: int) -> Piece:
-    arrays = [_as_arrow(root[f"{recording.group}/{name}"], length) for name in names]
-    return Piece(np.arange(start, start + length), pa.record_batch(arrays, names))
+def _place(recording: Recording) -> str | int:
+    return recording.start or recording.group
 
 
-def _rises_by(recording: Recording, name: str, rise: int) -> bool:
-    with opened(recording.file) as root:
-        values = np.ravel(root[f"{recording.group}/{name}"][()])
-    return bool(np.all(values[1:] == (values[:-1] + rise if values.dtype.kind in "iuf" else values[:-1])))
+def _continues(span: _Span, recording: Recording, names: Sequence[str]) -> bool:
+    """Whether the rows of `recording` follow those of `span` in each array, and the span has room."""
+    if recording.file != span.recording.file:
+        return False
+    arrays = [(span.recording.arrays[name], recording.arrays[name]) for name in names]
+    row_bytes = sum(math.prod(own.cell) * own.dtype.itemsize for _, own in arrays)
+    is_next = all(own.length is None or own.start == first.start + span.length for first, own in arrays)
+    return is_next and span.length * row_bytes < BATCH_BYTES
 
 
-def _as_arrow(dataset: h5py.Dataset, length: int) -> pa.Array:
-    values = np.asarray(dataset[()])
+def _piece(root: h5py.File, names: Sequence[str], span: _Span) -> Piece:
+    arrays = [_as_arrow(root, span.recording.arrays[name], span.length) for name in names]
+    return Piece(np.arange(span.start, span.start + span.length), pa.record_batch(arrays, names))
+
+
+def _as_arrow(root: h5py.File, array: Array, length: int) -> pa.Array:
+    values = array.read(root, length)
     if values.dtype.kind in "biuf":
         return from_numpy(values)
-    if h5py.check_string_dtype(dataset.dtype):
-        cells = np.broadcast_to(values, (length, *values.shape[1:])).tolist()
-        return _as_text(pa.array(cells))
+    if array.form == "text":
+        return _as_text(pa.array(values.tolist()))
     return pa.array([_plain(cell) for cell in values])
 
 

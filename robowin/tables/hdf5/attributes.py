@@ -1,0 +1,117 @@
+"""What HDF5 attributes, and ManiSkill's JSON file, say of an episode: its task, its rate and the like."""
+
+import json
+import posixpath
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from robowin.storage.files import LocalFile, SourceFile
+from robowin.tables.hdf5.arrays import Unread
+from robowin.windows.offsets import check_fps
+
+INSTRUCTIONS = ("task", "language_instruction", "instruction")
+# These tell how the file is stored, or what the table knows anyway.
+BOOKKEEPING = {"num_samples", "total", "compress", "sim", "fps", "frame_rate", "episode_id", "elapsed_steps"}
+# A longer text, such as a scene's XML, is not worth repeating on every frame.
+MAX_TEXT_LENGTH = 1000
+
+
+class Sidecar(NamedTuple):
+    """ManiSkill's JSON file, as attributes of the whole file and of each group."""
+
+    shared: dict[str, Any]
+    by_group: dict[str, dict[str, Any]]
+    unread: list[Unread]
+
+
+def read_attributes(group: h5py.Group) -> dict[str, Any]:
+    """Text comes as `str`, and an array of one value as that value. What h5py cannot read is None."""
+    found: dict[str, Any] = dict.fromkeys(group.attrs)
+    for name in found:
+        with suppress(OSError, TypeError, UnicodeDecodeError):
+            value = group.attrs[name]
+            value = value.ravel()[0] if isinstance(value, np.ndarray) and value.size == 1 else value
+            found[name] = value.decode() if isinstance(value, bytes) else value
+    return found
+
+
+def read_sidecar(file: SourceFile) -> Sidecar:
+    path = posixpath.splitext(file.path)[0] + ".json"
+    if not isinstance(file, LocalFile):
+        return Sidecar({}, {}, [Unread("any JSON file of ManiSkill's, which is read only beside a local file")])
+    try:
+        with LocalFile.pin(path).open() as stream:
+            stated = json.load(stream)
+        by_group = {f"traj_{episode['episode_id']}": episode for episode in stated["episodes"]}
+    except FileNotFoundError:
+        return Sidecar({}, {}, [])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return Sidecar({}, {}, [Unread(f"{posixpath.basename(path)}, which is not ManiSkill's list of episodes", True)])
+    shared = {name: value for name, value in stated.items() if name != "episodes"}
+    shared["task"] = _look_up(stated, "env_info", "env_id")
+    shared["fps"] = _look_up(stated, "env_info", "env_kwargs", "sim_config", "control_freq")
+    return Sidecar(shared, by_group, [])
+
+
+def find_task(attributes: Mapping[str, Any]) -> str | None:
+    stated = [attributes.get(name) for name in INSTRUCTIONS]
+    libero = _look_up(attributes, "problem_info", "language_instruction")
+    if isinstance(libero, list):
+        libero = " ".join(map(str, libero))
+    # LIBERO keeps the quotes of its task file in some instructions.
+    if isinstance(libero, str) and libero.count('"') == 2 and libero[0] == libero[-1] == '"':
+        libero = libero[1:-1]
+    stated += [libero, _look_up(attributes, "ep_meta", "lang")]
+    return next((text for text in stated if isinstance(text, str) and text), None)
+
+
+def find_fps(attributes: Mapping[str, Any]) -> float | None:
+    for stated in (attributes.get("fps"), attributes.get("frame_rate")):
+        if fps := _as_fps(stated):
+            return fps
+    return _as_fps(_look_up(attributes, "env_args", "env_kwargs", "control_freq"))
+
+
+def as_constants(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[Unread]]:
+    """Those of an episode's attributes that are one number or a short text, and the rest."""
+    constants = {}
+    unread = []
+    for name, value in attributes.items():
+        if name in BOOKKEEPING:
+            continue
+        if isinstance(value, str):
+            is_plain = len(value) <= MAX_TEXT_LENGTH
+        else:
+            is_plain = np.isscalar(value) and np.asarray(value).dtype.kind in "biuf"
+        if is_plain:
+            constants[name] = value
+        else:
+            unread.append(Unread(f"the attribute {name!r}, which is not one number or a short text"))
+    return constants, unread
+
+
+def describe_shared(attributes: Mapping[str, Any]) -> list[Unread]:
+    """Of the attributes of a whole file, only the task and the rate are read."""
+    names = [name for name in attributes if name not in BOOKKEEPING and name not in INSTRUCTIONS]
+    return [Unread(f"the file's attribute {name!r}") for name in names]
+
+
+def _as_fps(stated: Any) -> float | None:
+    with suppress(TypeError, ValueError):
+        fps = float(stated)
+        check_fps(fps)
+        return fps
+    return None
+
+
+def _look_up(value: Any, *keys: str) -> Any:
+    """A value nested in mappings, any of which may be JSON text, or None."""
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        for key in keys:
+            value = (json.loads(value) if isinstance(value, str) else value)[key]
+        return value
+    return None
