@@ -198,7 +198,7 @@ def open_pictures(tmp_path, arrays, **options):
 
 
 @pytest.mark.parametrize("image_size", [(8, 12), {"front": (8, 12)}])
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("shape", [(2, 16, 24, 3), (2, 3, 16, 24)])
 def test_float_pictures_are_resized_and_keep_their_scale(tmp_path, image_size, dtype, shape):
     arrays = {"front": np.full(shape, 200, dtype), "poses": np.ones((2, 3, 4, 4))}

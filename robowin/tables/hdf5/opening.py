@@ -28,7 +28,8 @@ def open_hdf5(files: Sequence[SourceFile], request: Request) -> Table:
     recordings = dict(sorted(zip(_choose_ids(found), found, strict=True)))
     faults = {id_: replace(each.fault, episodes=(id_,)) for id_, each in recordings.items() if each.fault}
     if not any(recording.arrays for recording in found):
-        raise DatasetError(*[each.fault for each in found if each.fault] or [f"{files[0].path} holds no arrays."])
+        empty = Damage(files[0].path, (), "its episodes hold no arrays", "")
+        raise DatasetError(*([each.fault for each in found if each.fault] or [empty]))
     id_type = object if isinstance(next(iter(recordings)), str) else np.int64
     wanted = recordings.keys() if request.episodes is None else {np.asarray(id_).item() for id_ in request.episodes}
     readable = [each for id_, each in recordings.items() if id_ in wanted and each.length and not each.fault]
