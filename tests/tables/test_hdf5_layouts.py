@@ -135,6 +135,12 @@ def test_unclear_episodes_are_refused_with_a_remedy_that_works(tmp_path, name, a
     assert episodes_of(open_table(path, group_key=None)) == {0: 9}
 
 
+def test_an_unknown_layout_is_not_called_damage(tmp_path):
+    with pytest.raises(DatasetError, match="layout is not") as raised:
+        open_table(write(tmp_path / "a.h5", {"actions": ROWS}), on_damage="skip")
+    assert raised.value.damage == []
+
+
 def test_a_stored_key_that_is_ignored_stays_a_column(tmp_path):
     table = open_table(write(tmp_path / "a.h5", {"action": ROWS, "episode_index": ROWS % 2}), group_key=None)
     assert every(table, "episode_index").tolist() == (ROWS % 2).tolist()

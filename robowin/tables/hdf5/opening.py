@@ -14,7 +14,7 @@ from robowin.tables.filters import narrowed
 from robowin.tables.flawed import without_damage
 from robowin.tables.hdf5.arrays import Unread
 from robowin.tables.hdf5.columns import add_constants, choose_arrays, choose_constants, choose_kinds
-from robowin.tables.hdf5.layouts import Recording, find_recordings
+from robowin.tables.hdf5.layouts import LAYOUT_REMEDY, Recording, find_recordings
 from robowin.tables.hdf5.storage import Hdf5Storage
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
 from robowin.tables.table import Table
@@ -27,6 +27,9 @@ def open_hdf5(files: Sequence[SourceFile], request: Request) -> Table:
     found = [recording for file in files for recording in find_recordings(file, request.group_key, request.order_key)]
     recordings = dict(sorted(zip(_choose_ids(found), found, strict=True)))
     faults = {id_: replace(each.fault, episodes=(id_,)) for id_, each in recordings.items() if each.fault}
+    if all(each.fault and each.fault.remedy == LAYOUT_REMEDY for each in found):
+        # A layout that we do not read is no damage.
+        raise DatasetError(str(found[0].fault))
     if not any(recording.arrays for recording in found):
         empty = Damage(files[0].path, (), "its episodes hold no arrays", "")
         raise DatasetError(*([each.fault for each in found if each.fault] or [empty]))
