@@ -37,7 +37,10 @@ def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
 
 
 def depth_codes(frame: av.VideoFrame) -> Planes:
-    """uint16 `[1, H, W]`: the twelve-bit codes of a depth video."""
+    """uint16 `[1, H, W]`: the values of a 16-bit grey frame, or else twelve-bit codes as LeRobot converts them."""
+    if frame.format.name in ("gray16le", "gray16be"):
+        stored = ">u2" if frame.format.is_big_endian else "<u2"
+        return plane_view(frame.planes[0], stored).astype(np.uint16, copy=False)[None]
     return plane_view(frame.reformat(format="gray12le", **ONE_THREAD).planes[0], "<u2")[None]
 
 

@@ -1,6 +1,6 @@
 """Columns of Python cells, such as text, structs or encoded images, kept as Arrow arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from robowin.storage.shared import SharedFile
 from robowin.tables import spill
 from robowin.tables.arrow.kinds import plain
 from robowin.tables.columns import ArrayColumn, nested_like
-from robowin.windows.planner import Ints
+from robowin.windows.planner import Ints, Mask
 
 NULL_IMAGE = "has a null image"
 
@@ -34,6 +34,10 @@ class CellColumn:
         chunks = self._starts.searchsorted(places, side="right") - 1
         found = zip(chunks.tolist(), (places - self._starts[chunks]).tolist(), strict=True)
         return [self._chunks[chunk][position].as_py() for chunk, position in found]
+
+    def rows_where(self, test: Callable[[pa.Array], Mask]) -> Ints:
+        """The rows whose cells pass `test`, which is given whole chunks."""
+        return np.flatnonzero(np.concatenate([test(chunk) for chunk in self._chunks])[self._places.values])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CellColumn, (self._stored, self._places)

@@ -84,6 +84,17 @@ def dense(array: pa.Array) -> NDArray[Any] | None:
     return None if array.null_count else array.to_numpy(zero_copy_only=False).reshape(shape)
 
 
+def misfits(array: pa.Array, shape: Shape) -> Mask:
+    """Which cells are no arrays, or differ from `shape` in a side that is not -1. Nulls are not judged."""
+    shapes, null, wrong = _measure(array)
+    if len(shapes) == len(shape):
+        is_filled = np.ones(len(array), bool)
+        for found, side in zip(shapes, shape, strict=True):
+            wrong |= is_filled & (side >= 0) & (found != side)
+            is_filled &= found > 0
+    return wrong & ~null
+
+
 def _measure(array: pa.Array) -> tuple[Ints, Mask, Mask]:
     """Each cell's shape, `[depth, N]`; whether it holds a null; whether its inner lists differ in length."""
     count = len(array)

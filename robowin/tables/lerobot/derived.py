@@ -48,10 +48,34 @@ class Recast:
         return self.take(rows).tolist()
 
 
+@dataclass(frozen=True, eq=False)
+class RaggedColumn:
+    """Numbers whose cells differ in the open sides of `shape`, which are -1. They are taken as lists."""
+
+    stored: Column
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
+        return self.stored.take(rows)
+
+    def cells(self, rows: Ints) -> list[Any]:
+        return self.stored.cells(rows)
+
+    def arrays(self, rows: Ints) -> list[NDArray[Any]]:
+        """The cells at `rows [N]`. An empty one keeps its declared inner sides."""
+        arrays = [np.array(cell, self.dtype) for cell in self.cells(rows)]
+        sides = [max(side, 0) for side in self.shape]
+        return [array if array.size else array.reshape(*array.shape, *sides[array.ndim :]) for array in arrays]
+
+
 def as_declared(name: str, column: Column, feature: Feature, num_rows: int) -> Column:
     """A numeric column in its feature's dtype and shape, where its values allow. If not, the data wins."""
     cell = np.asarray(column.take(np.zeros(1, np.int64)))[0, ...]
     dtype, shape = declared_dtype(feature), () if feature["shape"] == (1,) else feature["shape"]
+    if -1 in shape and len(shape) == max(cell.ndim, 1):
+        found = cell.shape or (1,)
+        shape = tuple(stored if side < 0 else side for side, stored in zip(shape, found, strict=True))
     if np.prod(shape) != cell.size or min(shape, default=0) < 0 or cell.ndim > max(len(shape), 1):
         _warn(name, f"shape {list(feature['shape'])}", f"shape {list(cell.shape) or [1]}")
         shape = cell.shape

@@ -1,12 +1,14 @@
 """What a dataset's `meta/` folder says about it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
+from robowin.errors import DatasetError
 from robowin.storage.files import Folder, SourceFile
 from robowin.storage.locations import INFO_NAME
 from robowin.tables.lerobot.catalog import Catalog, read_catalog
@@ -19,6 +21,8 @@ from robowin.tables.lerobot.tasks import listed_tasks, read_tasks
 EPISODES = (r"meta/episodes(/[^.][^/]*)+\.parquet", r"meta/episodes\.parquet", r"meta/episodes\.jsonl")
 TASKS = (r"meta/tasks\.parquet", r"meta/tasks(/[^.][^/]*)+\.parquet", r"meta/tasks\.jsonl")
 STATS = (r"meta/stats\.json", r"meta/episodes_stats\.jsonl")
+# How LeRobot names the parts of a list. Where there are such files, any other beside them is a stray.
+NUMBERED_FILE = r"meta/\w+/chunk[-_]\d+/file[-_]\d+\.parquet"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,7 @@ class Description:
     episode_files: list[SourceFile]
     task_files: list[SourceFile]
     stats_files: list[SourceFile]
+    stray_episode_names: list[str]
 
     @property
     def version(self) -> str:
@@ -50,7 +55,14 @@ class Description:
 
     @cached_property
     def catalog(self) -> Catalog:
-        return read_catalog(self.episode_files)
+        """Strays count only if they agree with the list, and complete it to the declared number of episodes."""
+        catalog = read_catalog(self.episode_files)
+        if self.stray_episode_names and len(catalog) != self.info.total_episodes:
+            with suppress(DatasetError):
+                completed = read_catalog([*self.episode_files, *self.folder.pin(self.stray_episode_names)])
+                if len(completed) == self.info.total_episodes:
+                    return completed
+        return catalog
 
     @cached_property
     def episodes(self) -> pa.Table:
@@ -88,16 +100,19 @@ def describe(folder: Folder) -> Description:
         raise FileNotFoundError(f"{folder.path} is not a LeRobot dataset: it has no {INFO_NAME}.")
     info, names = read_info(info_file), folder.names("meta")
     newest_first = 1 if info.codebase_version == "v3.0" else -1
-    episodes, tasks = (_first_found(folder, names, places[::newest_first]) for places in (EPISODES, TASKS))
-    stats = _first_found(folder, names, STATS[::-1] if info.codebase_version == "v2.1" else STATS)
+    episodes, strays = _first_found(folder, names, EPISODES[::newest_first])
+    tasks, _ = _first_found(folder, names, TASKS[::newest_first])
+    stats, _ = _first_found(folder, names, STATS[::-1] if info.codebase_version == "v2.1" else STATS)
     if not episodes:
         cause = "the list of episodes (episodes.jsonl, or Parquet files under episodes/) is missing"
         raise unusable(f"{folder.path}/meta", cause, "Restore it from a good copy.")
-    return Description(folder, info, info_file, episodes, tasks, stats)
+    return Description(folder, info, info_file, episodes, tasks, stats, strays)
 
 
-def _first_found(folder: Folder, names: list[str], patterns: tuple[str, ...]) -> list[SourceFile]:
+def _first_found(folder: Folder, names: list[str], patterns: tuple[str, ...]) -> tuple[list[SourceFile], list[str]]:
+    """The files of the first pattern that matches any, and the names of the strays among them."""
     for pattern in patterns:
         if found := [name for name in names if re.fullmatch(pattern, name)]:
-            return folder.pin(found)
-    return []
+            kept = [name for name in found if re.fullmatch(NUMBERED_FILE, name)] or found
+            return folder.pin(kept), sorted(set(found).difference(kept))
+    return [], []

@@ -10,7 +10,17 @@ from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.footage import Footage
 from robowin.tables.lerobot.metafiles import MEND_REMEDY, unusable
 from robowin.tables.lerobot.runs import placement_of
-from robowin.tables.lerobot.schema import BOOKKEEPING, DERIVABLE, chosen_kinds, column_kinds, stored_kinds
+from robowin.tables.lerobot.schema import (
+    BOOKKEEPING,
+    DERIVABLE,
+    chosen_kinds,
+    column_kinds,
+    describe_feature,
+    find_unread,
+    is_known_type,
+    refuse_unread,
+    stored_kinds,
+)
 from robowin.tables.lerobot.survey import Survey
 from robowin.tables.parquet.placement import Placement
 from robowin.windows.episodes import Episodes
@@ -26,7 +36,13 @@ class Inventory:
         self._lengths = description.catalog.lengths[chosen]
         self._survey = Survey(description, chosen[self._lengths >= 0])
         self._in_data = stored_kinds(self._survey.distinct_schemas(), description.features)
-        known = column_kinds(description.features, self._in_data)
+        self.unread = {
+            name: describe_feature(name, description.features[name])
+            for name in find_unread(description.features, self._in_data)
+        }
+        refuse_unread("columns", columns or (), self.unread)
+        every = column_kinds(description.features, self._in_data)
+        known = {name: kind for name, kind in every.items() if name not in self.unread}
         # With no rows to look at, a name that is not declared cannot be called wrong.
         self.kinds = chosen_kinds(known, columns) if self._in_data or not columns else chosen_kinds(known, [])
         self.cameras = [name for name, kind in known.items() if kind == "camera"]
@@ -68,3 +84,13 @@ class Inventory:
         first_steps = runs["step"][heads] if "frame_index" in self.stored else None
         episodes = Episodes.packed(runs["episode"][heads], np.add.reduceat(runs["count"], heads), first_steps)
         return episodes, placement_of(self._survey.files, runs)
+
+
+def readable_features(description: Description) -> list[str]:
+    """The declared features that `columns` may name. Only an unknown type takes a look into a data file."""
+    features = description.features
+    if all(map(is_known_type, features.values())):
+        return list(features)
+    survey = Survey(description, np.flatnonzero(description.catalog.lengths > 0)[:1])
+    unread = find_unread(features, stored_kinds(survey.distinct_schemas(), features))
+    return [name for name in features if name not in unread]

@@ -54,7 +54,7 @@ def _filled(template: Any, description: Description, camera: str | None) -> tupl
     distinct, files = np.unique(places.T, axis=0, return_inverse=True)
     cameras = dict.fromkeys(meanings, camera)
     names = [template.format_map(cameras | dict(zip(numbered, place, strict=True))) for place in distinct.tolist()]
-    if outside := next((name for name in names if not _is_inside(name)), None):
+    if outside := next((name for name in names if not is_inside(name)), None):
         raise ValueError(f"{outside!r:.200} is not a path inside the dataset's folder")
     return [name.removeprefix("./") for name in names], files.ravel()
 
@@ -92,7 +92,7 @@ def _numbers(description: Description, prefix: str, is_chunked: bool) -> dict[st
     return numbers
 
 
-def _is_inside(name: str) -> bool:
+def is_inside(name: str) -> bool:
     if not name.isprintable() or len(name.encode()) > MAX_PATH_BYTES or re.match(r"[/\\]|\w+:", name):
         return False
     return all(part != ".." and len(part.encode()) <= MAX_NAME_BYTES for part in re.split(r"[/\\]", name))

@@ -68,6 +68,7 @@ def _table(inventory: Inventory, cameras: CameraOptions, tolerance_s: float, uni
         cameras,
         tolerance_s,
         unit,
+        inventory.unread,
     )
     if inventory.extras:
         storage = _without_flawed(storage, inventory.extras)

@@ -20,6 +20,9 @@ ID_FEATURES: dict[str, Feature] = {
     name: {"dtype": "int64", "shape": (1,)} for name in ("episode_index", "frame_index", "index", "task_index")
 }
 DECLARED_KINDS: dict[str, Kind] = {"video": "camera", "image": "camera", "language": "cells"}
+# Other names that writers give to what a column of a data file holds, and to encoded images there.
+PLAIN_TYPES = ("string", "str", "text", "large_string", "binary", "bytes", "large_binary", "double", "list", "object")
+IMAGE_TYPES = ("image", "depth", "rgb", "png", "jpg", "jpeg")
 
 
 def stored_kinds(schemas: Iterable[pa.Schema], features: Mapping[str, Feature]) -> dict[str, Kind]:
@@ -38,6 +41,31 @@ def _kind(field: pa.Field, feature: Feature | None) -> Kind:
     """Nothing but nulls is no evidence against declared numbers."""
     is_number = feature is not None and declared_dtype(feature) is not None
     return "numeric" if is_number and pa.types.is_null(field.type) else kind_of(field.type)
+
+
+def is_known_type(feature: Feature) -> bool:
+    return feature["dtype"] in (*DECLARED_KINDS, *PLAIN_TYPES) or declared_dtype(feature) is not None
+
+
+def find_unread(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> list[str]:
+    """The features of other types, such as audio, but for those that the data files hold as plain values."""
+    return [
+        name
+        for name, feature in features.items()
+        if not is_known_type(feature)
+        and name not in BOOKKEEPING
+        and (name not in stored or (stored[name] == "camera" and feature["dtype"].lower() not in IMAGE_TYPES))
+    ]
+
+
+def describe_feature(name: str, feature: Feature) -> str:
+    return f"the feature {name!r}, of type {feature['dtype']}"
+
+
+def refuse_unread(argument: str, names: Iterable[str], unread: Mapping[str, str]) -> None:
+    """`unread` describes, by name, the features that are not read."""
+    if asked := [unread[name] for name in names if name in unread]:
+        raise ValueError(f"{argument} names {' and '.join(asked)}, which robowin does not read. Leave it out.")
 
 
 def column_kinds(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> dict[str, Kind]:

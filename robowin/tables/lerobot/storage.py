@@ -1,9 +1,9 @@
 """The columns of a LeRobot dataset, loaded from the files that opening it found."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -13,13 +13,17 @@ from robowin.media.camera import Camera, CameraOptions
 from robowin.media.image_source import ImageSource
 from robowin.media.source import FrameSource
 from robowin.media.video.source import VideoSource
-from robowin.tables.columns import Column, Kind
+from robowin.tables.arrow.cells import NULL_IMAGE, CellColumn
+from robowin.tables.arrow.numbers import RAGGED, misfits
+from robowin.tables.columns import NO_ROWS, Column, Kind
 from robowin.tables.flawed import Flaw, as_damage
 from robowin.tables.keys import RisingColumn
-from robowin.tables.lerobot.depth import depth_adjustment, is_depth
-from robowin.tables.lerobot.derived import Texts, as_declared, row_blocks
+from robowin.tables.lerobot.depth import DepthVideoSource, depth_adjustments, is_depth
+from robowin.tables.lerobot.derived import RaggedColumn, Texts, as_declared, row_blocks
 from robowin.tables.lerobot.description import Description
 from robowin.tables.lerobot.footage import Footage
+from robowin.tables.lerobot.image_files import ImageFiles
+from robowin.tables.lerobot.info import declared_dtype
 from robowin.tables.lerobot.metafiles import MEND_REMEDY, unusable
 from robowin.tables.lerobot.schema import ID_FEATURES
 from robowin.tables.lerobot.tasks import episode_tasks
@@ -31,7 +35,10 @@ from robowin.windows.planner import Ints, Mask
 
 @dataclass(frozen=True, eq=False)
 class LeRobotStorage:
-    """Those of `kinds` that are neither `stored` in the data files nor `videos` are derived."""
+    """Those of `kinds` that are neither `stored` in the data files nor `videos` are derived.
+
+    `unread_features` describes, by name, the declared features of types that robowin does not read.
+    """
 
     description: Description
     episodes: Episodes
@@ -42,6 +49,12 @@ class LeRobotStorage:
     cameras: CameraOptions
     tolerance_s: float
     depth_output_unit: str
+    unread_features: Mapping[str, str]
+
+    @property
+    def unread(self) -> Sequence[str]:
+        """What the dataset holds and the table lacks, such as "the feature 'mic', of type audio"."""
+        return list(self.unread_features.values())
 
     @cached_property
     def identity(self) -> str:
@@ -69,11 +82,54 @@ class LeRobotStorage:
     def load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Flaw]]:
         """Those of the columns `names` that the data files hold, as they are there, and their flaws."""
         kinds = {name: self.kinds[name] for name in names if name in self.stored}
+        columns, flaws = self._load(kinds)
+        for name, kind in kinds.items():
+            problems = {flaw.problem for flaw in flaws if flaw.column == name}
+            if kind == "camera" and (NULL_IMAGE in problems or (not problems and _holds_text(columns[name]))):
+                columns[name], found = self._load_image_files(name)
+                explained = NULL_IMAGE
+            elif RAGGED in problems and -1 in self.description.features.get(name, {}).get("shape", ()):
+                columns[name], found = self._load_ragged(name, columns[name])
+                explained = RAGGED
+            else:
+                continue
+            flaws = [flaw for flaw in flaws if (flaw.column, flaw.problem) != (name, explained)] + found
+        return columns, flaws
+
+    def _load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]:
         features = self.description.features
         # Timestamps keep their stored precision, which finding a frame in a long video needs.
         narrowed = [name for name in features if features[name]["dtype"] == "float32" and name != "timestamp"]
         parts = list(self.placement.parts())
         return load_columns(parts, self.episodes.num_frames, kinds, dict.fromkeys(narrowed, np.float32))
+
+    def _load_cells(self, name: str) -> CellColumn:
+        return cast(CellColumn, self._load({name: "cells"})[0][name])
+
+    def _load_image_files(self, name: str) -> tuple[Column, list[Flaw]]:
+        images = ImageFiles(self._load_cells(name), self.description.folder, self.placement)
+        # Blocks are small, since other cells of the column may hold whole images.
+        return images, self._as_flaws(name, images.find_problems(row_blocks(self.episodes.num_frames, 256)))
+
+    def _load_ragged(self, name: str, numbers: Column) -> tuple[Column, list[Flaw]]:
+        feature = self.description.features[name]
+        cells = self._load_cells(name)
+        dtype = np.asarray(numbers.take(NO_ROWS)).dtype
+        if (declared := declared_dtype(feature)) is not None and declared.kind == "f":
+            dtype = declared
+        wrong = cells.rows_where(lambda chunk: misfits(chunk, feature["shape"]))
+        problem = f"has a cell that does not fit its shape {list(feature['shape'])}"
+        flaws = self._as_flaws(name, ((row, problem) for row in wrong.tolist()))
+        return RaggedColumn(cells, dtype, feature["shape"]), flaws
+
+    def _as_flaws(self, name: str, problems: Iterable[tuple[int, str]]) -> list[Flaw]:
+        """One flaw for each data file that has any of these ascending rows, named after its first problem."""
+        by_file: dict[str, tuple[str, list[int]]] = {}
+        for row, problem in problems:
+            by_file.setdefault(self.origin(row)[0], (problem, []))[1].append(row)
+        return [
+            Flaw(name, path, np.array(rows), f"column {name!r} {problem}") for path, (problem, rows) in by_file.items()
+        ]
 
     @property
     def _chosen(self) -> Ints:
@@ -96,7 +152,11 @@ class LeRobotStorage:
         if name not in self.stored:
             return self._derived(name)
         if self.kinds[name] == "camera":
-            return self._camera(name, ImageSource(name, loaded[name], self.placement, self.episodes))
+            cells = loaded[name]
+            origins = cells if isinstance(cells, ImageFiles) else self.placement
+            return self._camera(name, ImageSource(name, cells, origins, self.episodes))
+        if isinstance(loaded[name], RaggedColumn):
+            return loaded[name]
         if self.kinds[name] == "numeric" and (feature := self.description.features.get(name, ID_FEATURES.get(name))):
             return as_declared(name, loaded[name], feature, self.episodes.num_frames)
         return loaded[name]
@@ -112,12 +172,13 @@ class LeRobotStorage:
         return Texts.of(indices, tasks) if name == "task" else indices
 
     def _video_source(self, name: str, timestamps: Column | None) -> VideoSource:
-        return VideoSource(
+        has_depth = is_depth(self.description.features[name])
+        return (DepthVideoSource if has_depth else VideoSource)(
             *self.videos[name].clips(self.episodes),
             fps=self.description.fps,
             tolerance_s=self.tolerance_s,
             timestamps=timestamps,
-            is_depth=is_depth(self.description.features[name]),
+            is_depth=has_depth,
         )
 
     def _camera(self, name: str, source: FrameSource) -> Camera:
@@ -125,11 +186,14 @@ class LeRobotStorage:
         if not is_depth(feature):
             return self.cameras.camera(name, source)
         try:
-            adjustment = depth_adjustment(feature, self.depth_output_unit)
-        except (TypeError, ValueError) as error:
-            cause = f"the depth settings of {name!r} are unusable ({error})"
-            raise unusable(self.description.info_file.path, cause) from None
-        return self.cameras.camera(name, source, is_depth=True, adjustments=[adjustment])
+            adjustments = depth_adjustments(feature, source, self.depth_output_unit)
+        except DatasetError:
+            raise
+        except ValueError as error:
+            cause = f"the depth camera {name!r} cannot be read: {error}"
+            remedy = "Correct its entry, or leave the camera out with `columns`."
+            raise unusable(self.description.info_file.path, cause, remedy) from None
+        return self.cameras.camera(name, source, is_depth=True, adjustments=adjustments)
 
     def _unknown_tasks(self, indices: Column) -> Iterator[Damage]:
         known, blocks = np.array(list(self.description.tasks)), row_blocks(self.episodes.num_frames)
@@ -147,6 +211,10 @@ class LeRobotStorage:
             if unclear := self.episodes.ids[has_several[self._chosen]].tolist():
                 cause = "they list several tasks, and it takes a task_index column and a list of tasks to tell which"
                 yield Damage(f"{self.description.folder.path}/meta", tuple(unclear), cause)
+
+
+def _holds_text(column: Column) -> bool:
+    return isinstance(column.cells(np.zeros(1, np.int64))[0], str)
 
 
 def _is_one_of(known: Ints, cells: Any) -> Mask:
