@@ -1,25 +1,34 @@
 """A drop-in for the read side of LeRobot's `LeRobotDataset`."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from robowin.checks import check_flag
 from robowin.datasets.anchored import AnchoredDataset
+from robowin.datasets.batched import checked_indices
+from robowin.datasets.reader import WindowReader
 from robowin.lerobot.features import served_features
-from robowin.lerobot.items import camera_steps, item_fields
+from robowin.lerobot.items import camera_steps, item_fields, ragged_names
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.positions import RelativeIndices
-from robowin.lerobot.read_only import Refused
+from robowin.lerobot.read_only import FrozenDict, FrozenList, Refused, refuse_assignment
 from robowin.media.caching.options import CacheOption
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.storage.locations import Location
 from robowin.storage.remote.hub import HubFolder
 from robowin.tables.lerobot.catalog import listed_ids
 from robowin.tables.lerobot.info import Feature
+from robowin.tables.lerobot.inventory import readable_features
 from robowin.tables.lerobot.reading import open_lerobot
-from robowin.transforms.batching import Step
+from robowin.tables.lerobot.schema import refuse_unread
+from robowin.tables.lerobot.storage import LeRobotStorage
+from robowin.tables.table import Table
+from robowin.transforms.batching import Step, run_as_batch
 from robowin.windows.anchors import Anchors
 from robowin.windows.offsets import DEFAULT_TOLERANCE_S, offsets_from_frames, offsets_from_seconds
 from robowin.windows.planner import Ints
@@ -28,6 +37,14 @@ if TYPE_CHECKING:
     import datasets
 
 ImageTransform = Callable[[torch.Tensor], Any]
+
+# Arguments that only take effect on opening: those that are also attributes, and those that are not.
+FIXED_ATTRIBUTES = ("root", "revision", "episodes", "tolerance_s", "depth_output_unit")
+FIXED_ARGUMENTS = ("episode_filter", "return_uint8", "frame_offsets", "columns", "image_size", "cache", "on_damage")
+HF_DATASET_REMEDY = (
+    "To choose frames, use `episodes` or dataset.filter_anchors(keep=mask). To choose features, use `columns`. "
+    "To change or add values, override __getitem__ in a subclass."
+)
 
 
 class LeRobotDataset(AnchoredDataset):
@@ -81,6 +98,8 @@ class LeRobotDataset(AnchoredDataset):
         cache: CacheOption = "auto",
         on_damage: str = "error",
     ) -> None:
+        check_flag("return_uint8", return_uint8)
+        check_flag("download_videos", download_videos)
         cameras = CameraOptions(image_size, cache)
         self.meta = meta = LeRobotDatasetMetadata(
             repo_id,
@@ -94,30 +113,50 @@ class LeRobotDataset(AnchoredDataset):
         )
         meta.rescale_depth_stats(depth_output_unit)
         self.repo_id, self.root, self.revision = meta.repo_id, meta.root, meta.revision
-        self.delta_timestamps, self.tolerance_s = delta_timestamps, tolerance_s
+        self.tolerance_s = tolerance_s
+        self._return_uint8 = return_uint8
         self.depth_output_unit = depth_output_unit
-        windows = _windows(frame_offsets or {}, delta_timestamps or {}, meta.fps, tolerance_s)
-        self.delta_indices = {name: offsets.tolist() for name, offsets in windows.items()} or None
-        self.episodes = _selected(meta, episodes, episode_filter)
+        self._seconds = _listed(delta_timestamps)
+        self._windows = _windows(frame_offsets or {}, self._seconds or {}, meta.fps, tolerance_s)
+        self._episodes = _selected(meta, episodes, episode_filter)
         if columns is None and not download_videos and isinstance(meta.description.folder, HubFolder):
-            columns = [name for name in meta.features if name not in meta.video_keys]
+            columns = [name for name in readable_features(meta.description) if name not in meta.video_keys]
         table = open_lerobot(
             meta.description,
-            episodes=self.episodes,
+            episodes=self._episodes,
             columns=columns,
             cameras=cameras,
             on_damage=on_damage,
             tolerance_s=tolerance_s,
             depth_output_unit=depth_output_unit,
         )
-        table.check_names("frame_offsets", frame_offsets or {})
-        table.check_names("delta_timestamps", delta_timestamps or {})
-        fields = item_fields(table, meta.features, windows, return_uint8)
+        _check_windows(table, "frame_offsets", frame_offsets or {})
+        _check_windows(table, "delta_timestamps", self._seconds or {})
+        if image_size and not meta.camera_keys and "camera" not in table.kinds.values():
+            raise ValueError("image_size resizes cameras, and this dataset has none. Leave it out.")
+        if columns is None and (unread := cast(LeRobotStorage, table.storage).unread):
+            warnings.warn(f"robowin does not read {' or '.join(unread)}. Items hold the rest.", stacklevel=2)
+        fields = item_fields(table, meta.features, self._windows, return_uint8)
         super().__init__(table, fields, Anchors.scheduled(table.episodes.lengths))
         meta.info.features = served_features(meta.features, table, cameras)
         if table.damage:
-            self.episodes = table.episodes.ids.tolist()
+            self._episodes = table.episodes.ids.tolist()
         self.image_transforms = image_transforms
+        self._ragged = ragged_names(self.reader.columns)
+        self._is_open = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "hf_dataset":
+            refuse_assignment(self, name, HF_DATASET_REMEDY)
+        if vars(self).get("_is_open"):
+            # A subclass may store the arguments that it passed on, and has its own use for other names.
+            is_changed = name in FIXED_ATTRIBUTES and not _is_same(name, value, getattr(self, name))
+            if is_changed or (name in FIXED_ARGUMENTS and type(self) is LeRobotDataset):
+                refuse_assignment(self, name, f"Open the dataset again with {name}=.")
+        if name != "episodes":
+            super().__setattr__(name, value)
+        elif not vars(self).get("_is_open"):
+            self._episodes = value
 
     def __repr__(self) -> str:
         return (
@@ -127,6 +166,47 @@ class LeRobotDataset(AnchoredDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "hf_dataset"}
+
+    def get_batch(self, indices: Iterable[int]) -> Any:
+        if not self._ragged:
+            return super().get_batch(indices)
+        # Cells of different shapes cannot be stacked again after a step that runs once a sample.
+        batch = self.read(checked_indices(indices, len(self)))
+        ragged = {name: batch.pop(name) for name in self._ragged}
+        return run_as_batch(self.steps, batch) | ragged
+
+    @property
+    def episodes(self) -> list[int] | None:
+        """The ids of the selected episodes. None without a selection."""
+        return None if self._episodes is None else FrozenList(self._episodes)
+
+    @property
+    def delta_indices(self) -> dict[str, list[int]] | None:
+        """Every window, in frames. Assigning replaces them all."""
+        return _frozen({name: offsets.tolist() for name, offsets in self._windows.items()} or None)
+
+    @delta_indices.setter
+    def delta_indices(self, frames: Mapping[str, Iterable[int]] | None) -> None:
+        self._set_windows("delta_indices", _windows(frames or {}, {}, self.fps, self.tolerance_s))
+        self._seconds = {name: (offsets / self.fps).tolist() for name, offsets in self._windows.items()} or None
+
+    @property
+    def delta_timestamps(self) -> dict[str, list[float]] | None:
+        """The windows in seconds. Assigning replaces them, and keeps those of `frame_offsets` for other keys."""
+        return _frozen(self._seconds)
+
+    @delta_timestamps.setter
+    def delta_timestamps(self, seconds: Mapping[str, Iterable[float]] | None) -> None:
+        listed = _listed(seconds)
+        if vars(self).get("_is_open"):  # A subclass may store its argument before it passes that on.
+            kept = {name: offsets for name, offsets in self._windows.items() if name not in (self._seconds or ())}
+            self._set_windows("delta_timestamps", kept | _windows({}, listed or {}, self.fps, self.tolerance_s))
+        self._seconds = listed
+
+    def _set_windows(self, attribute: str, windows: dict[str, Ints]) -> None:
+        _check_windows(self.table, attribute, windows)
+        self.reader = WindowReader(self.table, item_fields(self.table, self.features, windows, self._return_uint8))
+        self._windows = windows
 
     @property
     def steps(self) -> Sequence[Step]:
@@ -166,7 +246,7 @@ class LeRobotDataset(AnchoredDataset):
     @cached_property
     def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
         """From frame numbers, as `meta.episodes` counts them, to indices here. None without a selection."""
-        if self.episodes is None:
+        if self._episodes is None:
             return None
         catalog, selected = self.meta.description.catalog, self.table.episodes
         return RelativeIndices(catalog.bounds[catalog.ids.searchsorted(selected.ids)], selected.lengths)
@@ -191,6 +271,31 @@ class LeRobotDataset(AnchoredDataset):
 
     def finalize(self) -> None:
         """There is never anything to flush."""
+
+
+def _is_same(name: str, given: Any, held: Any) -> bool:
+    """Whether assigning `given` to a fixed attribute only repeats what the dataset was opened with."""
+    if name == "episodes":
+        return given is held if given is None or held is None else set(listed_ids(given)) == set(held)
+    if name == "root" and given is not None:
+        return Path(given).expanduser().resolve() == Path(held).resolve()
+    return given is None or bool(given == held)
+
+
+def _listed(seconds: Mapping[str, Iterable[float]] | None) -> dict[str, Any] | None:
+    """A copy that the caller's later changes do not reach. What is no list is left for the checks to name."""
+    if seconds is None:
+        return None
+    return {name: list(times) if isinstance(times, Iterable) else times for name, times in seconds.items()}
+
+
+def _frozen(windows: Mapping[str, list[Any]] | None) -> FrozenDict | None:
+    return None if windows is None else FrozenDict({name: FrozenList(each) for name, each in windows.items()})
+
+
+def _check_windows(table: Table, argument: str, names: Iterable[str]) -> None:
+    refuse_unread(argument, names, cast(LeRobotStorage, table.storage).unread_features)
+    table.check_names(argument, names)
 
 
 def _windows(

@@ -7,6 +7,7 @@ import numpy as np
 from robowin.media.camera import CameraOptions
 from robowin.media.pixels import PICTURE_CHANNELS
 from robowin.media.resize import Resize
+from robowin.tables.columns import is_dense
 from robowin.tables.lerobot.info import Feature
 from robowin.tables.table import Table
 
@@ -15,7 +16,7 @@ def served_features(declared: Mapping[str, Feature], table: Table, cameras: Came
     """Those that the table has, with the shapes of its vectors and the sizes of its resized cameras."""
     features = {name: dict(feature) for name, feature in declared.items() if name in table.kinds}
     for name, column in table.open(features).items():
-        if table.kinds[name] == "numeric":
+        if table.kinds[name] == "numeric" and is_dense(column):
             _reshape(features[name], np.shape(column.take(np.zeros(1, np.int64)))[1:] or (1,))
         elif table.kinds[name] == "camera" and (resize := cameras.resize(name)):
             _resize(features[name], resize)

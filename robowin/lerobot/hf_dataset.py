@@ -14,7 +14,7 @@ from robowin.lerobot.items import with_parsed_calls
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.media.pixels import to_float
 from robowin.tables.arrow.kinds import IMAGE
-from robowin.tables.columns import Column, Kind
+from robowin.tables.columns import Column, Kind, is_dense
 from robowin.tables.lerobot.writing.columns import as_numbers
 from robowin.tables.table import Table
 from robowin.windows.planner import Ints
@@ -37,7 +37,7 @@ def as_hf_dataset(table: Table, names: Sequence[str]) -> datasets.Dataset:
 
 
 def _array(name: str, column: Column, kind: Kind, rows: Ints) -> pa.Array | pa.ChunkedArray:
-    if kind == "cells":
+    if kind == "cells" or (kind == "numeric" and not is_dense(column)):
         return pa.array(column.cells(rows))
     if kind == "camera":
         chunks = np.split(rows, range(IMAGES_A_CHUNK, len(rows), IMAGES_A_CHUNK))

@@ -13,6 +13,7 @@ from robowin.datasets.reader import Field
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.media.camera import Camera
 from robowin.tables.columns import Column, nested_like
+from robowin.tables.lerobot.derived import RaggedColumn
 from robowin.tables.lerobot.info import Feature
 from robowin.tables.table import Table
 from robowin.transforms.batching import Batch, Sample, Step
@@ -39,6 +40,20 @@ def as_item_numbers(column: Column, rows: Ints, is_pad: Mask | None) -> torch.Te
     """Floats as float32 and integers as int64."""
     values = np.asarray(column.take(rows))
     return torch.from_numpy(values.astype(ITEM_DTYPES[values.dtype.kind], copy=False))
+
+
+def as_ragged_numbers(column: Any, rows: Ints, is_pad: Mask | None) -> list[Any]:
+    """A tensor for each sample. A window whose cells differ in shape is a list of tensors."""
+    dtype = ITEM_DTYPES[column.dtype.kind]
+    cells = [torch.from_numpy(array.astype(dtype, copy=False)) for array in column.arrays(rows.ravel())]
+    if rows.ndim == 1:
+        return cells
+    windows = nested_like(rows, cells)
+    return [torch.stack(window) if len({cell.shape for cell in window}) == 1 else window for window in windows]
+
+
+def ragged_names(columns: Mapping[str, Column]) -> list[str]:
+    return [name for name, column in columns.items() if isinstance(column, RaggedColumn)]
 
 
 def as_language(column: Column, rows: Ints, is_pad: Mask | None) -> list[Any]:
@@ -98,6 +113,8 @@ def camera_steps(transform: Callable[[torch.Tensor], Any] | None, cameras: Mappi
 def _gather(name: str, column: Column, kind: str, keeps_uint8: bool) -> Gather:
     if isinstance(column, Camera):
         return as_stored if keeps_uint8 else as_float_pixels
+    if isinstance(column, RaggedColumn):
+        return as_ragged_numbers
     if kind == "cells":
         return as_language if name in LANGUAGE_COLUMNS else as_stored
     stored = np.asarray(column.take(np.zeros(1, np.int64))).dtype

@@ -8,6 +8,7 @@ from typing import Any
 from robowin.storage.files import Folder
 from robowin.storage.locations import INFO_NAME, Location, is_hub_id, is_uri, open_folder, open_repository, split_chain
 from robowin.storage.remote.hub import lerobot_home
+from robowin.tables.lerobot.info import VERSIONS
 
 
 def find_folder(
@@ -39,6 +40,9 @@ def find_folder(
     folders = [Path(each, inside).expanduser() for each in ([root] if root else [repo_id, lerobot_home() / repo_id])]
     for folder in folders:
         if (folder / INFO_NAME).is_file():
+            # Programs pass a format's version, such as v3.0, as the revision of any copy.
+            if revision and revision not in VERSIONS:
+                raise ValueError(f"revision applies to a Hub id, and {folder} is a local folder. Leave it out.")
             return open_folder(folder)
     looked_in = " or ".join(dict.fromkeys(map(str, folders)))
     raise FileNotFoundError(f"There is no LeRobot dataset (no {INFO_NAME}) at {looked_in}.")

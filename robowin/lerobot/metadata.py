@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from robowin.checks import check_flag
 from robowin.lerobot.location import find_folder
-from robowin.lerobot.read_only import Refused
+from robowin.lerobot.read_only import Refused, refuse_assignment
 from robowin.storage.locations import Location, is_uri
 from robowin.storage.remote.network import redacted
 from robowin.tables.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
@@ -50,6 +51,7 @@ class LeRobotDatasetMetadata:
         subfolder: str | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
+        check_flag("force_cache_sync", force_cache_sync)
         folder = find_folder(
             repo_id,
             root,
@@ -72,6 +74,15 @@ class LeRobotDatasetMetadata:
         )
         self._depth_unit: str | None = None
         self._pointers: dict[str | None, Pointers] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "tasks":
+            refuse_assignment(self, name, 'To reword tasks, set item["task"] in a subclass\'s __getitem__.')
+        if name == "episodes":
+            refuse_assignment(self, name, "To choose episodes, open the dataset with episodes= or episode_filter=.")
+        if name == "root" and value != vars(self).get(name, value):
+            refuse_assignment(self, name, "Open the dataset again with root=.")
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return (

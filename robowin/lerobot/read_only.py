@@ -1,4 +1,4 @@
-"""LeRobot's recording methods, which the drop-in classes refuse by name."""
+"""What the drop-in classes refuse: LeRobot's recording methods, and changes that would not reach the items."""
 
 from typing import Any, NoReturn
 
@@ -14,3 +14,40 @@ class Refused:
             f"robowin's {self._name} is not available, as this class only reads. Record with lerobot's own "
             "class, or save a table with robowin.write_lerobot."
         )
+
+
+def _refuse_change(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "A change in place would not reach the dataset's items. Assign a new value to delta_indices or "
+        "delta_timestamps; for other episodes, open the dataset again."
+    )
+
+
+class FrozenList(list[Any]):
+    """A list that refuses changes. Its copies are plain lists, and `+=` makes a new one."""
+
+    __setitem__ = __delitem__ = __imul__ = _refuse_change
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse_change
+
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        return [*self, *other]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class FrozenDict(dict[str, Any]):
+    """A dict that refuses changes. Its copies are plain dicts, and `|=` makes a new one."""
+
+    __setitem__ = __delitem__ = _refuse_change
+    update = setdefault = pop = popitem = clear = _refuse_change
+
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self | dict(other)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def refuse_assignment(owner: object, name: str, remedy: str) -> NoReturn:
+    raise AttributeError(f"Assigning {type(owner).__name__}.{name} would not change the items. {remedy}")

@@ -174,3 +174,67 @@ print(dataset[0]["task"], dataset.meta.stats["action"]["count"])
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == f"{TASKS[0]} [16]\n", run.stderr
+
+
+def test_assigned_windows_take_effect(root):
+    dataset = LeRobotDataset(root, frame_offsets={STATE: [0, 1]}, delta_timestamps={"index": [0]}, return_uint8=True)
+    dataset.delta_timestamps = {ACTION: [0, 0.2]}
+    assert dataset.delta_indices == {STATE: [0, 1], ACTION: [0, 2]}
+    assert dataset[0][ACTION][:, 0].tolist() == [0.5, 2.5]
+    dataset.delta_indices = {CAMERA: [1, 0]}
+    dataset.delta_indices |= {"index": [-1]}
+    assert dataset.delta_timestamps == {CAMERA: [0.1, 0], "index": [-0.1]}
+    expected = LeRobotDataset(root, frame_offsets={CAMERA: [1, 0], "index": [-1]}, return_uint8=True)[:]
+    with pytest.raises(ValueError, match="delta_indices names unknown"):
+        dataset.delta_indices = {"nope": [0]}
+    assert_same(pickle.loads(pickle.dumps(dataset))[:], expected)
+    dataset.delta_indices = None
+    assert_same(dataset[:], LeRobotDataset(root, return_uint8=True)[:])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda dataset: dataset.delta_indices.update({STATE: [0]}),
+        lambda dataset: dataset.delta_indices[ACTION].append(1),
+        lambda dataset: dataset.delta_timestamps.pop(ACTION),
+        lambda dataset: dataset.episodes.remove(0),
+    ],
+)
+def test_changes_in_place_are_refused(root, change):
+    with pytest.raises(TypeError, match="in place"):
+        change(LeRobotDataset(root, episodes=[0, 1], delta_timestamps={ACTION: [0]}))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("hf_dataset", None), ("episodes", [0]), ("tolerance_s", 1), ("root", "x"), ("image_size", (8, 8))],
+)
+def test_assignments_without_effect_are_refused(root, name, value):
+    dataset = LeRobotDataset(root)
+    with pytest.raises(AttributeError, match=f"{name} would not change"):
+        setattr(dataset, name, value)
+
+
+@pytest.mark.parametrize("name", ["tasks", "episodes", "root"])
+def test_assignments_to_the_metadata_are_refused(root, name):
+    with pytest.raises(AttributeError, match=f"{name} would not change"):
+        setattr(LeRobotDataset(root).meta, name, None)
+
+
+def test_a_subclass_may_store_its_arguments(root):
+    class Own(LeRobotDataset):
+        def __init__(self, folder, episodes):
+            self.episodes = episodes
+            super().__init__(folder, episodes=self.episodes)
+            self.root = str(folder)
+            self.episodes = episodes
+            self.image_size = 8
+
+    assert Own(root, [1])[0]["episode_index"] == 1
+
+
+@pytest.mark.parametrize("arguments", [{"image_size": (8, 8)}, {"revision": "abc123"}, {"return_uint8": "no"}])
+def test_arguments_that_cannot_take_effect_are_refused(tmp_path, arguments):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(arguments))}"):
+        LeRobotDataset(write_folder(tmp_path, camera=None), **arguments)

@@ -11,7 +11,8 @@ from typing import Any
 from unittest.mock import patch
 
 from robowin.errors import DatasetError
-from robowin.lerobot.trainer.options import ReadingOptions, split_flags
+from robowin.lerobot.trainer.options import FILE_NAME, ReadingOptions, split_flags
+from robowin.storage.locations import is_hub_id
 
 TRAINER, FACTORY = "lerobot.scripts.lerobot_train", "lerobot.datasets.factory"
 # The names that robowin calls or stands in for.
@@ -57,8 +58,9 @@ class _Hook:
         from robowin.lerobot.trainer.stats import complete_stats
 
         _refuse_other_readers(config)
-        self._options = ReadingOptions.saved_in(_config_folder(config)).updated(self._given)
+        self._options = _saved_options(config, self._given).updated(self._given)
         source = TrainingSource(config, self._options)
+        source.update_policy_cameras(self._given)
         with patch.multiple(self._factory, load_dataset_metadata=source.metadata, LeRobotDataset=source.dataset):
             train, held_out = self._make_stock_datasets(source.renumbered_config())
         if not isinstance(train, TrainerDataset) or not isinstance(held_out, TrainerDataset | None):
@@ -93,6 +95,33 @@ def _import_seam() -> tuple[ModuleType, ModuleType]:
 def _moved(finding: str) -> ImportError:
     version = getattr(sys.modules.get("lerobot"), "__version__", "of this version")
     return ImportError(f"robowin cannot put its dataset under lerobot {version}: {finding}. {INSTALL}")
+
+
+def _saved_options(config: Any, given: dict[str, Any]) -> ReadingOptions:
+    """All those of the run that is resumed or repeated; or else those that shaped the policy that is loaded."""
+    folder = _config_folder(config)
+    if config.checkpoint_path or (folder and (folder / FILE_NAME).is_file()):
+        return ReadingOptions.saved_in(folder)
+    saved = ReadingOptions.saved_in(_pretrained_folder(config.trainable_config))
+    # The saved names are those of the earlier dataset, and --columns makes its own choice of cameras.
+    if config.rename_map or "columns" in given:
+        return ReadingOptions(image_size=saved.image_size)
+    return ReadingOptions(cameras=saved.cameras, columns=saved.columns, image_size=saved.image_size)
+
+
+def _pretrained_folder(policy: Any) -> Path | None:
+    """Where the options of the policy that is loaded would be. Those of one on the Hub are downloaded."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if not policy.pretrained_path:
+        return None
+    path = Path(policy.pretrained_path)
+    if path.exists() or not is_hub_id(path.as_posix()):
+        return path
+    try:
+        return Path(hf_hub_download(path.as_posix(), FILE_NAME, revision=policy.pretrained_revision)).parent
+    except errors.EntryNotFoundError:
+        return None
 
 
 def _config_folder(config: Any) -> Path | None:

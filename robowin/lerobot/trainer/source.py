@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from robowin.errors import abridged
 from robowin.lerobot.dataset import ImageTransform, LeRobotDataset
-from robowin.lerobot.items import item_fields
+from robowin.lerobot.items import item_fields, ragged_names
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.trainer.dataset import Numbering, TrainerDataset
 from robowin.lerobot.trainer.options import ReadingOptions
+from robowin.tables.lerobot.inventory import readable_features
 from robowin.windows.offsets import offsets_from_seconds
 
 LOCATION_FLAGS = ("repo_id", "root", "revision", "repo_type", "subfolder", "storage_options")
@@ -42,9 +43,37 @@ class TrainingSource:
         self._numbering = Numbering(catalog.ids[is_sound], catalog.lengths[is_sound].clip(min=0))
         _check_action(config, stored, opened.meta)
         _check_scores(config, self._numbering)
+        _check_shapes(opened)
         _show_episodes(opened.meta, opened.meta.description.episodes.filter(is_sound), self._numbering)
         _show_cameras(opened)
         opened.meta.stats = opened.meta.stats or {}
+        self._stored_cameras = stored.camera_keys
+
+    def update_policy_cameras(self, given: Collection[str]) -> None:
+        """Make a policy's config state the cameras that it is trained on. `given` names the flags of this run.
+
+        LeRobot fills in the inputs of a new policy, but leaves those of a loaded one as they were.
+        """
+        from lerobot.configs.types import FeatureType, PolicyFeature
+
+        inputs = self._config.trainable_config.input_features
+        if not inputs:
+            return
+        is_chosen = "cameras" in given or "columns" in given
+        for name in self._stored_cameras:
+            key = self._config.rename_map.get(name, name)
+            if name not in self._opened.cameras:
+                if is_chosen:
+                    inputs.pop(key, None)
+            elif key in inputs or "cameras" in given:
+                shape = self._opened.cameras[name].layout.shape
+                if key in inputs and tuple(inputs[key].shape) != shape and "image_size" not in given:
+                    warnings.warn(
+                        f"The policy states the shape {list(inputs[key].shape)} for {key!r}, and is trained on "
+                        f"{list(shape)}, which its new config will state. To resize the frames, give --image-size.",
+                        stacklevel=2,
+                    )
+                inputs[key] = PolicyFeature(FeatureType.VISUAL, shape)
 
     def renumbered_config(self) -> Any:
         """A copy for the factory alone, so that checkpoints keep the user's own episode numbers."""
@@ -95,7 +124,7 @@ def _chosen_episodes(flags: Any, ids: list[int]) -> list[int]:
 def _chosen_columns(meta: LeRobotDatasetMetadata, options: ReadingOptions) -> list[str] | None:
     if options.cameras is None:
         return options.columns
-    others = [name for name in options.columns or meta.features if name not in meta.camera_keys]
+    others = [name for name in options.columns or readable_features(meta.description) if name not in meta.camera_keys]
     return others + [_full_name(camera, meta.camera_keys) for camera in options.cameras]
 
 
@@ -110,6 +139,14 @@ def _check_action(config: Any, stored: LeRobotDatasetMetadata, served: LeRobotDa
     for name in stored.features.keys() - served.features.keys():
         if config.policy and config.rename_map.get(name, name) == "action":
             raise ValueError(f"--columns leaves out {name!r}, which the policy learns from. Add it to the list.")
+
+
+def _check_shapes(dataset: LeRobotDataset) -> None:
+    if ragged := ragged_names(dataset.reader.columns):
+        raise ValueError(
+            f"The cells of {ragged} differ in shape, and LeRobot's trainer stacks every feature. "
+            "Name the other features with --columns."
+        )
 
 
 def _check_scores(config: Any, numbering: Numbering) -> None:
@@ -127,7 +164,8 @@ def _show_episodes(meta: LeRobotDatasetMetadata, rows: pa.Table, numbering: Numb
         "dataset_from_index": numbering.firsts,
         "dataset_to_index": numbering.firsts + numbering.lengths,
     }
-    meta.episodes = datasets.Dataset(pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | renumbered))
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    vars(meta)["episodes"] = datasets.Dataset(pa.table(columns | renumbered))
     meta.info.total_episodes, meta.info.total_frames = len(rows), int(numbering.lengths.sum())
 
 
