@@ -14,6 +14,8 @@ from robowin.windows.planner import Ints
 # A frozen dataclass from one frame [C, H, W] to another. Its repr is part of the disk cache's key.
 Adjustment = Callable[[NDArray[Any]], NDArray[Any]]
 
+RESIZE_REMEDY = "Pass image_size=(height, width) to read all frames at one size, or leave those episodes out."
+
 
 @dataclass(frozen=True)
 class AdjustedSource:

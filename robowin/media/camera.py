@@ -121,6 +121,8 @@ class CameraOptions:
         """The camera `name`, whose frames pass through `adjustments`, the resize, and then the cache."""
         if resize := self.resize(name, is_depth):
             adjustments = [*adjustments, resize]
+            if allow_any_size := getattr(source, "allow_any_size", None):
+                source = allow_any_size()
         return Camera(source, adjustments, self._place, is_depth)
 
 

@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from robowin.errors import Damage, DatasetError
+from robowin.media.adjusted import RESIZE_REMEDY
 from robowin.media.camera import Camera, CameraOptions, looks_like_depth
 from robowin.media.images import decode_image, image_header
 from robowin.media.source import Job, Layout
@@ -20,6 +22,7 @@ from robowin.windows.planner import Ints
 
 LAYOUT_VOTES = 5
 MAX_LAYOUT_PROBES = 1000
+REPAIR_REMEDY = "Repair the image, or leave that episode out with episodes=."
 
 
 class Cells(Protocol):
@@ -40,6 +43,11 @@ class ImageSource:
     origins: Origins
     episodes: Episodes
     encoded: bool = True
+    allows_any_size: bool = False
+
+    def allow_any_size(self) -> Self:
+        """This source for a camera that resizes its frames, which may then differ in size from `layout`."""
+        return replace(self, allows_any_size=True)
 
     def __len__(self) -> int:
         return int((self.episodes.starts + self.episodes.lengths).max(initial=0))
@@ -94,10 +102,14 @@ class ImageSource:
 
     def _checked(self, row: int) -> NDArray[Any]:
         frame = self._decode(row)
-        if (frame.shape, frame.dtype) != self.layout:
-            usual = f"{self.layout.dtype} {list(self.layout.shape)}"
-            raise self._damaged(row, f"is {frame.dtype} {list(frame.shape)}, while the rest are {usual}")
-        return frame
+        shape, dtype = self.layout
+        if (frame.shape, frame.dtype) == (shape, dtype):
+            return frame
+        differs_only_in_size = (frame.shape[:-2], frame.dtype) == (shape[:-2], dtype)
+        if differs_only_in_size and self.allows_any_size:
+            return frame
+        problem = f"is {frame.dtype} {list(frame.shape)}, while the rest are {dtype} {list(shape)}"
+        raise self._damaged(row, problem, remedy=RESIZE_REMEDY if differs_only_in_size else REPAIR_REMEDY)
 
     def _decode(self, row: int) -> NDArray[Any]:
         (cell,) = self.stored.cells(np.array([row]))
@@ -121,10 +133,11 @@ class ImageSource:
                 frame = self._decode(row)
                 yield Layout(frame.shape, frame.dtype)
 
-    def _damaged(self, row: int, problem: str, error: type[DatasetError] = DatasetError) -> DatasetError:
+    def _damaged(
+        self, row: int, problem: str, error: type[DatasetError] = DatasetError, remedy: str = REPAIR_REMEDY
+    ) -> DatasetError:
         episode = self.episodes.ids[[self.episodes.owning(row)]].tolist()
         cause = f"the {self.name!r} image of {self.episodes.describe(row)} {problem}"
-        remedy = "Repair the image, or leave that episode out with episodes=."
         return error(Damage(self.origins.origin(row)[0], tuple(episode), cause, remedy))
 
 

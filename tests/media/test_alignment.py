@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from robowin import DatasetError
+from robowin.media.video.alignment import Clips, Misaligned, align
 from tests.support.cameras import video_camera, video_source
 from tests.support.footage import shown_numbers, write_video
 
@@ -56,7 +57,7 @@ def test_float32_times_past_1024_seconds_match(tmp_path):
     ("lengths", "options", "expected"),
     [
         ([10, 10, 11], {}, [0, 1, 2]),
-        ([10, 10, 10], {"ends_s": [1, 2, 3.1]}, [0, 1, 2]),
+        ([10, 10, 9], {"ends_s": [1, 2, 3.1]}, [0, 1, 2]),
         ([10, 10, 11], {"timestamps": np.r_[:10, :10, :11] * 0.08}, [0, 1, 2]),
         ([10, 10, 11], {"fps": 12, "starts_s": [0, 1, 2], "ends_s": [0.9, 1.9, 3.0]}, [0, 1, 2]),
         ([28], {"timestamps": np.zeros(28)}, [0]),
@@ -64,7 +65,11 @@ def test_float32_times_past_1024_seconds_match(tmp_path):
         ([10, 12, 10], {"starts_s": [0, 1, 2]}, [1]),
         ([10, 10, 10], {"starts_s": [0, 0.8, 2]}, [0, 1]),
         ([10, 10, 10], {"starts_s": [0, 0, 0]}, [0, 1, 2]),
-        ([10, 10, 10], {"starts_s": [0, 1, np.nan]}, [0, 1, 2]),
+        ([10, 10, 5], {"starts_s": [0, 1, np.nan]}, [2]),
+        ([10, 10, 5], {"starts_s": [0, 1, 1058], "ends_s": [1, 2, 1058.5]}, [2]),
+        ([10, 10, 5], {"starts_s": [0, 0.3, 2], "ends_s": [1, 2, 2.5]}, [1]),
+        ([10, 10, 5], {"ends_s": [1058, 2, 2.5]}, []),
+        ([5] * 5, {"starts_s": [0, 0.475, 0.93, 1.425, 1.9]}, [1, 2, 3, 4]),
     ],
 )
 def test_episodes_that_cannot_be_placed_are_damaged(thirty_frames, lengths, options, expected):
@@ -76,3 +81,92 @@ def test_a_sound_episode_is_served_beside_a_damaged_one(thirty_frames):
     assert shown_numbers(camera.take(np.array([9, 22]))) == [9, 20]
     with pytest.raises(DatasetError, match="run into the next episode's frames"):
         camera.take(np.array([10]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"starts_s": [0, 1, 1058], "ends_s": [1, 2, 1059]},
+        {"starts_s": [0, 1, np.nan]},
+        {"starts_s": [0, 0.8, 2], "ends_s": [1, 2, 3]},
+        {"starts_s": [0, 0.95, 1.9]},
+        {"starts_s": [0, 3, 6], "ends_s": [3, 6, 9]},
+        {"starts_s": [0, 0.5, 1]},
+        {"starts_s": [40, 41, 42]},
+        {"ends_s": [1, 2, 3.1]},
+    ],
+    ids=str,
+)
+def test_a_file_with_one_frame_a_row_overrules_wrong_offsets(thirty_frames, options):
+    assert numbers(thirty_frames, [10, 10, 10], **options) == [*range(30)]
+
+
+def test_episodes_may_lie_in_another_order_than_their_ids(thirty_frames):
+    expected = [*range(20, 30), *range(20)]
+    assert numbers(thirty_frames, [10, 10, 10], starts_s=[2, 0, 1]) == expected
+    assert numbers(thirty_frames, [10, 10, 10], starts_s=[2, 77, 1], ends_s=[3, 1, 2]) == expected
+
+
+def test_a_boundary_that_may_be_true_spoils_its_two_episodes_and_is_named(thirty_frames):
+    (found,) = video_source(thirty_frames, [10, 10, 10], starts_s=[0, 0.8, 2], ends_s=[0.8, 2, 3]).damage()
+    assert found.episodes == (0, 1)
+    assert "from_timestamp of episode 1 is 0.8000 s" in found.cause
+
+
+def drift(starts, ends, rng):
+    errors = np.linspace(0, rng.choice([-1, 1]) * rng.uniform(0.6, 2), len(starts))
+    starts += errors
+    ends += np.append(errors[1:], errors[-1])
+
+
+def use_another_rate(starts, ends, rng):
+    ratio = rng.choice([1 / 3, 0.5, 30 / 29.97, 1.2, 3])
+    starts *= ratio
+    ends *= ratio
+
+
+def move_one_start(starts, ends, rng):
+    starts[rng.integers(len(starts))] += rng.choice([-7, -3, -2, 2, 2.5, 11, 30_000])
+
+
+def move_one_episode(starts, ends, rng):
+    episode = rng.integers(len(starts))
+    starts[episode] += 30_000
+    ends[episode] += 30_000
+
+
+def move_one_end(starts, ends, rng):
+    ends[rng.integers(len(ends) - 1)] += rng.choice([-5, 3, 30_000])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "spare_frames", "max_refused"),
+    [
+        *[(spoil, 0, 0) for spoil in (drift, use_another_rate, move_one_start, move_one_episode, move_one_end)],
+        (drift, 4, 40),
+        (move_one_episode, 4, 1),
+        (move_one_end, 4, 0),
+    ],
+)
+def test_wrong_offsets_never_give_a_wrong_frame_whichever_episodes_are_chosen(spoil, spare_frames, max_refused):
+    def place(is_chosen):
+        ids = np.arange(len(lengths))
+        clips = Clips(ids, 0 * ids, starts / 30, ends / 30, lengths, np.where(is_chosen, firsts, -1))
+        times = np.arange(lengths.sum() + spare_frames) / 30
+        found = align(times, clips, lambda clip: np.arange(lengths[clip]) / 30, 30, 1e-4)
+        return {clip: own if isinstance(own, Misaligned) else list(own) for clip, own in found.items()}
+
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        lengths = rng.integers(5, rng.choice([6, 40]), rng.integers(8, 40))
+        firsts = lengths.cumsum() - lengths
+        starts = firsts.astype(float)
+        ends = starts + lengths - rng.integers(2)
+        spoil(starts, ends, rng)
+        found = place(True)
+        right = [clip for clip, own in found.items() if own == [*range(firsts[clip], firsts[clip] + lengths[clip])]]
+        refused = [clip for clip, own in found.items() if isinstance(own, Misaligned)]
+        assert len(right) + len(refused) == len(lengths), seed
+        assert len(refused) <= max_refused, seed
+        is_chosen = rng.random(len(lengths)) < 0.5
+        assert place(is_chosen) == {clip: own for clip, own in found.items() if is_chosen[clip]}, seed

@@ -10,7 +10,7 @@ from typing import Any
 
 import av
 
-from robowin.media.video.index import BadVideo, VideoFormat, VideoIndex
+from robowin.media.video.index import SELF_CONTAINED_KEYFRAMES, BadVideo, VideoFormat, VideoIndex, make_packet
 from robowin.media.video.units import has_units, read_keyframe
 from robowin.storage.files import SourceFile
 from robowin.storage.processes import after_fork
@@ -20,8 +20,6 @@ MAX_IDLE_DECODERS = 32
 MIN_IDLE_TO_SHARE = 4
 MAX_WHOLE_GROUP = 1000
 READ_BYTES = 1 << 18
-# Other codecs may remember settings from one file's packets, and apply them to the next file's.
-SELF_CONTAINED_KEYFRAMES = {"av1", "vp8", "vp9", "mjpeg"}
 
 
 def decode(
@@ -31,6 +29,8 @@ def decode(
 
     `opening` is the first frame of their episode.
     """
+    if index.claims_all_keyframes:
+        group = index.confirm_group(file, min(wanted))
     decoder = _pool.take(file, index.format)
     first = group.start if whole else min(wanted)
     last = group[-1] if whole and len(group) <= MAX_WHOLE_GROUP else max(wanted)
@@ -99,7 +99,10 @@ class _Decoder:
         own_sets, inherited_sets, is_closed = b"", b"", False
         if has_units(self.format):
             own_sets, is_closed = read_keyframe(self.format.codec, keyframe)
-            inherited_sets = b"" if own_sets else _opening_sets(file, index, opening)
+            if self.format.header_sets:
+                inherited_sets = self.format.header_sets_at(index.offsets[index.packets(group)[0]])
+            elif not own_sets:
+                inherited_sets = _opening_sets(file, index, opening)
         # After an open keyframe, H.264 refers to frames that were never decoded, which is no damage.
         self._is_strict = is_closed or self.format.codec != "h264"
         # A context that has met parameter sets in a packet never goes back to those of the header.
@@ -108,9 +111,9 @@ class _Decoder:
             self._contexts[kind] = _new_context(self.format, self._is_strict)
         self._context = self._contexts[kind]
         self._context.flush_buffers()
-        head = _packet(number, inherited_sets + keyframe if inherited_sets else keyframe)
+        head = make_packet(number, inherited_sets + keyframe if inherited_sets else keyframe)
         head.is_keyframe = True
-        self._packets = chain([head], starmap(_packet, payloads), [None])  # None drains a decoder.
+        self._packets = chain([head], starmap(make_packet, payloads), [None])  # None drains a decoder.
         self.file, self._ahead, self._decoded = file, group, []
 
     def _next_frame(self, first: int) -> av.VideoFrame | None:
@@ -160,13 +163,6 @@ def _read_payloads(file: SourceFile, index: VideoIndex, group: range) -> Iterato
             start, data = offset, memoryview(file.read(offset, max(size, min(end - offset, READ_BYTES))))
             file.verify()
         yield number, data[offset - start : offset - start + size]
-
-
-def _packet(number: int, payload: bytes | memoryview) -> Any:
-    packet: Any = av.Packet(len(payload))
-    packet.update(payload)
-    packet.pts = number
-    return packet
 
 
 class _Pool:

@@ -19,10 +19,23 @@ MAX_FRAMES = 20_000_000
 MAX_TOP_BOXES = 16
 CONTAINERS = {b"edts", b"mdia", b"minf", b"stbl"}
 VISUAL_ENTRY_BYTES = 78
+EMPTY_EDIT = -1
+NORMAL_RATE = 1 << 16
+MAX_EDITS = 10_000
+
+
+class Timeline(NamedTuple):
+    """The packets whose frames a list of several edits shows, in that order, and the tick at which it shows each."""
+
+    packets: Ints
+    pts: Ints
 
 
 class Packets(NamedTuple):
-    """A stream's packets in decoding order. `pts` counts ticks of `tick_s`; an edit list may hide some."""
+    """A stream's packets in decoding order. `pts` counts ticks of `tick_s`; an edit list may hide some.
+
+    `states_order` is whether the file has times of showing apart from those of decoding.
+    """
 
     offsets: Ints
     sizes: Ints
@@ -30,46 +43,69 @@ class Packets(NamedTuple):
     is_key: Mask
     is_shown: Mask
     tick_s: float
+    states_order: bool
+    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True)
 class Track:
-    """The boxes of a video track, by name, and the movie's ticks a second."""
+    """The boxes of a video track, by name, and the header of its movie."""
 
     boxes: dict[bytes, memoryview]
-    movie_scale: int
+    movie_header: memoryview
     is_fragmented: bool
 
     @property
-    def description(self) -> bytes:
-        """Equal for files that the same decoder settings serve."""
+    def descriptions(self) -> list[bytes]:
+        """For each sample entry, bytes that are equal where the same decoder settings serve."""
+        found = []
+        for codec, entry in _children(self.boxes[b"stsd"][8:]):
+            settings = (bytes(box) for name, box in _children(entry[VISUAL_ENTRY_BYTES:]) if name != b"btrt")
+            found.append(b"".join([codec, entry[:VISUAL_ENTRY_BYTES], *settings]))
+        return found
+
+    def header_changes(self) -> list[tuple[int, bytes]]:
+        """The offsets in the file from which another sample entry applies, each with its `avcC` or `hvcC` box."""
         entries = list(_children(self.boxes[b"stsd"][8:]))
-        if len(entries) != 1:
+        if self.is_fragmented or len({codec for codec, _ in entries}) > 1:
             raise ValueError("it changes codec settings midway")
-        codec, entry = entries[0]
-        settings = (bytes(box) for name, box in _children(entry[VISUAL_ENTRY_BYTES:]) if name != b"btrt")
-        return b"".join([codec, entry[:VISUAL_ENTRY_BYTES], *settings])
+        settings = [dict(_children(entry[VISUAL_ENTRY_BYTES:])) for _, entry in entries]
+        headers = [bytes(boxes.get(b"avcC") or boxes.get(b"hvcC") or b"") for boxes in settings]
+        first_chunks, _, numbers = self._table(b"stsc", 3).T
+        offsets = self._chunk_offsets()[first_chunks - 1]
+        return sorted((offset, headers[number - 1]) for offset, number in zip(offsets.tolist(), numbers, strict=True))
 
     @property
     def quarter_turns(self) -> int:
-        """How often a player turns the picture anticlockwise."""
+        """How often a player turns the picture anticlockwise, by the track's matrix and then the movie's."""
         cosine, sine = struct.unpack_from(">2i", self.boxes[b"tkhd"][-44:])
-        return round(math.atan2(-sine, cosine) / (math.pi / 2)) % 4
+        a, b, _, c, d = struct.unpack_from(">5i", self.movie_header, 48 if self.movie_header[0] else 36)
+        return round(math.atan2(-(cosine * b + sine * d), cosine * a + sine * c) / (math.pi / 2)) % 4
 
     def packets(self) -> Packets | None:
-        """None where fragments or edits make the table less than the whole story."""
+        """None where fragments, or a single edit that trims the video, make the table less than the whole story."""
         if self.is_fragmented or b"stsz" not in self.boxes:
             return None
         sizes = self._sizes()
-        count, scale = len(sizes), _time_scale(self.boxes[b"mdhd"])
-        durations = self._runs(b"stts", count)
-        pts = durations.cumsum() - durations + (self._runs(b"ctts", count) if b"ctts" in self.boxes else 0)
-        if not count or not self._shows_all(pts, scale):
+        count = len(sizes)
+        if not count:
             return None
+        durations = self._runs(b"stts", count)
+        states_order = b"ctts" in self.boxes
+        pts = durations.cumsum() - durations + (self._runs(b"ctts", count) if states_order else 0)
+        scale = _time_scale(self.boxes[b"mdhd"])
+        timeline = None
+        if (edits := self._edits()) is not None:
+            shown = [edit for edit in edits if edit[1] != EMPTY_EDIT]
+            if len(shown) > 1:
+                timeline = self._follow_edits(edits, pts, scale)
+            elif not shown or not self._shows_all(shown[0], pts, scale):
+                return None
         is_key = np.full(count, b"stss" not in self.boxes)
         if b"stss" in self.boxes:
             is_key[self._table(b"stss", 1)[:, 0] - 1] = True
-        return Packets(self._offsets(sizes), sizes, pts, is_key, np.ones(count, dtype=bool), 1 / scale)
+        is_shown = np.ones(count, dtype=bool)
+        return Packets(self._offsets(sizes), sizes, pts, is_key, is_shown, 1 / scale, states_order, timeline)
 
     def _table(self, name: bytes, width: int, dtype: str = ">i4") -> Ints:
         (count,) = struct.unpack_from(">I", self.boxes[name], 4)
@@ -87,24 +123,54 @@ class Track:
         repeats, values = self._table(name, 2).T
         return _repeated(values, repeats, count)
 
+    def _chunk_offsets(self) -> Ints:
+        return (self._table(b"co64", 1, ">i8") if b"co64" in self.boxes else self._table(b"stco", 1, ">u4"))[:, 0]
+
     def _offsets(self, sizes: Ints) -> Ints:
-        wide = b"co64" in self.boxes
-        chunk_offsets = (self._table(b"co64", 1, ">i8") if wide else self._table(b"stco", 1, ">u4"))[:, 0]
+        chunk_offsets = self._chunk_offsets()
         first_chunks, packets_each, _ = self._table(b"stsc", 3).T
         chunks = len(chunk_offsets)
         counts = _repeated(packets_each, np.diff(first_chunks, append=chunks + 1), chunks)
         before = np.concatenate([[0], sizes.cumsum()])
         return before[:-1] + _repeated(chunk_offsets - before[counts.cumsum() - counts], counts, len(sizes))
 
-    def _shows_all(self, pts: Ints, scale: int) -> bool:
-        if b"elst" not in self.boxes:
-            return True
-        box = self.boxes[b"elst"]
-        edits = [edit for edit in struct.iter_unpack(">Qqi" if box[0] else ">Iii", box[8:]) if edit[1] != -1]
-        if len(edits) != 1:
-            return False
-        duration, start, _ = edits[0]
-        return bool(start <= pts.min() and pts.max() < start + duration * scale // self.movie_scale)
+    def _edits(self) -> list[tuple[int, ...]] | None:
+        """Each edit's duration in the movie's ticks, its start in the track's, and its rate."""
+        box = self.boxes.get(b"elst")
+        return None if box is None else list(struct.iter_unpack(">Qqi" if box[0] else ">Iii", box[8:]))
+
+    def _shows_all(self, edit: tuple[int, ...], pts: Ints, scale: int) -> bool:
+        duration, start, _ = edit
+        return bool(start <= pts.min() and pts.max() < start + duration * scale // _time_scale(self.movie_header))
+
+    def _follow_edits(self, edits: list[tuple[int, ...]], pts: Ints, scale: int) -> Timeline:
+        if len(edits) > MAX_EDITS:
+            raise ValueError(f"it has {len(edits):,} edits, and the limit is {MAX_EDITS:,}")
+        order = pts.argsort(kind="stable")
+        times = pts[order]
+        period = int(np.median(np.diff(times))) if len(times) > 1 else 1
+        movie_tick = scale / _time_scale(self.movie_header)
+        # A duration that was rounded up to the movie's ticks must not take in the next frame.
+        rounding = min(movie_tick, period / 2)
+        packets = [order[:0]]
+        shown_at = [times[:0]]
+        elapsed = 0
+        count = 0
+        for duration, start, rate in edits:
+            if start == EMPTY_EDIT:
+                elapsed += round(duration * movie_tick)
+                continue
+            if rate != NORMAL_RATE:
+                raise ValueError("its edit list changes the speed")
+            first, stop = times.searchsorted([start, math.ceil(start + duration * movie_tick - rounding)])
+            if first < stop:
+                count += stop - first
+                if count > MAX_FRAMES:
+                    raise ValueError(f"its edits show more than {MAX_FRAMES:,} frames, the limit for a file")
+                packets.append(order[first:stop])
+                shown_at.append(times[first:stop] - times[first] + elapsed)
+                elapsed = int(shown_at[-1][-1]) + period
+        return Timeline(np.concatenate(packets), np.concatenate(shown_at))
 
 
 def video_track(file: SourceFile) -> Track | None:
@@ -113,7 +179,7 @@ def video_track(file: SourceFile) -> Track | None:
     header = dict(movie)
     for boxes in (dict(_leaves(box)) for name, box in movie if name == b"trak"):
         if any(name == b"hdlr" and box[8:12] == b"vide" for name, box in _children(boxes[b"mdia"])):
-            return Track(boxes, _time_scale(header[b"mvhd"]), b"mvex" in header)
+            return Track(boxes, header[b"mvhd"], b"mvex" in header)
     return None
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -11,8 +12,10 @@ from typing import Any, Protocol
 import av
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
-from robowin.errors import Damage, DatasetError
+from robowin.errors import SKIP_REMEDY, Damage, DatasetError
+from robowin.media.adjusted import RESIZE_REMEDY
 from robowin.media.source import Job, Layout
 from robowin.media.video.alignment import Clips, Misaligned, Seconds, align
 from robowin.media.video.colour import depth_codes, rgb_planes
@@ -24,6 +27,7 @@ from robowin.windows.planner import Ints
 FORMAT_VOTES = 3
 ANNOUNCED_FILES = 64
 MAX_INDEXED_FILES = 8192
+DECODING_REMEDY = "Restore the file, or leave the episode out with `episodes`; `robowin check --deep` finds all such."
 
 
 class Timestamps(Protocol):
@@ -53,8 +57,9 @@ class _Reel:
 
     def __init__(self, file: int, index: VideoIndex, frames: dict[int, Sequence[int]], damage: list[Damage]) -> None:
         self.file, self.index, self.frames, self.damage = file, index, frames, damage
-        self._first_rows = list(frames)
-        self._first_frames = [own[0] if isinstance(own, range) else min(own) for own in frames.values()]
+        firsts = sorted((own[0] if isinstance(own, range) else min(own), row) for row, own in frames.items())
+        self._first_frames = [frame for frame, _ in firsts]
+        self._first_rows = [row for _, row in firsts]
 
     def opening(self, frame: int) -> int:
         """The first frame of the episode that shows `frame`."""
@@ -87,10 +92,17 @@ class VideoSource:
         self.files, self.is_depth = files, is_depth
         self._fps, self._tolerance_s, self._timestamps = fps, tolerance_s, timestamps
         filmed = np.flatnonzero(clips.lengths > 0)
-        self._clips = clips.take(filmed[np.lexsort((clips.starts_s[filmed], clips.files[filmed]))])
+        self._clips = clips.take(filmed[clips.files[filmed].argsort(kind="stable")])
         chosen = np.flatnonzero(self._clips.first_rows >= 0)
         self._by_row = self._clips.take(chosen[self._clips.first_rows[chosen].argsort()])
         self._reels: dict[int, _Reel] = {}
+        self._allows_any_size = False
+
+    def allow_any_size(self) -> Self:
+        """This source for a camera that resizes its frames, which may then differ in size from `layout`."""
+        source = copy(self)
+        source._allows_any_size = True
+        return source
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reels": {}}
@@ -137,7 +149,11 @@ class VideoSource:
         return reel.file, frame
 
     def index(self, file: int) -> VideoIndex:
-        return self._reel(file).index
+        """The file's index, with keyframes that a copy of its packets can rely on."""
+        index = self._reel(file).index
+        if index.claims_all_keyframes:
+            index.find_keyframes(self.files[file])
+        return index
 
     def damage(self) -> list[Damage]:
         """Verify every file, short of decoding it."""
@@ -178,8 +194,9 @@ class VideoSource:
         file, format, opening = reel.file, reel.index.format, reel.opening(min(wanted))
         try:
             for number, frame in decode(self.files[file], reel.index, group, wanted, opening, whole=neighbours):
-                if (frame.width, frame.height) != (format.width, format.height):
-                    raise BadVideo(f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video")
+                if (frame.width, frame.height) != (format.width, format.height) and not self._allows_any_size:
+                    cause = f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video"
+                    raise self._error(file, cause, [same[0] for same in wanted.values()], RESIZE_REMEDY)
                 picture = VideoPicture(frame, self.is_depth, format.quarter_turns)
                 for row in wanted.get(number) or reel.rows_showing(number):
                     yield row, picture
@@ -189,9 +206,10 @@ class VideoSource:
     def _reel(self, file: int) -> _Reel:
         if (reel := self._reels.get(file)) is None:
             index = self._read_index(file)
-            if index.format.shown_size != self.format.shown_size:
+            if index.format.shown_size != self.format.shown_size and not self._allows_any_size:
                 sizes = ["{1}x{0}".format(*each.shown_size) for each in (index.format, self.format)]
-                raise self._error(file, f"the video is {sizes[0]}, and the camera's others are {sizes[1]}")
+                cause = f"the video is {sizes[0]}, and the camera's others are {sizes[1]}"
+                raise self._error(file, cause, remedy=RESIZE_REMEDY)
             if len(self._reels) >= MAX_INDEXED_FILES:
                 self._reels.popitem()  # The newest goes: under a shuffle, none is worth more than another.
             reel = self._reels[file] = self._aligned(file, index)
@@ -202,19 +220,22 @@ class VideoSource:
         found = align(index.times, clips, partial(self._row_times, clips), self._fps, self._tolerance_s)
         frames: dict[int, Sequence[int]] = {}
         spoiled: dict[Misaligned, list[int]] = {}
-        for clip in np.flatnonzero(clips.first_rows >= 0).tolist():
-            if isinstance(own := found[clip], Misaligned):
+        for clip, own in sorted(found.items()):
+            if isinstance(own, Misaligned):
                 spoiled.setdefault(own, []).append(clips.episodes.item(clip))
             else:
-                frames[clips.first_rows.item(clip)] = own
+                frames[clips.first_rows.item(clip)] = own if index.shown is None else index.shown[np.asarray(own)].data
+        return _Reel(file, index, frames, [self._describe(file, why, ids) for why, ids in spoiled.items()])
+
+    def _describe(self, file: int, why: Misaligned, episodes: list[int]) -> Damage:
         path = self.files[file].path
-        return _Reel(
-            file, index, frames, [Damage(path, tuple(ids), why.cause, why.remedy) for why, ids in spoiled.items()]
-        )
+        if why.blames_metadata and self._clips.listed_in:
+            return Damage(self._clips.listed_in, tuple(episodes), f"for {path}, {why.cause}", why.remedy)
+        return Damage(path, tuple(episodes), why.cause, why.remedy)
 
     def _row_times(self, clips: Clips, clip: int) -> Seconds:
         positions = np.arange(clips.lengths[clip])
-        if self._timestamps is None or clips.first_rows[clip] < 0:
+        if self._timestamps is None:
             return positions / self._fps
         return np.asarray(self._timestamps.take(clips.first_rows[clip] + positions), dtype=np.float64).ravel()
 
@@ -240,11 +261,12 @@ class VideoSource:
     def _clips_in(self, file: int) -> Clips:
         return self._clips.take(np.arange(*self._clips.files.searchsorted([file, file + 1])))
 
-    def _error(self, file: int, cause: str, rows: list[int] | None = None) -> DatasetError:
+    def _error(self, file: int, cause: str, rows: list[int] | None = None, remedy: str = "") -> DatasetError:
         """Damage to the episodes of `rows`, or else to all of the table's in `file`."""
         clips, path = self._by_row, self.files[file].path
         if rows is None:
-            return DatasetError(Damage(path, tuple(clips.episodes[clips.files == file].tolist()), cause))
+            return DatasetError(
+                Damage(path, tuple(clips.episodes[clips.files == file].tolist()), cause, remedy or SKIP_REMEDY)
+            )
         episodes = np.unique(clips.episodes[clips.first_rows.searchsorted(rows, "right") - 1]).tolist()
-        remedy = "Restore the file, or leave the episode out with `episodes`; `robowin check --deep` finds all such."
-        return DatasetError(Damage(path, tuple(episodes), cause, remedy))
+        return DatasetError(Damage(path, tuple(episodes), cause, remedy or DECODING_REMEDY))

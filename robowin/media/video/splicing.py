@@ -81,8 +81,11 @@ class Stretch:
 
 
 def can_copy(format: VideoFormat) -> bool:
-    """Not every reader turns a video that is tagged as rotated, so those must be encoded upright."""
-    return format.codec in MP4_CODECS and not format.quarter_turns
+    """Not every reader turns a video that is tagged as rotated, so those must be encoded upright.
+
+    A copy has one header, so it cannot be made of a file that needs several.
+    """
+    return format.codec in MP4_CODECS and not format.quarter_turns and not format.header_sets
 
 
 def splice(stretches: Sequence[Stretch], path: Path, rate: Fraction) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from robowin.errors import Damage
+from robowin.errors import Damage, abridged
 from robowin.media.video.alignment import Clips
 from robowin.storage.files import Folder, SourceFile
 from robowin.tables.lerobot.description import Description
@@ -48,9 +48,15 @@ class Footage:
             name = pointed.names[file]
             cause = f"the video of {self.camera} is {'empty' if name in self.files else 'missing'}"
             yield Damage(f"{self.description.folder.path}/{name}", tuple(episodes), cause, ABSENT_REMEDY)
-        if unplaced := catalog.ids[chosen[np.isnan(self._starts_s(pointed)[chosen])]].tolist():
-            cause = f"videos/{self.camera}/from_timestamp does not say where they start in their video"
-            yield Damage(catalog.path, tuple(unplaced), cause, MEND_REMEDY)
+        starts_s = self._starts_s(pointed)[chosen]
+        is_unplaced = ~(starts_s > -0.5 / self.description.fps)
+        if is_unplaced.any():
+            stated = floats(catalog.rows, f"videos/{self.camera}/from_timestamp")[chosen[is_unplaced]]
+            cause = (
+                f"videos/{self.camera}/from_timestamp does not say where they start in their video: "
+                f"it is {abridged(stated.tolist(), limit=5)}"
+            )
+            yield Damage(catalog.path, tuple(catalog.ids[chosen[is_unplaced]].tolist()), cause, MEND_REMEDY)
 
     def clips(self, episodes: Episodes) -> tuple[list[SourceFile], Clips]:
         """The files of a table's `episodes`, and the clips of every episode in those files."""
@@ -59,18 +65,18 @@ class Footage:
         first_rows = np.full(len(catalog), -1)
         first_rows[chosen] = episodes.starts
         used = np.unique(pointed.files[chosen])
-        inside = np.isin(pointed.files, used) & ~np.isnan(starts_s) & (catalog.lengths != 0)
+        inside = np.isin(pointed.files, used) & (catalog.lengths != 0)
         ends_s = floats(catalog.rows, f"videos/{self.camera}/to_timestamp")
         files, lengths = used.searchsorted(pointed.files), catalog.lengths.clip(min=0)
-        clips = Clips(catalog.ids, files, starts_s, ends_s, lengths, first_rows).take(np.flatnonzero(inside))
-        return [self.files[pointed.names[file]] for file in used], clips
+        clips = Clips(catalog.ids, files, starts_s, ends_s, lengths, first_rows, catalog.path)
+        return [self.files[pointed.names[file]] for file in used], clips.take(np.flatnonzero(inside))
 
     def _starts_s(self, pointed: Pointers) -> NDArray[np.float64]:
         """Where each episode starts in its file, or NaN. One that has the file to itself need not say."""
         starts_s = floats(self.description.catalog.rows, f"videos/{self.camera}/from_timestamp")
         is_alone = np.bincount(pointed.files)[pointed.files] == 1
         starts_s = np.where(np.isnan(starts_s) & is_alone, 0.0, starts_s)
-        return np.where(np.isfinite(starts_s) & (starts_s > -0.5 / self.description.fps), starts_s, np.nan)
+        return np.where(np.isfinite(starts_s), starts_s, np.nan)
 
 
 def _in_other_chunks(folder: Folder, names: list[str]) -> dict[str, SourceFile]:

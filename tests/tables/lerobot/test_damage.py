@@ -90,6 +90,39 @@ def test_an_episode_that_would_run_into_the_next(tmp_path):
         LeRobotDataset(tmp_path)[0]
 
 
+@pytest.mark.parametrize("start", [0.0, 0.43, 0.7, 1058.0])
+def test_a_wrong_start_is_overruled_by_the_frames_and_the_ends(tmp_path, start):
+    with edited_rows(write_folder(tmp_path) / EPISODES_FILE) as rows:
+        rows[1][f"videos/{CAMERA}/from_timestamp"] = start
+    assert_right(open_windowed(tmp_path))
+    assert_right(open_windowed(tmp_path, episodes=[1]), episodes=[1])
+
+
+def test_a_wrong_start_in_a_video_with_spare_frames_is_blamed_on_the_metadata(tmp_path):
+    write_video(write_folder(tmp_path) / VIDEO, range(14))
+    with edited_rows(tmp_path / EPISODES_FILE) as rows:
+        rows[1][f"videos/{CAMERA}/from_timestamp"] = 1058.0
+    assert_damaged(tmp_path, EPISODES_FILE, [1], "from_timestamp of 1058")
+
+
+def test_videos_of_two_sizes_need_image_size(tmp_path):
+    write_folder(tmp_path, "v2.1")
+    write_video(tmp_path / video_name("v2.1", 1), [numbered_frame(number, 96, 64) for number in range(5, 12)])
+    assert_damaged(tmp_path, video_name("v2.1", 1), [1], "Pass image_size")
+    for on_damage in ("error", "skip"):
+        assert_right(open_windowed(tmp_path, image_size=(24, 32), on_damage=on_damage))
+
+
+def test_images_of_two_sizes_need_image_size(tmp_path):
+    with edited_rows(write_folder(tmp_path, camera="image") / DATA) as rows:
+        for number in range(5):
+            rows[number][CAMERA].update(bytes=encoded(numbered_frame(number, 96, 64)))
+    with pytest.raises(DatasetError, match="Pass image_size"):
+        list(open_windowed(tmp_path))
+    for on_damage in ("error", "skip"):
+        assert_right(open_windowed(tmp_path, image_size=(24, 32), on_damage=on_damage))
+
+
 @pytest.mark.parametrize("start", [None, float("nan"), float("inf"), -3.0])
 def test_an_episode_with_no_start_in_a_shared_video(tmp_path, start):
     with edited_rows(write_folder(tmp_path) / EPISODES_FILE) as rows:
