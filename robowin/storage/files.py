@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +15,9 @@ from robowin.errors import Damage, DatasetError
 from robowin.storage.processes import after_fork
 
 MAX_OPEN_FILES = 64
+# A Git LFS pointer holds a version line and a SHA-256, and by its specification is under 1,024 bytes.
+LFS_POINTER_SIZES = range(100, 1024)
+LFS_SIGNATURES = (b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/spec/")
 
 
 class SourceFile(Protocol):
@@ -52,7 +56,10 @@ class Folder(Protocol):
         """The sorted paths of all files below the subfolder `prefix`; none if it is absent."""
 
     def pin(self, names: Sequence[str]) -> list[SourceFile]:
-        """The files as they are now. Ask only for those needed, and together: this may download them."""
+        """The files as they are now. Ask only for those needed, and together: this may download them.
+
+        A Git LFS pointer among them raises `DatasetError`.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +110,21 @@ class LocalFolder:
         return sorted(found)
 
     def pin(self, names: Sequence[str]) -> list[SourceFile]:
-        return [LocalFile.pin(f"{self.path}/{name}") for name in names]
+        files: list[SourceFile] = [LocalFile.pin(f"{self.path}/{name}") for name in names]
+        refuse_lfs_pointers(files)
+        return files
+
+
+def refuse_lfs_pointers(files: Sequence[SourceFile]) -> None:
+    """Raise if Git LFS left a pointer in place of a file. Only files small enough to be one are read."""
+    for file in files:
+        if file.size in LFS_POINTER_SIZES:
+            with suppress(IsADirectoryError), file.open() as handle:
+                if handle.read().startswith(LFS_SIGNATURES):
+                    raise DatasetError(
+                        f"{file.path} is a Git LFS pointer, and not the file itself. "
+                        "Run `git lfs install` and `git lfs pull` in the clone that it comes from."
+                    )
 
 
 def changed(path: str, how: str = "changed") -> DatasetError:

@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from robowin.errors import DatasetError
 from robowin.storage.files import Folder, SourceFile
 from robowin.storage.locations import (
     DATA_SUFFIXES,
+    INFO_NAME,
     Location,
     is_hub_id,
     is_uri,
@@ -17,10 +19,9 @@ from robowin.storage.locations import (
     open_repository,
     split_chain,
 )
-from robowin.storage.remote.files import HDF5_SUFFIXES
 from robowin.storage.remote.network import redacted
+from robowin.tables.formats import describe_nested_datasets, describe_other_formats
 
-HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # A query can hold slashes, and nothing can follow it.
 SIGNED_URL = re.compile(r"(https?://[^?]*)/([^/?]*\?.*)")
 
@@ -58,10 +59,14 @@ def as_folder(location: Location, storage_options: Options) -> Folder | None:
         return None
 
 
-def is_hdf5(file: SourceFile) -> bool:
-    if file.path.lower().endswith(DATA_SUFFIXES):
-        return file.path.lower().endswith(HDF5_SUFFIXES)
-    return file.size >= len(HDF5_SIGNATURE) and file.read(0, len(HDF5_SIGNATURE)) == HDF5_SIGNATURE
+def describe_contents(folder: Folder) -> str | None:
+    """A message that says what a folder holds in place of a LeRobot dataset, if that can be told."""
+    names = folder.names("")
+    if nested := describe_nested_datasets(folder, _visible(names)):
+        return nested
+    if any(name.lower().endswith(DATA_SUFFIXES) for name in _visible(names)):
+        return f"{folder.path} holds Parquet or HDF5 files, which open_table reads."
+    return describe_other_formats(folder, names)
 
 
 def numeric_order(name: str) -> list[Any]:
@@ -72,17 +77,27 @@ def numeric_order(name: str) -> list[Any]:
 def _find(location: Location, storage_options: Options) -> dict[str, SourceFile]:
     text = os.fspath(location)
     if not is_uri(text) and (folder := as_folder(location, storage_options)):
-        return _data_files(folder, _visible(folder))
+        return _data_files(folder, folder.names(""))
     if found := _single_file(text, storage_options):
         return found
     # An object store has a folder wherever it has files below a name.
-    if is_uri(text) and (names := _visible(remote := open_folder(text, storage_options))):
+    if is_uri(text) and (names := (remote := open_folder(text, storage_options)).names("")):
         return _data_files(remote, names)
     return _matching(text, storage_options)
 
 
 def _data_files(folder: Folder, names: list[str]) -> dict[str, SourceFile]:
-    wanted = [name for name in names if name.lower().endswith(DATA_SUFFIXES)]
+    visible = _visible(names)
+    if INFO_NAME in visible:
+        raise DatasetError(
+            f"{folder.path} is a LeRobot dataset, which cannot be one of a list. Open it alone. "
+            "To train on several, join them in a Mixture."
+        )
+    if nested := describe_nested_datasets(folder, visible):
+        raise DatasetError(nested)
+    wanted = [name for name in visible if name.lower().endswith(DATA_SUFFIXES)]
+    if not wanted and (other := describe_other_formats(folder, names)):
+        raise DatasetError(other)
     return _pinned(folder, wanted, f"{folder.path} holds no LeRobot dataset, Parquet files or HDF5 files.")
 
 
@@ -106,12 +121,13 @@ def _matching(glob: str, storage_options: Options) -> dict[str, SourceFile]:
         raise FileNotFoundError(f"There is no file or folder {redacted(glob)}.")
     base = path[: path.rfind("/", 0, magic.start()) + 1]
     folder, pattern = open_folder(base + holder or ".", storage_options), re.compile(glob_translate(path[len(base) :]))
-    return _pinned(folder, list(filter(pattern.match, _visible(folder))), f"No file matches {redacted(glob)}.")
+    names = _visible(folder.names(""))
+    return _pinned(folder, list(filter(pattern.match, names)), f"No file matches {redacted(glob)}.")
 
 
-def _visible(folder: Folder) -> list[str]:
+def _visible(names: Sequence[str]) -> list[str]:
     """Without what writers leave beside the data, such as `_SUCCESS`, `.crc` files and `_temporary/`."""
-    return [name for name in folder.names("") if not re.search(r"(^|/)[._]", name)]
+    return [name for name in names if not re.search(r"(^|/)[._]", name)]
 
 
 def _pinned(folder: Folder, names: Sequence[str], if_none: str) -> dict[str, SourceFile]:

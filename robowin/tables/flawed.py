@@ -68,9 +68,11 @@ def without_damage(table: Table, damage: Sequence[Damage], on_damage: str) -> Ta
     """Raises for any `damage`, unless `on_damage` is "skip": then its episodes are left out, with a warning."""
     if not damage:
         return table
-    if on_damage != "skip":
-        raise DatasetError(*damage)
     spoiled = {episode for found in damage for episode in found.episodes}
-    sound = table.select(id_ for id_ in table.episodes.ids.tolist() if id_ not in spoiled)
-    warnings.warn(f"Damaged data was left out:\n{DatasetError(*damage)}", SkippedDamageWarning, stacklevel=2)
+    kept = [id_ for id_ in table.episodes.ids.tolist() if id_ not in spoiled]
+    unskippable = DatasetError(*(found.unskippable() for found in damage))
+    if on_damage != "skip":
+        raise DatasetError(*damage) if kept else unskippable
+    sound = table.select(kept)
+    warnings.warn(f"Damaged data was left out:\n{unskippable}", SkippedDamageWarning, stacklevel=2)
     return replace(sound, damage=(*table.damage, *damage))

@@ -14,7 +14,8 @@ from robowin.storage.files import Folder
 from robowin.storage.remote.network import redacted
 from robowin.tables.arrow.memory import open_in_memory
 from robowin.tables.filters import Where, as_expression, narrowed
-from robowin.tables.finding import Location, Options, as_folder, find_files, is_hdf5
+from robowin.tables.finding import Location, Options, as_folder, find_files
+from robowin.tables.formats import HDF5, identify_table_file
 from robowin.tables.lerobot.description import is_lerobot
 from robowin.tables.parquet.opening import open_parquet
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
@@ -88,11 +89,11 @@ def _open(source: Any, request: Request, storage_options: Options) -> Table:
             f"not {reprlib.repr(source)}."
         )
     files = find_files(locations, storage_options)
-    formats = {is_hdf5(file) for file in files.values()}
+    formats = {identify_table_file(file) for file in files.values()}
     if len(formats) > 1:
         named = redacted(str(source))
         raise ValueError(f'{named} holds both HDF5 and other files. Choose with a glob, such as "*.parquet".')
-    if formats == {True}:
+    if formats == {HDF5}:
         from robowin.tables.hdf5.opening import open_hdf5
 
         if request.sort_by is not None:

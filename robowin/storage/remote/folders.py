@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from robowin.storage.files import SourceFile
+from robowin.storage.files import SourceFile, refuse_lfs_pointers
 from robowin.storage.remote.blocks import shared_store
 from robowin.storage.remote.files import Blocks, RemoteFile
 from robowin.storage.remote.s3 import S3Service
@@ -40,6 +40,7 @@ class RemoteFolder:
             absent = next(name for name in names if not self._files[name])
             raise FileNotFoundError(f"There is no file {self._service.path_of(absent)}.")
         _request_openings(files)
+        refuse_lfs_pointers(files)
         return list(files)
 
 

@@ -1,15 +1,17 @@
 """Reading one Parquet file, with its faults told as damage."""
 
+import errno
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robowin.errors import Damage, DatasetError
+from robowin.errors import RESTORE_REMEDY, Damage, DatasetError
 from robowin.storage.files import SourceFile
 
 READ_BUFFER_BYTES = 1 << 20
+EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def read_schema(file: SourceFile) -> pa.Schema:
@@ -26,17 +28,23 @@ def read_small(file: SourceFile, names: Sequence[str] | None = None) -> pa.Table
 @contextmanager
 def opened(file: SourceFile) -> Iterator[pq.ParquetFile]:
     """The file, with a failure to read it, or a change in it meanwhile, raised as `DatasetError`."""
+    if not file.size:
+        raise DatasetError(Damage(file.path, (), "the file is empty", RESTORE_REMEDY))
     try:
         with file.open() as handle:
             yield pq.ParquetFile(
                 handle, buffer_size=READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
-    except ConnectionError:  # A network failure is no damage, and must never be skipped.
+    except (ConnectionError, PermissionError):  # Neither is damage, and neither must ever be skipped.
         raise
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and error.errno in EXHAUSTED:
+            raise
         file.verify()
         reason = " ".join(str(error).split()).rstrip(".")
-        raise DatasetError(Damage(file.path, (), f"the file cannot be read as Parquet ({reason})")) from error
+        raise DatasetError(
+            Damage(file.path, (), f"the file cannot be read as Parquet ({reason})", RESTORE_REMEDY)
+        ) from error
     file.verify()
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -10,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from robowin.errors import Damage, DatasetError
+from robowin.errors import SKIP_REMEDY, Damage, DatasetError
 from robowin.storage.files import SourceFile
 from robowin.tables.arrow.assembly import assemble, index_columns
 from robowin.tables.arrow.kinds import plain_type
 from robowin.tables.columns import Column, Kind
 from robowin.tables.flawed import Flaw, without_damage
+from robowin.tables.formats import PARQUET, refuse_misnamed
 from robowin.tables.parquet.columns import load_columns
 from robowin.tables.parquet.files import announce, opened
 from robowin.tables.parquet.placement import Part, Placement
@@ -40,9 +42,15 @@ def open_parquet(files: Mapping[str, SourceFile], request: Request) -> Table:
         try:
             surveys.append(_survey(file, constants, request))
         except DatasetError as error:
+            if not error.damage:
+                raise
+            refuse_misnamed(file, PARQUET)
             damage += error.damage
             surveys.append(_Survey(file, 0, {}, pa.schema([]), pa.table({})))
-    if damage and (request.on_damage == "error" or len(damage) == len(files)):
+    if len(damage) == len(files):
+        raise DatasetError(*damage)
+    damage = [replace(found, remedy=SKIP_REMEDY) for found in damage]
+    if damage and request.on_damage == "error":
         raise DatasetError(*damage)
     filled = [survey for survey in surveys if survey.size] or surveys
     sizes = [survey.size for survey in surveys]
@@ -77,7 +85,10 @@ def _survey(file: SourceFile, constants: Mapping[str, Any], request: Request) ->
     with opened(file) as parquet:
         schema, size = parquet.schema_arrow, parquet.metadata.num_rows
         constants = {name: value for name, value in constants.items() if name not in schema.names}
-        wanted = index_columns(file.path, [*schema.names, *constants], request)
+        try:
+            wanted = index_columns(file.path, [*schema.names, *constants], request)
+        except DatasetError as error:  # The file is sound. It is the keys that do not fit it.
+            raise DatasetError(str(error)) from None
         announce(file, map(parquet.metadata.row_group, range(parquet.num_row_groups)), wanted)
         stored = parquet.read([name for name in wanted if name not in constants], use_threads=False)
     keys = {name: pa.repeat(constants[name], size) if name in constants else stored[name] for name in wanted}
