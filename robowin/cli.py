@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from robowin.errors import drop_skip_offer
 from robowin.tools import arguments as given
 from robowin.tools.arguments import (
     AsJson,
@@ -29,6 +30,7 @@ from robowin.tools.arguments import (
 from robowin.tools.text import printable, with_flags
 
 GROUP, ORDER = "episode_index", "frame_index"
+COMMANDS_THAT_SKIP = ("stats", "convert", "cache", "train")
 
 app = typer.Typer(
     add_completion=False,
@@ -51,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         try:
             app(argv, prog_name="robowin")
         except (ValueError, OSError, ImportError) as error:
-            _complain("Error", error)
+            command = next(iter(sys.argv[1:] if argv is None else argv), None)
+            _complain("Error", error if command in COMMANDS_THAT_SKIP else drop_skip_offer(str(error)))
             sys.exit(1)
 
 
@@ -80,6 +83,7 @@ def robowin(
 
 @app.command()
 def demo(
+    context: typer.Context,
     path: Annotated[str | None, Argument(help="Your dataset. Without one, a simulated one is made.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The folder to write to.")] = Path("robowin-demo"),
     group_key: GroupKey = GROUP,
@@ -89,6 +93,8 @@ def demo(
     """Load windows, fit a tiny policy and save a picture."""
     from robowin.tools.demo import demo
 
+    if path is None:
+        given.refuse_given(context, ["group_key", "order_key", "sort_by"], "applies only to a dataset of your own")
     for line in demo(None if path is None else given.source(path, group_key, order_key, sort_by), output):
         print(line, flush=True)
 
@@ -116,7 +122,7 @@ def info(
 @app.command()
 def check(
     path: DataPath,
-    deep: Annotated[bool, Option("--deep", help="Also decode every frame.")] = False,
+    deep: Annotated[bool, Option("--deep", help="Decode every frame, and not only a sample.")] = False,
     as_json: AsJson = False,
     episodes: Episodes = None,
     fps: Fps = None,
@@ -125,16 +131,17 @@ def check(
     sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
-    """List everything that is wrong. Exits with 1 for damage."""
+    """List everything that is wrong. Exits with 1 for damage, or for what cannot be read."""
     from robowin.tools.check.dataset import check
 
     source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps)
     _print(report := check(source, deep), as_json)
-    raise typer.Exit(int(report.is_damaged))
+    raise typer.Exit(int(not report.is_ok))
 
 
 @app.command()
 def show(
+    context: typer.Context,
     path: DataPath,
     episode: Annotated[str | None, Option(metavar="ID", help="By default the first.")] = None,
     frame: Annotated[int | None, Option(help="Draw the training window at this frame; -1 is the last.")] = None,
@@ -150,6 +157,8 @@ def show(
     """Draw an episode, or one training window."""
     from robowin.tools.show import show
 
+    if frame is None:
+        given.refuse_given(context, ["history", "horizon"], "shapes the window at --frame. Give that too")
     source = given.source(path, group_key, order_key, sort_by, image_columns)
     chosen = None if episode is None else given.episode_id(episode, source)
     show(source, output, episode=chosen, frame=frame, history=history, horizon=horizon, columns=given.listed(columns))
@@ -158,6 +167,7 @@ def show(
 
 @app.command()
 def stats(
+    context: typer.Context,
     path: DataPath,
     columns: Annotated[list[str] | None, Option(metavar="NAMES", help="By default, the numeric ones.")] = None,
     episodes: Episodes = None,
@@ -177,7 +187,10 @@ def stats(
     from robowin.tools.stats import measure
 
     source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage)
-    report = measure(source, given.listed(columns), given.shares(quantiles), validation_share, seed, lerobot)
+    names = given.listed(columns)
+    if validation_share is None and not (names and set(names) & set(source.cameras)):
+        given.refuse_given(context, ["seed"], "applies only to --validation-share, or to a camera in --columns")
+    report = measure(source, names, given.shares(quantiles), validation_share, seed, lerobot)
     if output:
         report.save(output)
     _print(report, as_json or (lerobot and not output))
@@ -197,8 +210,8 @@ def convert(
     keyframe_every: Annotated[int | None, Option(help="Encode with this many frames to a keyframe.")] = None,
     crf: Annotated[int | None, Option(help="Encode at this quality. Lower is better.")] = None,
     image_size: ImageSize = None,
-    task: Annotated[str, Option(help="The task, for a source that has none.")] = "",
-    robot_type: str | None = None,
+    task: Annotated[str, Option(help="The task of every frame. It replaces the source's.")] = "",
+    robot_type: Annotated[str | None, Option(help="The robot to name in meta/info.json.")] = None,
     on_damage: OnDamage = "error",
     group_key: GroupKey = GROUP,
     order_key: OrderKey = ORDER,
@@ -213,7 +226,9 @@ def convert(
     source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, **opening)
     encoding = encoding_of(codec=codec, keyframe_every=keyframe_every, crf=crf)
     writing = {"rename": given.renames(rename), "cameras": cameras, "task": task, "robot_type": robot_type}
-    print(convert(source, target, given.listed(columns), given.listed(without), encoding=encoding, **writing))
+    print(
+        convert(source, target, given.listed(columns), given.listed(without, "--without"), encoding=encoding, **writing)
+    )
 
 
 @app.command()

@@ -7,7 +7,7 @@ import pytest
 
 import robowin
 from tests.support.commands import contents, run
-from tests.support.lerobot_folders import write_folder
+from tests.support.lerobot_folders import data_name, write_folder
 
 COMMANDS = ["demo", "info", "check", "show", "stats", "convert", "cache", "bench", "train"]
 HOSTILE = "\x1b[2J\x9b\u202e[bold]$\\nope{$\r\nend"
@@ -73,6 +73,15 @@ def test_train_passes_on_its_arguments(monkeypatch):
         ("info data --image-size big", "224x224"),
         ("info data/meta/info.json", "info.json"),
         ("cache data --to cache", "nothing to cache"),
+        ("show data --horizon 8", "--frame"),
+        ("demo --group-key take", "dataset of your own"),
+        ("stats data --seed 1", "--validation-share"),
+        ("stats data --columns ,", "names no column"),
+        ("convert data out --without ,", "names no column"),
+        ("convert data out --rename action=a,action=b", "two new names"),
+        ("info data --image-size 8x8", "no camera"),
+        ("bench data --frames 2", "apply to cameras"),
+        ("bench data --seconds 0", "above 0"),
         ("frobnicate", "No such command"),
     ],
 )
@@ -82,6 +91,14 @@ def test_a_mistake_is_a_short_message(tmp_path, monkeypatch, line, message):
     status, out, err = run(*line.split())
     assert status != 0 and message in out + err and len((out + err).splitlines()) <= 6
     assert [path.name for path in tmp_path.iterdir()] == ["data"] and contents(tmp_path) == before
+
+
+def test_skipping_is_offered_only_by_a_command_that_can(tmp_path):
+    (write_folder(tmp_path / "data", camera=None) / data_name("v3.0", 1)).unlink()
+    assert "--on-damage skip" in run("stats", tmp_path / "data").err
+    assert 'on_damage="skip"' in run("check", tmp_path / "data").out
+    refusal = run("show", tmp_path / "data", "--episode", 2, "-o", tmp_path / "a.png").err
+    assert "Restore the file" in refusal and "skip" not in refusal.replace(str(tmp_path), "")
 
 
 def test_text_from_a_dataset_stays_text(tmp_path, monkeypatch):

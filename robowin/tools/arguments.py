@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
 if TYPE_CHECKING:
     from robowin.tools.source import Source
@@ -20,7 +20,7 @@ Episodes = Annotated[list[str] | None, Option("--episodes", metavar="IDS", help=
 GroupKey = Annotated[str, Option(metavar="NAME", help="The column of episode ids, or none for one episode a file.")]
 OrderKey = Annotated[str, Option(metavar="NAME", help="The column of frame numbers, or none for the stored order.")]
 ImageColumns = Annotated[list[str] | None, Option(metavar="NAMES", help="Binary columns that hold encoded images.")]
-Fps = Annotated[float | None, Option(help="The frame rate, for a table that does not know its own.")]
+Fps = Annotated[float | None, Option(help="The frame rate. It replaces any that the dataset declares.")]
 ImageSize = Annotated[str | None, Option(metavar="HxW", help="Resize every camera, as in 224x224.")]
 OnDamage = Annotated[str, Option(metavar="error|skip", help="With skip, leave damaged episodes out.")]
 SortBy = Annotated[str | None, Option(metavar="COLUMN", help="Times to order frames by, in place of --order-key.")]
@@ -40,20 +40,33 @@ def source(
 
     keys = {"group_key": group_key, "order_key": order_key}
     options |= {name: None if key.lower() == "none" else key for name, key in keys.items()}
-    options |= {"sort_by": sort_by, "cameras": listed(image_columns) or ()}
+    options |= {"sort_by": sort_by, "cameras": listed(image_columns, "--image-columns") or ()}
     whole = Source(path, options)
-    if episodes is None:
-        return whole.with_found_images()
-    # An unset shell variable must not choose everything.
-    if not (items := listed(episodes)):
-        raise BadParameter("it names no episode.", param_hint="--episodes")
-    ids = [id_ for item in items for id_ in _episode_ids(item, whole)]
-    return Source(path, options | {"episodes": ids}).with_found_images()
+    chosen = whole
+    if items := listed(episodes, "--episodes", "episode"):
+        chosen = Source(path, options | {"episodes": [id_ for item in items for id_ in _episode_ids(item, whole)]})
+    chosen = chosen.with_found_images()
+    if options.get("image_size") and not chosen.cameras:
+        raise ValueError(f"{chosen} has no camera for --image-size to resize. Leave it out.")
+    return chosen
 
 
-def listed(given: list[str] | None) -> list[str] | None:
+def listed(given: list[str] | None, flag: str = "--columns", noun: str = "column") -> list[str] | None:
     """The values of an option that may be repeated, or hold several between commas."""
-    return [item.strip() for text in given for item in text.split(",") if item.strip()] if given else None
+    if not given:
+        return None
+    # An unset shell variable must not choose everything.
+    if not (items := [item.strip() for text in given for item in text.split(",") if item.strip()]):
+        raise BadParameter(f"it names no {noun}.", param_hint=flag)
+    return items
+
+
+def refuse_given(context: Context, names: Iterable[str], reason: str) -> None:
+    """Refuse any of the options `names` that is on the command line, as it would have no effect."""
+    for name in names:
+        origin = context.get_parameter_source(name)
+        if origin and origin.name == "COMMANDLINE":
+            raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
 
 def episode_id(text: str, source: "Source") -> int | str:
@@ -80,14 +93,19 @@ def size(text: str | None) -> tuple[int, int] | None:
 
 
 def renames(given: list[str] | None) -> dict[str, str]:
-    if odd := [pair for pair in listed(given) or () if "=" not in pair]:
-        raise BadParameter(f"{odd[0]!r} is not of the form OLD=NEW.", param_hint="--rename")
-    return dict(pair.split("=", 1) for pair in listed(given) or ())
+    found: dict[str, str] = {}
+    for pair in listed(given, "--rename") or ():
+        old, _, new = pair.partition("=")
+        if not (old and new):
+            raise BadParameter(f"{pair!r} is not of the form OLD=NEW.", param_hint="--rename")
+        if found.setdefault(old, new) != new:
+            raise BadParameter(f"{old!r} is given two new names.", param_hint="--rename")
+    return found
 
 
 def shares(text: str) -> list[float]:
     try:
-        return list(map(float, listed([text]) or ()))
+        return [float(share) for share in text.split(",") if share.strip()]
     except ValueError:
         raise BadParameter(f"{text!r} is not a list of shares, such as 0.01,0.99.", param_hint="--quantiles") from None
 

@@ -67,7 +67,11 @@ def bench(
     for name, count in (("batch_size", batch_size), ("frames", frames), ("actions", actions)):
         check_count(name, count)
     check_count("epochs", epochs, least=2)
+    if not seconds > 0:
+        raise ValueError(f"seconds must be above 0, not {seconds}.")
     dataset = LeRobotDataset(path, columns=columns, image_size=image_size, cache=cache)
+    if not dataset.cameras and (frames > 1 or image_size):
+        raise ValueError("--frames and --image-size apply to cameras, and none is read. Leave them out.")
     windows = window_times(dataset, frames, actions)
     chosen = tuple(columns) if columns else None
     workload = Workload(path, windows, batch_size, chosen, image_size, seconds, epochs - 1)

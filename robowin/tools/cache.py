@@ -34,6 +34,8 @@ class CacheFill:
         cameras = [column for column in table.open(names).values() if isinstance(column, Camera)]
         if not cameras:
             raise ValueError(f"There is nothing to cache: none of {list(columns or table.kinds)} is a camera.")
+        if others := [name for name in names if table.kinds[name] != "camera"]:
+            raise ValueError(f"columns names {others}, which are no cameras. Only cameras are cached.")
         return cls(folder, cameras, table.episodes.rows())
 
     @property

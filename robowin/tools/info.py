@@ -18,7 +18,7 @@ from robowin.media.video.source import VideoSource
 from robowin.tables.arrow.storage import ArrowStorage
 from robowin.tables.lerobot.writing.bookkeeping import task_texts
 from robowin.tables.table import Table
-from robowin.tools.source import Source, damage_in
+from robowin.tools.source import Source, damage_in, unread_parts
 from robowin.tools.text import counted, printable, shortened, tabulated
 
 MAX_TASKS_SHOWN = 20
@@ -37,7 +37,7 @@ class ColumnInfo:
 
 @dataclass(frozen=True)
 class Summary:
-    """`tasks` counts frames. The totals leave out the `damaged_episodes`."""
+    """`tasks` counts frames. The totals leave out the `damaged_episodes`. `unread` tells what is no column."""
 
     path: str
     format: str
@@ -51,6 +51,7 @@ class Summary:
     columns: list[ColumnInfo]
     tasks: dict[str, int]
     cache_bytes: int
+    unread: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
@@ -61,6 +62,8 @@ class Summary:
             for column in self.columns
         ]
         parts = [f"{printable(self.path)}\n{tabulated(self._facts(), '  ')}", f"Columns\n{tabulated(columns, '  ')}"]
+        if self.unread:
+            parts.append("Not read\n" + tabulated([[each] for each in self.unread], "  "))
         return "\n\n".join([*parts, self._task_list()] if self.tasks else parts)
 
     def _facts(self) -> list[tuple[str, str]]:
@@ -102,6 +105,7 @@ def summarize(source: Source) -> Summary:
         columns=columns,
         tasks=_tasks(table),
         cache_bytes=sum(column.cache_bytes for column in columns),
+        unread=unread_parts(table),
     )
 
 

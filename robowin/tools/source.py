@@ -19,8 +19,6 @@ from robowin.tables.opening import open_table
 from robowin.tables.table import Table
 from robowin.tables.views import unnamed_images
 
-EMPTY_REMEDY = "Restore it from a good copy."
-
 
 @dataclass(frozen=True)
 class Source:
@@ -36,7 +34,7 @@ class Source:
         """Without a cache by default, as most commands read a frame once. No command can use an empty table."""
         table = open_table(self.location, **{"cache": False, **self.options, **options})
         if not len(table):
-            raise DatasetError(*table.damage or [Damage(str(self), (), "there are no frames", EMPTY_REMEDY)])
+            raise DatasetError(*[found.unskippable() for found in table.damage] or [f"{self} has no frames."])
         return table
 
     def with_found_images(self) -> Self:
@@ -87,7 +85,8 @@ class Source:
 
     def sound(self, columns: Iterable[str] | None, **options: Any) -> Table:
         """The episodes in which `columns` are undamaged. The table's `damage` tells of the others."""
-        with warnings.catch_warnings(action="ignore", category=SkippedDamageWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SkippedDamageWarning)
             return self.open(columns=columns, on_damage="skip", **options)
 
     def lightly(self, columns: Iterable[str]) -> Table:
@@ -108,6 +107,11 @@ class Source:
                 warnings.warn(f"{name!r} is left out: {damage[0].cause}.", stacklevel=2)
             else:
                 yield name
+
+
+def unread_parts(table: Table) -> list[str]:
+    """Descriptions of the features or arrays that are in the files and not in the table, such as audio."""
+    return list(getattr(table.storage, "unread", ()))
 
 
 def damage_in(error: DatasetError, source: Source) -> list[Damage]:

@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 # Control, formatting and surrogate characters, and line separators.
 _UNSAFE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+SKIP_ARGUMENT = 'on_damage="skip"'
 # How the library's remedies spell an argument, and how a command does.
 _FLAGS = {
-    'on_damage="skip"': "--on-damage skip",
+    SKIP_ARGUMENT: "--on-damage skip",
     "group_key=None": "--group-key none",
     "order_key=None": "--order-key none",
     "swap_red_blue=False": "--no-swap-red-blue",
@@ -28,9 +29,9 @@ _FLAGS = {
 _ARGUMENT = re.compile(rf"""(?<!\w)'[^']*'|\S*/\S*|(?<![\w.-])({"|".join(map(re.escape, _FLAGS))})(?!\.?\w)""")
 
 
-def with_flags(message: str) -> str:
-    """A message of the library's, with a command's flags in place of Python's arguments."""
-    return _ARGUMENT.sub(lambda found: _FLAGS[found[1]] if found[1] else found[0], message)
+def with_flags(message: str, keep: Collection[str] = ()) -> str:
+    """A message of the library's, with a command's flags in place of Python's arguments, but for those in `keep`."""
+    return _ARGUMENT.sub(lambda found: _FLAGS[found[1]] if found[1] and found[1] not in keep else found[0], message)
 
 
 def printable(value: object) -> str:

@@ -1,14 +1,18 @@
 import json
+import shutil
 
 import av
 import numpy as np
 import pytest
 
+import robowin
+from robowin.tables.lerobot.storage import LeRobotStorage
 from tests.support.commands import contents, run
 from tests.support.footage import numbered_frame, write_video
 from tests.support.frame_tables import frames, saved, with_cells
 from tests.support.lerobot_folders import (
     ACTION,
+    CAMERA,
     STATE,
     VERSIONS,
     data_name,
@@ -83,7 +87,7 @@ def test_absent_or_wrong_statistics(tmp_path, stored):
     assert findings(tmp_path, "--episodes", "0") == (0, [])
 
 
-def test_only_a_deep_check_finds_corrupt_black_and_frozen_frames(tmp_path):
+def test_a_deep_check_finds_corrupt_black_and_frozen_frames(tmp_path):
     write_folder(tmp_path, "v2.1", lengths=[12] * 4)
     write_video(tmp_path / video_name("v2.1", 0), [1, 2, *[0 * numbered_frame(0)] * 10])
     write_video(tmp_path / video_name("v2.1", 1), [1, 2, 3, *[4] * 9])
@@ -92,7 +96,7 @@ def test_only_a_deep_check_finds_corrupt_black_and_frozen_frames(tmp_path):
         packet = list(container.demux())[6]
     data = corrupt.read_bytes()
     corrupt.write_bytes(data[: packet.pos] + b"\xff" * packet.size + data[packet.pos + packet.size :])
-    assert findings(tmp_path) == (0, [])
+    assert findings(tmp_path, "--episodes", "0,1,3") == (0, [("black_camera", "episode_000000.mp4", [0])])
     assert findings(tmp_path, "--deep") == (
         1,
         [
@@ -101,6 +105,78 @@ def test_only_a_deep_check_finds_corrupt_black_and_frozen_frames(tmp_path):
             ("frozen_camera", "episode_000001.mp4", [1]),
         ],
     )
+
+
+def filmed(root, pictures, state):
+    """One episode of 30 frames at 10 fps, with these pictures and values of the state."""
+    write_folder(root, "v2.1", lengths=[30], size=pictures[0].shape[:2])
+    write_video(root / video_name("v2.1", 0), pictures)
+    edit_data(root, lambda rows: with_column(rows, STATE, np.float32(state).tolist()))
+    return [kind for kind, *_ in findings(root, "--deep")[1] if kind.endswith("_camera")]
+
+
+def test_a_still_picture_is_frozen_only_while_the_robot_moves(tmp_path):
+    still = [numbered_frame(5)] * 30
+    ramp = np.linspace([0, 0], [1, 2], 30)
+    noise = np.random.default_rng(0).normal(0, 1e-3, (30, 2))
+    assert filmed(tmp_path / "moving", still, ramp + noise) == ["frozen_camera"]
+    assert filmed(tmp_path / "resting", still, 1 + noise) == []
+    stopping = np.minimum(np.arange(30), 10)
+    assert filmed(tmp_path / "stopping", [numbered_frame(n) for n in stopping], ramp[stopping] + noise) == []
+
+
+@pytest.mark.parametrize("background", [0, 120])
+def test_a_small_moving_object_is_neither_frozen_nor_black(tmp_path, background):
+    pictures = np.full((30, 240, 320, 3), background, np.uint8)
+    for step, picture in enumerate(pictures):
+        picture[100:103, 50 + step : 53 + step] = (220, 60, 60)
+    assert filmed(tmp_path, list(pictures), np.linspace([0, 0], [1, 2], 30)) == []
+
+
+def faulted_statistics(root, stored):
+    (root / "meta/stats.json").write_text(json.dumps(stored))
+    return [each["cause"] for each in run("check", "--json", root).json["findings"] if each["kind"] == "statistics"]
+
+
+def test_a_cameras_stored_std(tmp_path):
+    pixels = np.stack([numbered_frame(n) for n in range(16)]).reshape(-1, 3) / 255
+    stored = {"mean": pixels.mean(0).reshape(3, 1, 1).tolist(), "std": pixels.std(0).reshape(3, 1, 1).tolist()}
+    assert faulted_statistics(write_folder(tmp_path), {CAMERA: stored}) == []
+    (cause,) = faulted_statistics(tmp_path, {CAMERA: stored | {"std": [[[0.006]]] * 3}})
+    assert "a std of 0.006 is really about 0.2" in cause
+
+
+def test_statistics_of_large_values_and_of_cells_with_two_axes(tmp_path):
+    points = np.random.default_rng(0).normal(size=(12, 5, 3)).astype("f4") + np.arange(5, dtype="f4")[:, None]
+    large = np.float32(10_000 + np.arange(12) % 3)
+    columns = {"episode_index": [0] * 12, "frame_index": np.arange(12), "points": points, "large": large}
+    root = robowin.write_lerobot(robowin.open_table(columns), tmp_path / "data", fps=10, task="pick")
+    pooled = {name: getattr(np, name)(points, axis=(0, 1)).tolist() for name in ("mean", "std", "min", "max")}
+    assert faulted_statistics(root, {"points": pooled, "large": {"std": [0.8165]}}) == []
+    assert len(faulted_statistics(root, {"points": pooled | {"std": [1, 1, 1]}})) == 1
+    assert "a std of 0 is really 0.816" in faulted_statistics(root, {"large": {"std": [0.0]}})[0]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_files_that_no_episode_lists(tmp_path, version):
+    write_folder(tmp_path, version)
+    for name_of in (data_name, video_name):
+        shutil.copy(tmp_path / name_of(version, 0), tmp_path / name_of(version, 7))
+    names = [name_of(version, 7).rpartition("/")[2] for name_of in (data_name, video_name)]
+    assert findings(tmp_path) == (0, [("unlisted_file", name, []) for name in names])
+
+
+def test_the_measured_frame_rate(tmp_path):
+    write_folder(tmp_path, camera=None)
+    edit_data(tmp_path, lambda rows: with_column(rows, "timestamp", (rows["frame_index"].to_numpy() / 8).tolist()))
+    assert "give 8 fps, where 10 fps is declared" in run("check", tmp_path).out
+    assert findings(tmp_path, "--fps", 8) == (0, [])
+
+
+def test_what_is_not_read_is_a_note(tmp_path, monkeypatch):
+    monkeypatch.setattr(LeRobotStorage, "unread", property(lambda _: ["'mic' is audio"], lambda *_: None), False)
+    assert findings(write_folder(tmp_path / "data", camera=None)) == (0, [("not_read", "data", [])])
+    assert "Not read\n  'mic' is audio" in run("info", tmp_path / "data").out
 
 
 def test_unreadable_metadata_is_a_finding(tmp_path):

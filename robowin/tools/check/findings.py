@@ -1,24 +1,31 @@
 """What `robowin check` reports."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import numpy as np
 from typing_extensions import Self
 
 from robowin.errors import Damage, abridged
 from robowin.media.video.source import VideoSource
 from robowin.tables.table import Table
-from robowin.tools.text import counted, printable, with_flags
+from robowin.tools.roles import dimension_labels
+from robowin.tools.text import SKIP_ARGUMENT, counted, printable, with_flags
+from robowin.windows.planner import Mask
 
 MAX_FILES_SHOWN = 10
 
-Severity = Literal["damage", "warning"]
+Severity = Literal["damage", "error", "warning", "note"]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Damage makes some frames unfit to train on. A warning is worth a look, and the frames read right."""
+    """Damage makes some frames unfit to train on. An error is something that is not read, though it may be sound.
+
+    A warning is worth a look, and the frames read right. A note tells what is left out of the table.
+    """
 
     severity: Severity
     kind: str
@@ -39,18 +46,20 @@ class Report:
     findings: list[Finding]
 
     @property
-    def is_damaged(self) -> bool:
-        return any(finding.severity == "damage" for finding in self.findings)
+    def is_ok(self) -> bool:
+        return not any(finding.severity in ("damage", "error") for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        head = {"version": 1, "path": self.path, "deep": self.is_deep, "ok": not self.is_damaged}
+        head = {"version": 1, "path": self.path, "deep": self.is_deep, "ok": self.is_ok}
         return head | {"findings": list(map(asdict, self.findings))}
 
     def __str__(self) -> str:
-        damage = sum(finding.severity == "damage" for finding in self.findings)
-        verdict = f"{counted(damage, 'finding')} of damage" if damage else "no damage"
-        hint = "" if self.is_deep else " Add --deep to decode every frame as well."
-        ending = f"{printable(self.path)}: {verdict}, {counted(len(self.findings) - damage, 'warning')}.{hint}"
+        counts = Counter(finding.severity for finding in self.findings)
+        verdicts = [f"{counted(counts['damage'], 'finding')} of damage"] if counts["damage"] else []
+        verdicts += [f"{counted(counts['error'], 'error')}, so not all was checked"] if counts["error"] else []
+        verdict = ", ".join([*(verdicts or ["no damage"]), counted(counts["warning"], "warning")])
+        hint = "" if self.is_deep or counts["error"] else " Add --deep to decode every frame as well."
+        ending = f"{printable(self.path)}: {verdict}.{hint}"
         alike: dict[tuple[str, str], list[Finding]] = {}
         for finding in self.findings:
             alike.setdefault((finding.cause, finding.remedy), []).append(finding)
@@ -63,10 +72,18 @@ def _paragraph(alike: list[Finding]) -> str:
     details = {
         "file:": abridged(files, MAX_FILES_SHOWN, separator="\n" + " " * 12),
         "episodes:": printable(abridged([episode for finding in alike for episode in finding.episodes])),
-        "remedy:": printable(with_flags(first.remedy)),
+        "remedy:": printable(with_flags(first.remedy, keep=[SKIP_ARGUMENT])),
     }
     lines = [f"  {label:10}{text}" for label, text in details.items() if text]
-    return "\n".join([f"{first.severity.upper()}: {printable(first.cause)}", *lines])
+    cause = with_flags(first.cause) if first.severity == "error" else first.cause
+    return "\n".join([f"{first.severity.upper()}: {printable(cause)}", *lines])
+
+
+def describe_dimensions(table: Table, name: str, chosen: Mask) -> str:
+    """Such as ` in dimensions 2, 5 (gripper)`; nothing for a scalar."""
+    labels = dimension_labels(table, name, np.shape(chosen))
+    named = [labels[at] if labels[at] == str(at) else f"{at} ({labels[at]})" for at in np.flatnonzero(chosen).tolist()]
+    return f" in dimension{'s' * (len(named) > 1)} {abridged(named, 8)}" if np.ndim(chosen) else ""
 
 
 def by_file(table: Table, column: str, rows: Iterable[int]) -> Iterator[tuple[str, int, tuple[int | str, ...]]]:

@@ -1,9 +1,9 @@
-"""The deep check: decode every frame of a camera, and look for black and frozen ones."""
+"""Decoding a camera's frames, and looking for corrupt, black and frozen ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,27 +17,43 @@ from robowin.storage.processes import default_workers
 from robowin.tables.lerobot.writing.files import Span, spans
 from robowin.tables.table import Table
 from robowin.tools.check.findings import Finding, by_file
+from robowin.tools.check.motion import Motion
 from robowin.tools.text import printable
 
 THUMBNAIL = Resize(16, 16)
 # Of 255. Compression moves even a frozen picture a little, and lifts a black one.
-MAX_FROZEN_CHANGE, MAX_BLACK = 4, 12
-# It moves few pixels, though, while the noise of a live camera moves them all.
-MEAN_SHARE = 0.1
+MAX_THUMBNAIL_CHANGE = 4
+MAX_BLACK = 12
+# It moves little of a thumbnail, though, while the noise of a live camera moves it all.
+MAX_MEAN_THUMBNAIL_CHANGE = 0.4
+# A small object is lost in a thumbnail, so blocks of pixels are compared too. Compression spreads its error over
+# the picture, so a block must change by more than MAX_BLOCK_CHANGE plus this many times the mean change.
+BLOCK_SIDE = 4
+MAX_BLOCK_CHANGE = 6
+PEAK_TO_MEAN = 8
 MIN_FROZEN_FRAMES = 4
 REMEDY = "Look at it with `robowin show`. If the camera failed, leave those episodes out with `episodes`."
 
 
 @dataclass(frozen=True)
 class _Sighting:
-    """`count` black or frozen frames, the first of them at `row`."""
+    """Black or frozen frames, the first of them at `row`. `extent` tells how many."""
 
     kind: str
     row: int
-    count: int
+    extent: str
 
 
-def check_frames(table: Table, name: str) -> Iterator[Finding]:
+def check_sampled_frames(table: Table, name: str) -> Iterator[Finding]:
+    """Decode the middle frame of each episode."""
+    return _check_episodes(table, name, _inspect_middle)
+
+
+def check_every_frame(table: Table, name: str, motion: Motion | None) -> Iterator[Finding]:
+    return _check_episodes(table, name, partial(_inspect_all, table, motion))
+
+
+def _check_episodes(table: Table, name: str, inspect: Callable[[Camera, Span], list[_Sighting]]) -> Iterator[Finding]:
     camera = table.open([name])[name]
     assert isinstance(camera, Camera)
     sightings: list[_Sighting] = []
@@ -45,12 +61,14 @@ def check_frames(table: Table, name: str) -> Iterator[Finding]:
         tqdm(total=len(table), desc=printable(name), unit="frame", disable=None) as progress,
         ThreadPoolExecutor(default_workers()) as pool,
     ):
-        watching = [(span, pool.submit(_watch, camera, span, table.fps or 30)) for span in spans(table.episodes)]
+        futures = [(span, pool.submit(inspect, camera, span)) for span in spans(table.episodes)]
         try:
-            for span, watched in watching:
+            for span, future in futures:
                 try:
-                    sightings += watched.result()
+                    sightings += future.result()
                 except DatasetError as error:
+                    if not error.damage:
+                        raise
                     yield from (Finding.of(damage, "corrupt_frame") for damage in error.damage)
                 progress.update(span.length)
         finally:
@@ -59,33 +77,69 @@ def check_frames(table: Table, name: str) -> Iterator[Finding]:
         yield from _findings(table, name, [seen for seen in sightings if seen.kind == kind])
 
 
-def _watch(camera: Camera, span: Span, fps: float) -> list[_Sighting]:
-    pieces = (THUMBNAIL(camera.take(rows)) for rows in span.pieces(camera.layout.nbytes))
-    thumbnails = np.concatenate(list(pieces))
-    # Depth is stored exactly, and needs no allowance.
-    max_change, max_black = (MAX_FROZEN_CHANGE, MAX_BLACK) if thumbnails.dtype == np.uint8 else (0, 0)
-    is_black = thumbnails.max(axis=(1, 2, 3)) <= max_black
-    found = [_Sighting("black", span.start + int(is_black.argmax()), int(is_black.sum()))] if is_black.any() else []
-    stills = [(start, len(list(run))) for start, run in groupby(_still_since(thumbnails, max_change))]
-    start, count = max((still for still in stills if not is_black[still[0]]), key=lambda s: s[1], default=(0, 0))
-    if count >= max(min(fps, span.length / 2), MIN_FROZEN_FRAMES):
-        found.append(_Sighting("frozen", span.start + start, count))
+def _inspect_middle(camera: Camera, span: Span) -> list[_Sighting]:
+    row = span.start + span.length // 2
+    blocks = _average_blocks(camera.take(np.array([row])))[0]
+    return [_Sighting("black", row, "in the one frame sampled")] if _is_black(blocks) else []
+
+
+def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: Span) -> list[_Sighting]:
+    is_black, still_starts = _scan(camera, span)
+    found = []
+    if is_black.any():
+        found.append(_Sighting("black", span.start + int(is_black.argmax()), f"for {is_black.sum()} frames"))
+    episode = table.episodes.ids[table.episodes.owning(np.array([span.start]))].item()
+    shortest = max(min(table.fps or 30, span.length / 2), MIN_FROZEN_FRAMES)
+    for start, count in zip(still_starts, np.diff([*still_starts, span.length]).tolist(), strict=True):
+        if count < shortest or is_black[start]:
+            continue
+        if motion and motion.is_known(episode):
+            if motion.is_moving(episode, start, count):
+                return [*found, _Sighting("frozen", span.start + start, f"for {count} frames while the robot moves")]
+        elif count >= span.length / 2:
+            return [*found, _Sighting("frozen", span.start + start, f"for {count} frames")]
     return found
 
 
-def _still_since(thumbnails: NDArray[Any], max_change: float) -> Iterator[int]:
-    """For each frame, the one since which the picture has not changed."""
-    start = 0
-    for position, thumbnail in enumerate(thumbnails):
-        change = np.abs(thumbnail.astype(np.float32) - thumbnails[start])
-        if not (change.max() <= max_change and change.mean() <= max_change * MEAN_SHARE):
-            start = position
-        yield start
+def _scan(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[int]]:
+    """Whether each of the episode's frames is black, and the positions at which the picture changes, from 0."""
+    is_black: list[bool] = []
+    starts: list[int] = []
+    reference = None
+    for rows in span.pieces(camera.layout.nbytes):
+        frames = camera.take(rows)
+        for thumbnail, blocks in zip(THUMBNAIL(frames), _average_blocks(frames), strict=True):
+            if reference is None or not _is_same_picture(reference, (thumbnail, blocks)):
+                reference = (thumbnail.copy(), blocks.copy())
+                starts.append(len(is_black))
+            is_black.append(_is_black(blocks))
+    return np.array(is_black), starts
+
+
+def _average_blocks(frames: NDArray[Any]) -> NDArray[Any]:
+    height, width = frames.shape[-2:]
+    return Resize(max(height // BLOCK_SIDE, 1), max(width // BLOCK_SIDE, 1))(frames)
+
+
+def _is_black(blocks: NDArray[Any]) -> bool:
+    return bool(blocks.max() <= (MAX_BLACK if blocks.dtype == np.uint8 else 0))
+
+
+def _is_same_picture(first: tuple[NDArray[Any], ...], second: tuple[NDArray[Any], ...]) -> bool:
+    """Each is a thumbnail and its blocks."""
+    coarse, fine = (np.abs(one.astype(np.float32) - other) for one, other in zip(first, second, strict=True))
+    if first[0].dtype != np.uint8:  # Depth is stored exactly, and needs no allowance.
+        return not fine.any()
+    return bool(
+        coarse.max() <= MAX_THUMBNAIL_CHANGE
+        and coarse.mean() <= MAX_MEAN_THUMBNAIL_CHANGE
+        and fine.max() <= MAX_BLOCK_CHANGE + PEAK_TO_MEAN * fine.mean()
+    )
 
 
 def _findings(table: Table, name: str, sightings: list[_Sighting]) -> Iterator[Finding]:
     seen = {sighting.row: sighting for sighting in sightings}
     for file, row, episodes in by_file(table, name, seen):
         first = seen[row]
-        cause = f"{name!r} is {first.kind} for {first.count} frames, first at {table.episodes.describe(row)}"
+        cause = f"{name!r} is {first.kind} {first.extent}, first at {table.episodes.describe(row)}"
         yield Finding("warning", f"{first.kind}_camera", file, episodes, cause, REMEDY)

@@ -1,22 +1,21 @@
-"""Checks of a table's numbers, and of what its metadata says about them."""
+"""Checks of a table's numbers."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from robowin.datasets.stats.measuring import compute_stats
-from robowin.errors import abridged
 from robowin.tables.lerobot.description import Description
 from robowin.tables.table import Table
-from robowin.tools.check.findings import Finding, by_file
-from robowin.tools.roles import array_columns, dimension_labels, measurements
+from robowin.tools.check.findings import Finding, by_file, describe_dimensions
+from robowin.tools.check.metadata import check_row_metadata
+from robowin.tools.roles import array_columns, measurements
 from robowin.transforms.statistics import ColumnStats, Statistics
 from robowin.windows.offsets import DEFAULT_TOLERANCE_S
-from robowin.windows.planner import Ints, Mask
+from robowin.windows.planner import Ints
 
 VALUES_AT_ONCE = 1 << 22
-STATS_REMEDY = "Measure them with `robowin stats --lerobot`, or write a tidy copy with `robowin convert`."
+MAX_RATE_ERROR = 0.01
 
 
 def check_values(table: Table, path: str, description: Description | None) -> Iterator[Finding]:
@@ -30,10 +29,10 @@ def check_values(table: Table, path: str, description: Description | None) -> It
     for name in stats:
         yield from _constant(table, name, stats[name], path)
     if table.fps and "timestamp" in numeric and "timestamp" not in spoiled:
+        yield from _frame_rate(table, table.fps, path)
         yield from _drift(table, table.fps, path)
     if description:
-        yield from _stale_totals(table, description)
-        yield from _stale_stats(table, description, stats)
+        yield from check_row_metadata(table, description, stats)
 
 
 def _non_finite(table: Table, name: str) -> Iterator[Finding]:
@@ -42,7 +41,7 @@ def _non_finite(table: Table, name: str) -> Iterator[Finding]:
     is_bad = np.concatenate([~np.isfinite(column.take(own)).reshape(len(own), -1).all(1) for own in pieces if len(own)])
     for file, row, episodes in by_file(table, name, _first_of_each_episode(table, rows[is_bad])):
         cell = np.asarray(column.take(np.array([row])))[0]
-        where = _dimensions(table, name, ~np.isfinite(cell))
+        where = describe_dimensions(table, name, ~np.isfinite(cell))
         value = "NaN" if np.isnan(cell).any() else "infinite"
         cause = f"{name!r} is {value}{where}, first at {table.episodes.describe(row)}"
         remedy = "Repair the values, or leave those episodes out with `episodes`."
@@ -51,7 +50,7 @@ def _non_finite(table: Table, name: str) -> Iterator[Finding]:
 
 def _constant(table: Table, name: str, stats: ColumnStats, path: str) -> Iterator[Finding]:
     if len(table) > 1 and (is_constant := stats.min == stats.max).any():
-        cause = f"{name!r} is constant{_dimensions(table, name, is_constant)}"
+        cause = f"{name!r} is constant{describe_dimensions(table, name, is_constant)}"
         remedy = "Check the sensor if it should move. robowin's Normalize centres it; dividing by its std of 0 fails."
         yield Finding("warning", "constant", path, (), cause, remedy)
 
@@ -74,47 +73,20 @@ def _drift(table: Table, fps: float, path: str) -> Iterator[Finding]:
         yield Finding("warning", "timestamp_drift", file, sum((ids for *_, ids in places), ()), cause, remedy)
 
 
-def _stale_totals(table: Table, description: Description) -> Iterator[Finding]:
-    for name, actual in (("total_episodes", len(description.catalog)), ("total_frames", len(table))):
-        if (said := description.info[name]) != actual:
-            cause, remedy = f"{name} is {said}, but there are {actual}", "Correct it; robowin does not rely on it."
-            yield Finding("warning", "stale_totals", description.info_file.path, (), cause, remedy)
-
-
-def _stale_stats(table: Table, description: Description, measured: Statistics) -> Iterator[Finding]:
-    if description.stats is None:
-        cause = "there are no stored statistics, which LeRobot's policies need"
-        yield Finding("warning", "statistics", f"{description.folder.path}/meta", (), cause, STATS_REMEDY)
+def _frame_rate(table: Table, fps: float, path: str) -> Iterator[Finding]:
+    """Compares `fps` with the median of the episodes' rates, which a pause in a few of them does not move."""
+    episodes = table.episodes
+    column = table.open(["timestamp"])["timestamp"]
+    firsts = np.ravel(column.take(episodes.starts)).astype(np.float64)
+    durations = np.ravel(column.take(episodes.starts + episodes.lengths - 1)) - firsts
+    if len(durations) != len(episodes) or not (is_timed := durations > 0).any():
         return
-    for name in measured:
-        if problem := _disagreement(table, name, description.stats.get(name), measured[name]):
-            yield Finding("warning", "statistics", description.stats_files[0].path, (), problem, STATS_REMEDY)
-
-
-def _disagreement(table: Table, name: str, stored: Any, measured: ColumnStats) -> str | None:
-    for statistic in ("mean", "std", "min", "max"):
-        if not isinstance(stored, dict) or statistic not in stored:
-            continue
-        said, actual = np.asarray(stored[statistic]), measured[statistic]
-        if said.size != actual.size or said.dtype.kind not in "biuf":
-            return f"the stored statistics of {name!r} are not {actual.size} numbers each, as its cells are"
-        # A std from float32 sums of squares, as LeRobot's, is this far off for values far from zero.
-        rounding = (1e-3 if statistic == "std" else 1e-5) * np.abs(measured.mean) + 1e-6
-        if (is_off := ~(np.abs(said.reshape(actual.shape) - actual) <= 0.02 * measured.std + rounding)).any():
-            at = is_off.argmax()
-            return (
-                f"the stored statistics of {name!r} disagree with the data{_dimensions(table, name, is_off)}: "
-                f"a {statistic} of {said.flat[at]:.6g} is really {actual.flat[at]:.6g}"
-            )
-    return None
+    rate = np.median((episodes.lengths[is_timed] - 1) / durations[is_timed])
+    if abs(rate / fps - 1) > MAX_RATE_ERROR:
+        cause = f"the timestamps, taken as seconds, give {rate:.4g} fps, where {fps:g} fps is declared"
+        remedy = "Windows given in seconds go by the declared rate. Run a trained policy at the measured one."
+        yield Finding("warning", "frame_rate", path, (), cause, remedy)
 
 
 def _first_of_each_episode(table: Table, rows: Ints) -> list[int]:
     return rows[np.unique(table.episodes.owning(rows), return_index=True)[1]].tolist()
-
-
-def _dimensions(table: Table, name: str, chosen: Mask) -> str:
-    """Such as ` in dimensions 2, 5 (gripper)`; nothing for a scalar."""
-    labels, places = dimension_labels(table, name, np.shape(chosen)), np.flatnonzero(chosen).tolist()
-    named = [labels[at] if labels[at] == str(at) else f"{at} ({labels[at]})" for at in places]
-    return f" in dimension{'s' * (len(named) > 1)} {abridged(named, 8)}" if np.ndim(chosen) else ""
