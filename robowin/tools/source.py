@@ -34,7 +34,8 @@ class Source:
         """Without a cache by default, as most commands read a frame once. No command can use an empty table."""
         table = open_table(self.location, **{"cache": False, **self.options, **options})
         if not len(table):
-            raise DatasetError(*[found.unskippable() for found in table.damage] or [f"{self} has no frames."])
+            damage = [found.unskippable() for found in table.damage]
+            raise DatasetError(*damage or [f"{self} is empty: there are no frames."])
         return table
 
     def with_found_images(self) -> Self:

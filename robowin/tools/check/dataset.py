@@ -22,7 +22,7 @@ def check(source: Source, deep: bool = False) -> Report:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         findings = list(_surviving(source, _findings(source, deep)))
-    remedy = "robowin reads it all the same. `robowin convert` writes a tidy copy."
+    remedy = "robowin reads the rest as it is. Correct the source if this is not what you meant."
     causes = (str(warning.message).rstrip(".") for warning in caught if warning.category is UserWarning)
     findings += [Finding("warning", "structure", str(source), (), cause, remedy) for cause in causes]
     # Each part meets the damage that they share, and may give another remedy for it.
