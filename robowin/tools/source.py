@@ -34,8 +34,9 @@ class Source:
         """Without a cache by default, as most commands read a frame once. No command can use an empty table."""
         table = open_table(self.location, **{"cache": False, **self.options, **options})
         if not len(table):
-            damage = [found.unskippable() for found in table.damage]
-            raise DatasetError(*damage or [f"{self} is empty: there are no frames."])
+            if table.damage:
+                raise DatasetError(*(found.unskippable() for found in table.damage))
+            raise DatasetError(f"{self} is empty: there are no frames.")
         return table
 
     def with_found_images(self) -> Self:
