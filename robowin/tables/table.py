@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 from typing_extensions import Self
 
+from robowin.checks import check_count
 from robowin.errors import Damage, abridged
 from robowin.storage.processes import after_fork, pickling_for_worker
 from robowin.tables.columns import Column, Kind, chosen_names
@@ -118,20 +120,32 @@ class Table:
 
     def select(self, episodes: Iterable[int | str]) -> Self:
         """The episodes with these ids, in storage order."""
-        wanted, ids = set(map(_plain, episodes)), self.episodes.ids.tolist()
+        if isinstance(episodes, str) or not isinstance(episodes, Iterable):
+            raise ValueError(f"episodes must be a list, not {episodes!r}. For one, write [{episodes!r}].")
+        given = list(map(_plain, episodes))
+        if bool in map(type, given):
+            raise ValueError("episodes takes ids, and these are bools. For a mask, pass table.episodes.ids[mask].")
+        wanted = set(given)
+        ids = self.episodes.ids.tolist()
         if unknown := sorted(wanted.difference(ids), key=str):
             raise ValueError(f"episodes names unknown episodes {unknown}. Choose from {abridged(ids)}.")
         return replace(self, episodes=self.episodes.take(np.array([id_ in wanted for id_ in ids], dtype=bool)))
 
     def split(self, validation_share: float, seed: int = 0) -> tuple[Self, Self]:
-        """`(train, validation)`, divided at random by episode. Neither is empty."""
+        """`(train, validation)`, divided at random by episode. Neither is empty.
+
+        Episodes are ranked by a hash of `seed` and their id, and the first are held out. So adding or dropping
+        an episode moves at most one other across the split.
+        """
+        check_count("seed", seed, least=0)
         count = len(self.episodes)
-        if not 0 < validation_share < 1:
+        if not (isinstance(validation_share, Real) and 0 < float(validation_share) < 1):
             raise ValueError(f"The validation share must lie between 0 and 1, not {validation_share!r}.")
         if count < 2:
             raise ValueError(f"A split by episode needs two episodes or more, and the table has {count}.")
-        # RandomState's stream is frozen, so a NumPy upgrade never moves episodes across the split.
-        ranks = np.random.RandomState(seed).permutation(count)
+        # XXH3 is the same on every platform and in every release. Changing this text would move users' splits.
+        hashes = [xxhash.xxh3_64_intdigest(f"{int(seed)}:{id_}".encode()) for id_ in self.episodes.ids.tolist()]
+        ranks = np.array(hashes, np.uint64).argsort(kind="stable").argsort()
         held_out = ranks < min(max(round(count * validation_share), 1), count - 1)
         train, validation = self.episodes.take(~held_out), self.episodes.take(held_out)
         return replace(self, episodes=train), replace(self, episodes=validation)
