@@ -74,3 +74,37 @@ def test_velocities_are_still_near_zero_with_a_threshold_for_each_dimension():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         NotIdle(*arguments)(numbered_table((2,), note=["a", "b"]))
+
+
+def switching(frames=30, at=15):
+    """An arm at rest, whose gripper opens at frame `at`."""
+    action = np.zeros((frames, 3))
+    action[:at, 2] = 1
+    return action
+
+
+@pytest.mark.parametrize("name", ["action", "actions", "action.gripper", "master/joint_position"])
+@pytest.mark.parametrize("threshold", [1e-3, 5, [5, 0.1]])
+def test_both_sides_of_a_gripper_switch_are_kept(name, threshold):
+    table = numbered_table((30,), joints=np.zeros((30, 2)), **{name: switching()})
+    assert np.flatnonzero(NotIdle("joints", threshold)(table)).tolist() == [14, 15]
+    assert not NotIdle("joints", threshold, action=[])(table).any()
+
+
+def test_a_switch_is_kept_where_the_action_itself_is_named():
+    table = numbered_table((30,), action=switching())
+    assert np.flatnonzero(NotIdle("action", threshold=2)(table)).tolist() == [14, 15]
+    assert np.flatnonzero(NotIdle("action", is_velocity=True)(table)).tolist() == list(range(16))
+
+
+def test_jitter_is_no_change_and_a_slow_gripper_is():
+    action = np.random.default_rng(0).uniform(-0.01, 0.01, (40, 3))
+    action[:, 2] = np.clip(np.arange(40) - 20, 0, 4) * 0.02
+    table = numbered_table((40,), joints=np.zeros(40), command=action)
+    assert np.flatnonzero(NotIdle("joints", 0.5, action="command")(table)).tolist() == [20, 21, 22, 23, 24]
+    assert not NotIdle("joints", 0.5, action="command", action_threshold=0.03)(table).any()
+
+
+def test_another_episodes_action_is_no_change():
+    table = numbered_table((15, 15), joints=np.zeros(30), action=switching())
+    assert not NotIdle("joints")(table).any()
