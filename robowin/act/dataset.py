@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from robowin.act.forms import form_steps
 from robowin.act.images import EachCamera, check_alike, leave_unread, stacked
 from robowin.act.statistics import joined_stats
-from robowin.checks import check_count
+from robowin.checks import FixedArguments, check_callable, check_count, check_flag
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.reader import Field, WindowReader
 from robowin.datasets.window_spec import consecutive
@@ -25,7 +25,7 @@ from robowin.windows.anchors import Anchors
 from robowin.windows.planner import Ints, Mask
 
 
-class ActDataset(AnchoredDataset):
+class ActDataset(AnchoredDataset, FixedArguments):
     """One sample a frame: what the robot saw there, and its next `horizon` actions.
 
     A sample has `qpos [D]` and `action [H, D]`, float32, joined from the columns `state` and `action`;
@@ -56,7 +56,16 @@ class ActDataset(AnchoredDataset):
         adapter: Step | None = None,
         form: Literal["dict", "tuple", "lerobot"] = "dict",
     ) -> None:
+        check_flag("zero_padding", zero_padding)
+        check_flag("real_robot", real_robot)
+        check_flag("return_uint8", return_uint8)
+        check_callable("image_transforms", image_transforms)
+        check_callable("adapter", adapter)
+        if stats is None and mode != "mean_std":
+            raise ValueError(f"mode={mode!r} needs stats, and stats=None normalizes nothing. Leave out mode.")
         table, self.camera_names = _chosen_cameras(as_table(table, "ActDataset"), cameras)
+        if image_transforms is not None and not self.camera_names:
+            raise ValueError("image_transforms needs a camera, and there is none. Name cameras, or leave it out.")
         check_count("stride", stride)
         self.state = _vector_names(table, "state", state)
         self.action = _vector_names(table, "action", action)
@@ -73,6 +82,7 @@ class ActDataset(AnchoredDataset):
             self.normalize(self._vectors(self.reader.read(NO_ROWS, NO_ROWS), NO_ROWS, NO_ROWS))
         steps = (self.normalize, None if image_transforms is None else EachCamera(image_transforms), adapter)
         self._steps = (*(step for step in steps if step is not None), *form_steps(form, self.camera_names))
+        self._fix_arguments(ActDataset, also=["normalize", "camera_names"])
 
     @property
     def steps(self) -> Sequence[Step]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from robowin.checks import FixedArguments
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.presentation import Transform
 from robowin.datasets.recipe import Recipe
@@ -10,7 +11,7 @@ from robowin.tables.table import FrameTable, as_table
 from robowin.transforms.batching import Step
 
 
-class WindowDataset(AnchoredDataset):
+class WindowDataset(AnchoredDataset, FixedArguments):
     """Windows of a table's `columns`, by default all but its two keys, which identify the anchor.
 
     A sample holds each column as `[T, ...]`: numbers as a tensor of the stored dtype, cameras as
@@ -67,6 +68,7 @@ class WindowDataset(AnchoredDataset):
         anchors = self.recipe.spec.anchors(table.episodes, stride)
         table, fields, self._steps = self.recipe.bind(table)
         super().__init__(table, fields, anchors)
+        self._fix_arguments(WindowDataset, also=["recipe"])
 
     @property
     def steps(self) -> Sequence[Step]:

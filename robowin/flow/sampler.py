@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robowin.checks import check_count
+from robowin.checks import FixedArguments, check_count, check_flag
 from robowin.flow.coupling import Coupling, check_epsilon
 from robowin.flow.picking import Picker
 from robowin.loading.batching import find_rank
@@ -18,7 +18,7 @@ from robowin.loading.state import check_state
 STATE_VERSION = 1
 
 
-class CouplingSampler:
+class CouplingSampler(FixedArguments):
     """Yields `(noise, target)`, each `[batch_size, *shape]` in the targets' dtype, without end.
 
     Batch `k` depends only on `seed`, `rank` and `k`, and every loop replays the same batches. As a `Loader`'s
@@ -50,6 +50,7 @@ class CouplingSampler:
             raise TypeError(f"coupling must come from solve_coupling, not be a {type(coupling).__name__}.")
         check_count("batch_size", batch_size)
         check_count("seed", seed, least=0)
+        check_flag("return_indices", return_indices)
         check_epsilon(epsilon)
         find_rank(rank, world_size)
         self.coupling, self.return_indices = coupling, return_indices
@@ -60,6 +61,7 @@ class CouplingSampler:
         self._picker = Picker(coupling, self.epsilon, self.top_k, self.device)
         self._targets = coupling.targets.values.to(self.device)
         self._ranks, self._first_step, self._step = (rank, world_size), 0, 0
+        self._fix_arguments(CouplingSampler)
 
     @property
     def rank(self) -> int:

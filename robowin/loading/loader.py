@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from robowin.checks import check_count
+from robowin.checks import FixedArguments, check_count, check_flag
 from robowin.loading.batching import Batching, find_rank
 from robowin.loading.devices import check_device, open_transfer
 from robowin.loading.fingerprint import fingerprint
@@ -22,14 +22,14 @@ from robowin.loading.workers import WorkerKind, choose_workers
 from robowin.tables.table import Table
 
 
-class Loader:
+class Loader(FixedArguments):
     """Batches of a robowin dataset, any torch dataset, a list or a stream. Each loop over it is one epoch.
 
     Tensors gain a first axis of `batch_size`. The batches depend on `seed`, the epoch and the rank, and never
     on the workers. `num_workers=0` reads inline, and None starts workers only where they help. By default they
     are threads, or processes if they decode pictures for a GPU. `rank` and `world_size` default to those of
     `torch.distributed`; a `sampler` is never sharded again. With `pin_memory` or `device`, batches are pinned
-    or copied ahead of use.
+    or copied ahead of use. Only `num_workers` and `collate_fn` may be assigned later, and apply from the next loop.
     """
 
     def __init__(
@@ -51,6 +51,9 @@ class Loader:
         device: torch.device | str | int | None = None,
         multiprocessing_context: Any = None,
     ) -> None:
+        check_flag("shuffle", shuffle)
+        check_flag("drop_last", drop_last)
+        check_flag("pin_memory", pin_memory)
         check_count("seed", seed, least=0)
         check_count("stream_shuffle_size", stream_shuffle_size, least=0)
         if multiprocessing_context is not None and workers != "process":
@@ -61,12 +64,14 @@ class Loader:
         self.dataset, self.sampler, self.collate_fn = data, sampler, collate_fn
         self.batch_size, self.drop_last, self.seed = _batch_size(batch_size, sampler), bool(drop_last), int(seed)
         self.pin_memory, self.device = pin_memory, check_device(device)
-        self._order = _choose_order(data, bool(shuffle), self.seed, sampler, stream_shuffle_size)
+        self.shuffle = bool(shuffle)
+        self._order = _choose_order(data, self.shuffle, self.seed, sampler, stream_shuffle_size)
         to_gpu = self.device.type == "cuda" if self.device else pin_memory and torch.cuda.is_available()
-        self.workers, self.num_workers = choose_workers(data, workers, num_workers, to_gpu)
+        self.workers, self._num_workers = choose_workers(data, workers, num_workers, to_gpu)
         self._ranks, self._context = (rank, world_size), multiprocessing_context
         self._position = Position()
         self._fingerprints: dict[int | None, str | None] = {}
+        self._fix_arguments(Loader, also=["dataset"], but=["num_workers", "collate_fn"])
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
@@ -77,6 +82,15 @@ class Loader:
         is_over = here.in_use and not is_one_shot(self.dataset)
         self._position = here.start_of(here.epoch + 1) if is_over else replace(here)
         return self._run_epoch(self._position)
+
+    @property
+    def num_workers(self) -> int:
+        return self._num_workers
+
+    @num_workers.setter
+    def num_workers(self, count: int) -> None:
+        check_count("num_workers", count, least=0)
+        self._num_workers = choose_workers(self.dataset, self.workers, count, False)[1]
 
     @property
     def epoch(self) -> int:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from robowin.checks import check_count
+from robowin.checks import FixedArguments, check_count
 
 Device = torch.device | str | int
 
 
-class _Buffer:
+class _Buffer(FixedArguments):
     """Rows are written once, at the end of a store, and move to a new store twice their size when it fills.
 
     So the contents are always one slice, and no later write changes a view of them.
@@ -31,6 +31,7 @@ class _Buffer:
         self.row_shape = None if row_shape is None else torch.Size(row_shape)
         self.dtype, self.device = dtype, None if device is None else torch.device(device)
         self.clear()
+        self._fix_arguments(_Buffer)
 
     def __len__(self) -> int:
         return self._end - self._start
@@ -58,8 +59,7 @@ class _Buffer:
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         moved = self.view().to(device=device, dtype=dtype)
-        self.device = self.device if device is None else moved.device
-        self.dtype = dtype or self.dtype
+        vars(self).update(device=self.device if device is None else moved.device, dtype=dtype or self.dtype)
         if self._store is not None:
             self._store, self._start, self._end = moved, 0, len(moved)
         return self
@@ -75,7 +75,7 @@ class _Buffer:
                 )
             if block.dtype != dtype and not _fits(block, dtype):
                 raise ValueError(f"This {block.dtype} block does not fit a buffer of {dtype}. Convert it first.")
-        self.row_shape, self.dtype, self.device = row_shape, dtype, self.device or blocks[0].device
+        vars(self).update(row_shape=row_shape, dtype=dtype, device=self.device or blocks[0].device)
 
     def _write(self, block: Tensor) -> None:
         store, count = self._store, block.shape[0]
@@ -125,6 +125,7 @@ class RingBuffer(_Buffer):
         check_count("capacity", capacity)
         self.capacity = int(capacity)
         super().__init__(row_shape, dtype=dtype, device=device)
+        self._fix_arguments(RingBuffer)
 
     def _write(self, block: Tensor) -> None:
         newest = block[-self.capacity :] if block.shape[0] > self.capacity else block

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from typing_extensions import Self
 
 from robowin.media.camera import CameraOptions, looks_like_depth
 from robowin.media.resize import Resize
 from robowin.tables.arrow.kinds import channels_first, is_picture
 from robowin.tables.columns import Kind
+from robowin.tables.pictures import as_frame, check_resizes, is_camera
 
 Frame = Mapping[str, Any]
 Cells = dict[str, Any]
@@ -32,26 +32,45 @@ class Form:
     shape: tuple[int, ...] = ()
     resize: Resize | None = None
 
-    @classmethod
-    def of(cls, name: str, first: np.ndarray, cameras: CameraOptions) -> Self:
+    @staticmethod
+    def of(name: str, first: np.ndarray, cameras: CameraOptions) -> "Form":
         kind = _kind(first)
-        is_depth = kind == "camera" and looks_like_depth(name, lambda: channels_first(first).shape)
-        return cls(name, kind, first.shape, cameras.resize(name, is_depth))
+        if kind != "camera" and not (kind == "numeric" and is_camera(name, first.shape, cameras)):
+            return Form(name, kind, first.shape)
+        resize = cameras.resize(name, looks_like_depth(name, lambda: channels_first(first).shape))
+        return (Form if first.dtype == np.uint8 else DeepPictureForm)(name, "camera", first.shape, resize)
 
     def cell(self, value: Any) -> Any:
         """An array, `[C, H, W]` for a camera, that may share memory with `value`; or any other value's copy."""
         if self.kind == "cells":
             return copy.deepcopy(value)
         array = _as_array(value)
-        if array.shape != self.shape or _kind(array) != self.kind:
-            wanted = "uint8 pixels" if self.kind == "camera" else "numbers"
+        if array.shape != self.shape or not self._accepts(array):
             raise ValueError(
-                f"Column {self.name!r} holds {wanted} of shape {list(self.shape)}, and this frame has {array.dtype} "
-                f"of shape {list(array.shape)}. Every frame must be like the first."
+                f"Column {self.name!r} holds {self._describe_values()} of shape {list(self.shape)}, and this frame "
+                f"has {array.dtype} of shape {list(array.shape)}. Every frame must be like the first."
             )
         if self.kind == "numeric":
             return array
-        return self.resize(channels_first(array)) if self.resize else channels_first(array)
+        return self.resize(as_frame(array)) if self.resize else as_frame(array)
+
+    def _accepts(self, array: np.ndarray) -> bool:
+        return array.dtype == np.uint8 if self.kind == "camera" else _kind(array) == "numeric"
+
+    def _describe_values(self) -> str:
+        return "uint8 pixels" if self.kind == "camera" else "numbers"
+
+
+class DeepPictureForm(Form):
+    """A camera whose pixels keep their own units. A uint8 frame among them would be on another scale."""
+
+    __slots__ = ()
+
+    def _accepts(self, array: np.ndarray) -> bool:
+        return array.dtype.kind in "biuf" and array.dtype != np.uint8
+
+    def _describe_values(self) -> str:
+        return "pixels other than uint8"
 
 
 class Schema:
@@ -65,10 +84,9 @@ class Schema:
         arrays = {name: _as_array(first[name]) for name in names}
         self.forms = {name: Form.of(name, each, cameras) for name, each in arrays.items()}
         self._allowed = None if chosen is not None else {*names, *ignored}
-        cameras.check_names([name for name in first if name not in names or self.forms[name].kind != "numeric"])
-        has_pictures = "camera" in self.kinds.values() or any(isinstance(first[name], _BYTES) for name in names)
-        if cameras.image_size is not None and not has_pictures:
-            _refuse_other_pictures(arrays)
+        pictures = [name for name in names if self.forms[name].kind == "camera" or isinstance(first[name], _BYTES)]
+        cameras.check_names([name for name in first if name not in names or name in pictures])
+        check_resizes(cameras, pictures, names)
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -98,15 +116,6 @@ def key_of(frame: Frame, key: str) -> int | str | None:
     if value is not None and not isinstance(value, int | str):
         raise ValueError(f"The key {key!r} must be an integer or a string, not {value!r}.")
     return value
-
-
-def _refuse_other_pictures(arrays: Mapping[str, np.ndarray]) -> None:
-    for name, array in arrays.items():
-        if is_picture(array.shape[-3:]):
-            raise ValueError(
-                f"image_size resizes uint8 pictures [H, W, C] or [C, H, W], and there is none: {name!r} is "
-                f"{array.dtype} {list(array.shape)}. Give the camera's own frame, or leave out image_size."
-            )
 
 
 def _kind(array: np.ndarray) -> Kind:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from robowin.checks import FixedArguments, check_callable, check_flag
 from robowin.datasets.presentation import Transform
 from robowin.datasets.window_spec import WindowSpec
 from robowin.media.camera import CameraOptions, ImageSize
@@ -11,7 +12,7 @@ from robowin.online.live import LiveWindows
 from robowin.tables.request import GROUP_KEY, ORDER_KEY
 
 
-class History:
+class History(FixedArguments):
     """`push(frame)` returns what `WindowDataset(..., boundary="pad")` gives for that frame of the episode.
 
     The arguments are `WindowDataset`'s, and `open_table`'s `image_size`. Offsets are 0 or less.
@@ -31,6 +32,8 @@ class History:
         return_uint8: bool = False,
         image_size: ImageSize = None,
     ) -> None:
+        check_flag("return_uint8", return_uint8)
+        check_callable("adapter", adapter)
         self._cameras = CameraOptions(image_size, cache=False)
         self._options = {
             "frame_offsets": _past_offsets(frame_offsets, delta_timestamps, fps, tolerance_s),
@@ -43,12 +46,14 @@ class History:
         }
         self._windows: LiveWindows | None = None
         self._episode: int | str | None = None
+        self._fix_arguments(History)
 
     def push(self, frame: Frame) -> Any:
         """Copy in the newest frame, and return each column as `[T, ...]` with a bool `<column>_is_pad [T]`.
 
         Values are arrays, tensors, numbers or other cells. A uint8 picture `[H, W, C]` or `[C, H, W]` becomes
-        `[T, C, H, W]`, float32 in [0, 1] unless `return_uint8`. A new `episode_index` acts as `reset`.
+        `[T, C, H, W]`, float32 in [0, 1] unless `return_uint8`. So does a depth map, and under `image_size` any
+        other picture, as float32 in its own units. A new `episode_index` acts as `reset`.
         """
         check_frame(frame)
         episode = key_of(frame, GROUP_KEY)

@@ -12,7 +12,6 @@ from robowin.datasets.recipe import Recipe
 from robowin.media.camera import CameraOptions
 from robowin.online.frames import Frame, Schema
 from robowin.online.tracks import Ring, TrackStorage
-from robowin.tables.table import Table
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints, plan
 
@@ -29,7 +28,7 @@ class LiveWindows:
         self._schema = Schema(first, cameras, None if columns is None else {*columns, *keys})
         self._rings: dict[str, Ring] = {}
         self._storage = TrackStorage(self._rings, self._schema.kinds, _ONE_FRAME, keys, cameras, "live")
-        self._recipe = Recipe(self._table(), **options)
+        self._recipe = Recipe(self._storage.as_table(), **options)
         self.spec = self._recipe.spec
         low, high = self.spec.bounds
         self.before, self.after = max(-low, 0), max(high, 0)
@@ -65,12 +64,9 @@ class LiveWindows:
             sample = step(sample)
         return sample
 
-    def _table(self) -> Table:
-        return Table(_ONE_FRAME, self._storage, None, *self._storage.keys)
-
     def _bind(self) -> None:
         """Join all the fields' offsets, so that one call of the planner serves them."""
-        table, fields, self._steps = self._recipe.bind(self._table())
+        table, fields, self._steps = self._recipe.bind(self._storage.as_table())
         fields = [field for field in fields if field.column in self._rings]
         columns = table.open(field.column for field in fields)
         ends = np.cumsum([len(_offsets(field)) for field in fields]).tolist()

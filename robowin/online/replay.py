@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from robowin.checks import check_count
+from robowin.checks import FixedArguments, check_count
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.online.frames import Frame, Schema, key_of
@@ -28,7 +28,7 @@ PAGE_BYTES = 64 << 20
 OBJECT_BYTES = 256 << 10
 
 
-class ReplayBuffer:
+class ReplayBuffer(FixedArguments):
     """The newest whole episodes that fit in `capacity` frames, numbered from 0. Its length is their frames.
 
     An episode joins the table, and evicts others, only when it ends. Pictures are stored at `image_size`.
@@ -48,6 +48,7 @@ class ReplayBuffer:
         self._label: int | str | None = None
         self._snapshot: Table | None = None
         self._changed = threading.Condition()
+        self._fix_arguments(ReplayBuffer)
 
     def __len__(self) -> int:
         with self._changed:
@@ -122,9 +123,7 @@ class ReplayBuffer:
         ids, starts = np.arange(self._next_id - len(lengths), self._next_id), self._start + lengths.cumsum() - lengths
         episodes = Episodes(ids, starts, lengths, np.zeros_like(lengths))
         kinds = self._schema.kinds if self._schema else {}
-        return Table(
-            episodes, TrackStorage(self._tracks, kinds, episodes, KEYS, self._cameras, self._identity), self.fps
-        )
+        return TrackStorage(self._tracks, kinds, episodes, KEYS, self._cameras, self._identity).as_table(self.fps)
 
 
 class FreshWindows:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from typing_extensions import Self
 
-from robowin.checks import check_count
+from robowin.checks import check_count, check_flag
 from robowin.loading.devices import map_leaves
 from robowin.loading.state import check_state
 from robowin.windows.offsets import MAX_WINDOW
@@ -38,6 +38,7 @@ def sliding_window(
     """
     for name, value in ("size", size), ("stride", stride), ("dilation", dilation):
         check_count(name, value)
+    check_flag("drop_incomplete", drop_incomplete)
     if size > MAX_WINDOW:
         raise ValueError(f"size is {size:,}, and a window holds at most {MAX_WINDOW:,} items.")
     if window_fn is not None and not callable(window_fn):

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from robowin.checks import check_count
+from robowin.checks import FixedArguments, argument_names, check_count
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.errors import DatasetError
 from robowin.loading.streams import Passes, is_one_shot
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.online.frames import Frame, check_frame, key_of
 from robowin.online.live import LiveWindows
-from robowin.tables.request import GROUP_KEY, ORDER_KEY
+from robowin.tables.request import GROUP_KEY, ORDER_KEY, check_keys
 from robowin.transforms import draws
 from robowin.transforms.batching import collate
 from robowin.windows.anchors import Anchors
 from robowin.windows.episodes import Episodes
 
 
-class WindowStream:
+class WindowStream(FixedArguments):
     """Yields the samples of `WindowDataset(table, **options)`, from `frames`: dicts with a `group_key`.
 
     An episode's frames come together and in order; without an `order_key` they are numbered from 0. It holds one
@@ -45,10 +45,12 @@ class WindowStream:
     ) -> None:
         inspect.signature(WindowDataset).bind(frames, **options)
         check_count("stride", stride)
+        check_keys(group_key, order_key)
         self._frames, self._keys, self._stride = frames, (group_key, order_key), int(stride)
         self._cameras, self._options = CameraOptions(image_size, cache=False), options
         self._passes, self.is_one_shot = Passes("frames"), is_one_shot(frames)
         self._unfinished: Iterator[Any] | None = None
+        self._fix_arguments(WindowStream, also=argument_names(WindowDataset.__init__))
 
     def __iter__(self) -> Iterator[Any]:
         return self.iter_seeded(None)

@@ -14,6 +14,9 @@ from robowin.media.camera import CameraOptions
 from robowin.media.image_source import ImageSource
 from robowin.tables.columns import Column, Kind, nested_like
 from robowin.tables.keys import key_columns
+from robowin.tables.pictures import sized_by_name
+from robowin.tables.table import Table
+from robowin.tables.views import with_cameras
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
@@ -111,6 +114,11 @@ class TrackStorage:
     @property
     def kinds(self) -> dict[str, Kind]:
         return {self.keys[0]: "numeric", self.keys[1]: "numeric", **self.track_kinds}
+
+    def as_table(self, fps: float | None = None) -> Table:
+        """Their table. As in `open_table`, encoded images that `image_size` names are cameras."""
+        named = [name for name in sized_by_name(self.cameras) if name in self.track_kinds]
+        return with_cameras(Table(self.episodes, self, fps, *self.keys), named)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         keys = key_columns(self.episodes, *self.keys)

@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from robowin.checks import check_on_damage
+from robowin.checks import check_flag, check_on_damage
 from robowin.media.camera import CameraOptions
 from robowin.tables.columns import Kind, chosen_names
+from robowin.tables.pictures import sized_by_name
 
 GROUP_KEY, ORDER_KEY = "episode_index", "frame_index"
 
@@ -28,8 +29,9 @@ class Request:
 
     def __post_init__(self) -> None:
         check_on_damage(self.on_damage)
-        if self.group_key is not None and self.group_key == self.order_key:
-            raise ValueError(f"group_key and order_key must name different columns, and both are {self.group_key!r}.")
+        check_keys(self.group_key, self.order_key)
+        if self.swap_red_blue is not None:
+            check_flag("swap_red_blue", self.swap_red_blue)
 
     def refuse_swap(self) -> None:
         if self.swap_red_blue:
@@ -42,5 +44,10 @@ class Request:
         if numeric := [name for name in cameras if stored[name] == "numeric"]:
             raise ValueError(f"cameras names {numeric}, which hold numbers. Name columns of encoded images.")
         self.cameras.check_names([name for name, kind in stored.items() if kind != "numeric"])
-        sized = self.cameras.image_size if isinstance(self.cameras.image_size, Mapping) else ()
-        return {name: "camera" if name in cameras or name in sized else stored[name] for name in names}
+        named = {*cameras, *sized_by_name(self.cameras)}
+        return {name: "camera" if name in named else stored[name] for name in names}
+
+
+def check_keys(group_key: str | None, order_key: str | None) -> None:
+    if group_key is not None and group_key == order_key:
+        raise ValueError(f"group_key and order_key must name different columns, and both are {group_key!r}.")

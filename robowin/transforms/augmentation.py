@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import functional
 
-from robowin.checks import check_count
+from robowin.checks import check_count, check_flag
 from robowin.transforms import draws
 from robowin.transforms.arithmetic import stacked
+from robowin.transforms.batching import fits_numpy
 from robowin.transforms.colour import adjusted
 from robowin.transforms.names import Names, as_names, value_at
 from robowin.transforms.statistics import Floats
@@ -29,6 +30,9 @@ _JITTER_LIMITS = {
 }
 # A draw is this many numbers in [0, 1), so cameras of any size can share it.
 _DRAW_SIZE = 2 * len(_JITTER_LIMITS)
+_GRID_STEP = 32
+# A bicubic resize or added noise leaves pixels a little outside [0, 1].
+_OVERSHOOT = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +44,9 @@ class Augmentation(ABC):
 
     cameras: Names | None = None
     shared: bool = False
+
+    def __post_init__(self) -> None:
+        check_flag("shared", self.shared)
 
     @abstractmethod
     def changed(self, pictures: torch.Tensor, draw: Floats) -> torch.Tensor:
@@ -53,6 +60,11 @@ class Augmentation(ABC):
 
     def apply_batch(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
+            if self.cameras is not None or self.shared:
+                raise ValueError(
+                    f"{type(self).__name__} got one camera's bare pictures, as image_transforms passes them, so "
+                    "cameras= and shared= cannot apply. Leave them out, or use it as an adapter."
+                )
             return self._augmented({"pictures": batch})["pictures"]
         return {**batch, **self._augmented(self._pictures(batch))}
 
@@ -84,7 +96,9 @@ class RandomCrop(Augmentation):
     resize_to: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        for argument, size in (("size", self.size), ("resize_to", self.resize_to or self.size)):
+        super().__post_init__()
+        final_size = self.size if self.resize_to is None else self.resize_to
+        for argument, size in (("size", self.size), ("resize_to", final_size)):
             if not isinstance(size, Sequence) or len(size) != 2:
                 raise ValueError(f"{argument} takes (height, width), not {size!r}.")
             for side in size:
@@ -114,10 +128,12 @@ class ColorJitter(Augmentation):
     hue: Range = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in _JITTER_LIMITS:
             self._range(name)
 
     def changed(self, pictures: torch.Tensor, draw: Floats) -> torch.Tensor:
+        _check_unit_range(pictures)
         amounts = {}
         for _, share, name in sorted(zip(*draw.reshape(2, -1).tolist(), _JITTER_LIMITS, strict=True)):
             low, high = self._range(name)
@@ -133,3 +149,14 @@ class ColorJitter(Augmentation):
                 f"{name} is {given!r}. Give a number, 0 or more, or (low, high), within {least} to {most}."
             )
         return ends
+
+
+def _check_unit_range(pictures: torch.Tensor) -> None:
+    """Refuse floats that the adjustments would clip away. A grid of pixels is looked at, and none on a GPU."""
+    if pictures.is_floating_point() and fits_numpy(pictures):
+        grid = pictures.numpy()[..., ::_GRID_STEP, ::_GRID_STEP]
+        if grid.min() < -_OVERSHOOT or grid.max() > 1 + _OVERSHOOT:
+            raise ValueError(
+                f"ColorJitter takes floats in [0, 1], and these reach from {grid.min():.3g} to {grid.max():.3g}. "
+                "Put it before Normalize, divide pixels by 255, and leave depth out of its cameras."
+            )

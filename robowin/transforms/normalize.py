@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
+from robowin.checks import FixedArguments
 from robowin.transforms.arithmetic import computed
 from robowin.transforms.names import MissingKey, Names, as_names, value_at
-from robowin.transforms.scaling import MODES, Scaling
+from robowin.transforms.scaling import MODES, Scaling, widen_half
 from robowin.transforms.statistics import ColumnStats, Statistics, as_statistics
 
 
-class Normalize:
+class Normalize(FixedArguments):
     """Scale the keys that `modes` names, each dimension on its own. Other keys pass through.
 
     The mode `"mean_std"` gives mean 0 and std 1. `"min_max"` maps the extremes to -1 and 1, and `"quantiles"`
@@ -31,6 +32,7 @@ class Normalize:
         self.modes = dict(modes)
         self.stats = Statistics({key: ColumnStats(known[key].count, **known[key]) for key in modes})
         self._scalings = {key: _scaling(key, self.stats[key], mode) for key, mode in modes.items()}
+        self._fix_arguments(Normalize)
 
     def __repr__(self) -> str:
         return f"Normalize({self.modes})"
@@ -46,7 +48,10 @@ class Normalize:
     apply_batch = __call__
 
     def inverse(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """Back to the original units. One of the keys is enough, as a policy puts out only its action."""
+        """Back to the original units. One of the keys is enough, as a policy puts out only its action.
+
+        float16 and bfloat16 become float32, as they are too coarse for a robot's commands.
+        """
         present = [key for key in self.modes if isinstance(sample, Mapping) and key in sample]
         return self._mapped(Scaling.inverse, sample, present or self.modes)
 
@@ -93,6 +98,8 @@ def _scaled(key: str, scaling: Scaling, direction: Callable[..., Any], values: A
             f"{key!r} has shape {list(values.shape)}, and its statistics are for [..., "
             f"{', '.join(map(str, shape))}]. Use statistics measured on the same dimensions."
         )
+    if direction is Scaling.inverse:
+        values = widen_half(values)
     stored = _dtype_name(values.dtype)
     # Wide integers, such as times or encoder counts, would lose their digits if they were rounded before centring.
     is_wide = stored.endswith(("64", "int32")) and not getattr(values, "is_mps", False)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from robowin.checks import check_index
 from robowin.transforms.arithmetic import computed
 from robowin.transforms.batching import Batch, Sample
 from robowin.transforms.names import value_at
 from robowin.transforms.reshaping import frame_index
+from robowin.transforms.scaling import widen_half
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class RelativeActions:
     current: int | None = None
 
     def __post_init__(self) -> None:
+        check_index("current", self.current)
         if self.mask is not None:
             mask = np.asarray(self.mask)
             if mask.dtype != bool or mask.ndim != 1:
@@ -42,7 +45,7 @@ class RelativeActions:
         return self._shifted(batch, sign=-1, is_batch=True)
 
     def inverse(self, sample: Mapping[str, Any]) -> Sample:
-        """Absolute actions again. The sample must hold the state too."""
+        """Absolute actions again, in float32 or wider. The sample must hold the state too."""
         return self._shifted(sample, sign=1)
 
     def _shifted(self, sample: Mapping[str, Any], sign: int, is_batch: bool = False) -> Sample:
@@ -50,6 +53,8 @@ class RelativeActions:
         return {**sample, self.action: computed(partial(self._sum, sign, is_batch), *values)}
 
     def _sum(self, sign: int, is_batch: bool, action: Any, state: Any) -> Any:
+        if sign > 0:
+            action = widen_half(action)
         batch_axes = int(is_batch or action.ndim == 3)
         if not all(1 <= values.ndim - batch_axes <= 2 for values in (action, state)):
             raise ValueError(

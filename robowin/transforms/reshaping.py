@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from robowin.checks import check_count, check_index
 from robowin.transforms.batching import Batch, Sample
 from robowin.transforms.names import MASK_SUFFIX, SHARED_MASK, Names, as_names, value_at
 
@@ -35,6 +36,9 @@ class DropTime:
 
     keys: Names
     index: int | None = None
+
+    def __post_init__(self) -> None:
+        check_index("index", self.index)
 
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
         return self._dropped(sample, axis=0)
@@ -74,6 +78,13 @@ class Concatenate:
     into: str
     widths: Sequence[int] | None = None
 
+    def __post_init__(self) -> None:
+        if self.widths is not None:
+            if len(self.widths) != len(as_names("keys", self.keys)):
+                raise ValueError(f"widths must have one number for each of {self.keys}, not be {self.widths!r}.")
+            for width in self.widths:
+                check_count("Each of widths", width, least=0)
+
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
         return self._joined(sample, batch_axes=0)
 
@@ -102,6 +113,8 @@ class Concatenate:
         if (vectors := _as_vectors(parts, masks or [sample.get(SHARED_MASK)], batch_axes)) is None:
             shapes = {key: list(part.shape[batch_axes:]) for key, part in zip(keys, parts, strict=True)}
             raise ValueError(f"Concatenate cannot join {shapes}. Give these columns the same offsets.")
+        if self.widths is not None and (found := [vector.shape[-1] for vector in vectors]) != list(self.widths):
+            raise ValueError(f"widths is {list(self.widths)}, and {list(keys)} have the widths {found}.")
         rest[self.into] = torch.cat(vectors, dim=-1)
         if masks:
             rest[self.into + MASK_SUFFIX] = reduce(torch.logical_or, map(torch.as_tensor, masks))

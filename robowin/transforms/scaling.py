@@ -60,6 +60,13 @@ class Scaling:
         return _rounded(self, values.dtype, values.shape[1:] if is_tiled else self.centre.shape)
 
 
+def widen_half(values: Any) -> Any:
+    """A tensor or array of floats narrower than float32 as float32. Any other is returned as it is."""
+    if isinstance(values, torch.Tensor):
+        return values.float() if values.is_floating_point() and values.itemsize < 4 else values
+    return values.astype(np.float32) if values.dtype == np.float16 else values
+
+
 @lru_cache(256)
 def _rounded(scaling: Scaling, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
     """The centre and scale in `dtype`; then what rounding took from the centre, if that would show."""

@@ -48,6 +48,13 @@ class ColumnStats(Mapping[str, Floats]):
             raise AttributeError(f"These statistics have no {name!r}. They have {list(values)}.")
         return values[name]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning a statistic, such as `std`, changes it by key too, which is how it is saved and used."""
+        if name in ("count", "_values"):
+            super().__setattr__(name, value)
+        else:
+            self._values = ColumnStats(**{**self._values, name: value})._values
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ColumnStats) and self.to_dict() == other.to_dict()
 

@@ -52,7 +52,8 @@ def test_windows_match_the_oracle(lengths, frame_offsets, stride, boundary, cons
         with pytest.raises(ValueError, match=f"Group {incomplete[0][0]} .* anchor {incomplete[0][1] + 5}: offsets"):
             build()
         return
-    dataset = build(pad_values={name: PADS[name] for name in constant}, column_transforms=dict.fromkeys(raw, list))
+    pads = {name: PADS[name] for name in constant} if boundary == "pad" else None
+    dataset = build(pad_values=pads, column_transforms=dict.fromkeys(raw, list))
     for sample, (episode, position) in zip(dataset[:], anchors, strict=True):
         expected = {"episode_index": episode, "frame_index": position + 5}
         for name in COLUMNS:

@@ -110,9 +110,9 @@ def test_a_depth_map_is_resized_as_in_training():
     assert pushed.unique().tolist() == [0, 200] and pushed.equal(WindowDataset(table, return_uint8=True)[0]["depth"])
 
 
-@pytest.mark.parametrize("picture", [np.zeros((3, 12, 12), np.float32), np.zeros((1, 12, 12, 3), np.uint8)])
+@pytest.mark.parametrize("picture", [np.zeros((12, 12), np.float32), "text", np.zeros((1, 12, 12, 3), np.uint8)])
 def test_an_image_size_that_would_resize_nothing_is_refused(picture):
-    with pytest.raises(ValueError, match="there is none: 'top'"):
+    with pytest.raises(ValueError, match=r"image_size.*'top'"):
         History(image_size=(5, 5)).push({"top": picture})
 
 

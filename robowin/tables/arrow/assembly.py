@@ -1,18 +1,19 @@
 """From the keys of Arrow data to a table: filter, sort, select and check."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from robowin.errors import Damage, DatasetError
-from robowin.tables.arrow.kinds import holds_pictures, kind_of, without_views
+from robowin.tables.arrow.kinds import cell_layout, holds_pictures, is_binary, kind_of, without_views
 from robowin.tables.arrow.storage import ArrowRows, ArrowStorage
-from robowin.tables.columns import Kind
+from robowin.tables.columns import NO_ROWS, Kind
 from robowin.tables.filters import GAP_REMEDY, filtered_columns, matching_rows
 from robowin.tables.flawed import without_damage
 from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, Break, arrange, numbered
+from robowin.tables.pictures import check_resizes, is_camera, may_be_camera, sized_by_name
 from robowin.tables.request import GROUP_KEY, ORDER_KEY, Request
 from robowin.tables.table import Table
 from robowin.windows.episodes import Episodes
@@ -51,16 +52,26 @@ def assemble(
     stored: dict[str, Kind] = {each.name: "camera" if each.name in pictures else kind_of(each.type) for each in fields}
     index, keys = _with_keys(without_views(index), sizes, stored, request)
     key_kinds: dict[str, Kind] = {key: kind_of(index[key].type) for key in keys}
-    kinds = key_kinds | request.chosen(key_kinds | stored)
-
-    def storage_of(order: Ints, episodes: Episodes) -> ArrowStorage:
-        targets = np.full(len(index), -1)
-        targets[order] = np.arange(len(order))
-        return ArrowStorage(place(targets), episodes, keys, kinds, pictures, request.cameras)
-
     kept = None if request.where is None else matching_rows(index, request.where, stored)
     order, episodes, breaks = arrange(index if kept is None else index.select(keys).take(kept), *keys)
     order = order if kept is None else kept[order]
+
+    def rows_of(order: Ints) -> ArrowRows:
+        targets = np.full(len(index), -1)
+        targets[order] = np.arange(len(order))
+        return place(targets)
+
+    numeric = [field for field in fields if stored[field.name] == "numeric"]
+    pictures.update(_other_pictures(numeric, lambda: rows_of(order[:1]), request))
+    stored.update(dict.fromkeys(pictures, "camera"))
+    kinds = key_kinds | request.chosen(key_kinds | stored)
+    # A dataset may yet decode any binary column.
+    resizable = [field.name for field in fields if stored[field.name] == "camera" or is_binary(field.type)]
+    check_resizes(request.cameras, kinds.keys() & resizable, kinds)
+
+    def storage_of(order: Ints, episodes: Episodes) -> ArrowStorage:
+        return ArrowStorage(rows_of(order), episodes, keys, kinds, pictures, request.cameras)
+
     storage = storage_of(order, episodes)
     table = Table(episodes, storage, None, *keys)
     if request.episodes is not None:
@@ -84,6 +95,21 @@ def assemble(
     if request.on_damage == "skip":
         damage += packed(table)[1].damage()
     return packed(without_damage(table, damage, request.on_damage))[0]
+
+
+def _other_pictures(numeric: Iterable[pa.Field], first_row: Callable[[], ArrowRows], request: Request) -> Iterator[str]:
+    """The `numeric` columns that `is_camera` takes. Where lists have no fixed size, the first row shows the shape."""
+    for field in numeric:
+        name = field.name
+        shape = cell_layout(field)[0]
+        is_wanted = request.columns is None or name in request.columns or name in sized_by_name(request.cameras)
+        if len(shape) < 2 or not is_wanted or not may_be_camera(name, request.cameras, request.camera_names):
+            continue
+        if None in shape:
+            columns, _ = first_row().load({name: "numeric"})
+            shape = np.shape(columns[name].take(NO_ROWS))[1:]
+        if is_camera(name, shape, request.cameras, request.camera_names):
+            yield name
 
 
 def _in_times(found: Break, sort_by: str, time: pa.Scalar) -> Break:

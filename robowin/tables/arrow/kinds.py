@@ -34,13 +34,23 @@ def is_picture(cell_shape: Sequence[int]) -> bool:
 
 def holds_pictures(field: pa.Field) -> bool:
     """Whether the schema alone shows that each cell is a raw frame."""
-    shape = _declared_shape(field)
-    stored, widths = plain_type(field.type), list[Any]()
+    shape, values = cell_layout(field)
+    return values == pa.uint8() and None not in shape and is_picture(shape)
+
+
+def cell_layout(field: pa.Field) -> tuple[Sequence[Any], pa.DataType]:
+    """A cell's shape, with None for a side that the schema leaves open, and the type of its values."""
+    stored = plain_type(field.type)
+    widths = []
     while is_list(stored):
         widths.append(getattr(stored, "list_size", None))
         stored = stored.value_type
-    shape = shape or widths
-    return stored == pa.uint8() and None not in shape and is_picture(shape)
+    return _declared_shape(field) or widths, stored
+
+
+def is_binary(stored: pa.DataType) -> bool:
+    stored = plain_type(stored)
+    return stored in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(stored)
 
 
 def channels_first(frame: NDArray[Any]) -> NDArray[Any]:

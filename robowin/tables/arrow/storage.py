@@ -8,11 +8,11 @@ from robowin.errors import Damage, DatasetError
 from robowin.media.camera import CameraOptions
 from robowin.media.image_source import ImageSource
 from robowin.tables.arrow.cells import NULL_IMAGE
-from robowin.tables.arrow.kinds import channels_first
 from robowin.tables.arrow.numbers import NULL, RAGGED
 from robowin.tables.columns import Column, Kind
 from robowin.tables.flawed import Flaw, FlawedColumn, as_damage
 from robowin.tables.keys import key_columns
+from robowin.tables.pictures import as_frame
 from robowin.windows.episodes import Episodes
 from robowin.windows.planner import Ints
 
@@ -98,4 +98,4 @@ class RawFrames:
     column: Any
 
     def cells(self, rows: Ints) -> list[Any]:
-        return [channels_first(frame) for frame in self.column.take(rows)]
+        return [as_frame(frame) for frame in self.column.take(rows)]
