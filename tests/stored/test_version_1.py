@@ -1,4 +1,7 @@
-"""What release 0.1.0 stored must open whole. It wrote `version-1/` from the data here; never write that again."""
+"""What release 0.1.0 stored must open whole. It wrote `version-1/` from the data here; never write that again.
+
+Release 0.2.0 wrote `version-1/dataset`: five generated frames, whose pictures are each of one colour.
+"""
 
 import json
 from pathlib import Path
@@ -53,3 +56,23 @@ def test_a_coupling_and_its_sampler():
 
 def test_a_checkpoints_flags():
     assert ReadingOptions.saved_in(STORED) == ReadingOptions("8GB", ["top"], None, [24, 32], "skip")
+
+
+def test_a_written_dataset():
+    dataset = robowin.LeRobotDataset(STORED / "dataset", return_uint8=True)
+    batch = dataset.get_batch(range(len(dataset)))
+    assert batch["action"].tolist() == [[0, 0], [1, -0.5], [2, -1], [3, -1.5], [4, -2]]
+    assert batch["task"] == ["lift", "lift", "lift", "drop", "drop"]
+    assert batch["episode_index"].tolist() == batch["task_index"].tolist() == [0, 0, 0, 1, 1]
+    assert batch["frame_index"].tolist() == [0, 1, 2, 0, 1]
+    assert batch["index"].tolist() == [0, 1, 2, 3, 4]
+    assert batch["timestamp"].tolist() == pytest.approx([0, 0.1, 0.2, 0, 0.1])
+    colours = torch.arange(5)[:, None] * 40 + torch.tensor([10, 30, 50])
+    assert batch["top"].shape == (5, 3, 16, 16)
+    assert (batch["top"] - colours[..., None, None]).abs().max() <= 4
+    meta = dataset.meta
+    assert (meta.fps, meta.robot_type, meta.video_keys) == (10, "arm", ["top"])
+    assert meta.features["action"]["names"] == ["elbow", "gripper"]
+    assert meta.description.episodes["source_episode"].to_pylist() == ["3", "8"]
+    assert meta.stats["action"]["mean"].tolist() == [2, -1]
+    assert meta.stats["top"]["mean"].ravel() * 255 == pytest.approx([90, 110, 130], abs=4)
