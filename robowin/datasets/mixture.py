@@ -12,6 +12,7 @@ import numpy as np
 from typing_extensions import Self
 
 from robowin.checks import check_count
+from robowin.datasets.alignment import find_orders, name_dimensions, restore_order
 from robowin.datasets.anchored import AnchoredDataset
 from robowin.datasets.batched import BatchedDataset
 from robowin.datasets.blending import Blend
@@ -26,11 +27,16 @@ MAX_DEFAULT_LENGTH = 100_000_000
 
 @dataclass(frozen=True, eq=False)
 class MixturePart:
-    """A dataset of a `Mixture`. `normalize` sees its own keys, which `rename` then maps to shared ones."""
+    """A dataset of a `Mixture`. `normalize` sees its own keys, which `rename` then maps to shared ones.
+
+    `dimension_names` names the values of its own keys, in place of the names that the dataset declares. `None`
+    for a key mixes it by position.
+    """
 
     dataset: BatchedDataset
     rename: Mapping[str, str] = field(default_factory=dict)
     normalize: Normalize | None = None
+    dimension_names: Mapping[str, Sequence[str] | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.dataset, BatchedDataset):
@@ -60,6 +66,8 @@ class Mixture(BatchedDataset):
     `widths[key]` if that is given, and `<key>_dim_is_pad`, bool `[width]`, marks the padding. A key that a
     dataset lacks is zeros, and `<key>_is_absent`, a bool, says so. `adapter` runs on the result.
 
+    Vectors whose dimensions have the same names are put in the order of the first dataset that has those names.
+
     An epoch has `length` samples: by default, just enough to hold every sample of every dataset. Windows must
     cover the same times at each dataset's frame rate, unless `same_times` is false.
     """
@@ -85,7 +93,13 @@ class Mixture(BatchedDataset):
         self._ends = self.counts.cumsum()
         self._strides = np.array(list(map(_stride, self._sizes.tolist(), self.counts.tolist())))
         self._widths = dict(widths or {})
-        self._blend = self._find_blend()
+        examples = self._read_examples()
+        self._blend = Blend.of(examples, self._widths)
+        named = [
+            name_dimensions(part.dataset, part.dimension_names, part.rename, example)
+            for part, example in zip(self.parts, examples, strict=True)
+        ]
+        self._orders = find_orders(named)
         if same_times:
             _check_times(self.parts)
 
@@ -117,7 +131,7 @@ class Mixture(BatchedDataset):
         """This mixture over stand-ins for its datasets, which have the same lengths."""
         other = copy.copy(self)
         other.parts = [replace(part, dataset=new) for part, new in zip(self.parts, datasets, strict=True)]
-        other._blend = other._find_blend()
+        other._blend = Blend.of(other._read_examples(), self._widths)
         return other
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
@@ -133,18 +147,24 @@ class Mixture(BatchedDataset):
         for number in set(numbers.tolist()):
             places = np.flatnonzero(numbers == number)
             with draws.only(places.tolist()):
-                pieces.append((number, places, self.parts[number].read(within[places])))
+                batch = self.parts[number].read(within[places])
+            for key, order in self._orders[number].items():
+                batch = {**batch, key: batch[key][..., order]}
+            pieces.append((number, places, batch))
         return self._blend.joined(pieces, numbers)
 
     def inverse(self, sample: Mapping[str, Any], dataset_index: int) -> dict[str, Any]:
-        """A policy's output, such as `{"action": [..., width]}`, in one dataset's widths, keys and units."""
+        """A policy's output, such as `{"action": [..., width]}`, in one dataset's widths, order, keys and units."""
         part = self.parts[dataset_index]
         trimmed = {key: self._blend.trimmed(key, values, dataset_index) for key, values in sample.items()}
+        for key, order in self._orders[dataset_index].items():
+            if key in trimmed:
+                trimmed[key] = restore_order(key, trimmed[key], order)
         own = Rename(part.rename).inverse(trimmed)
         return part.normalize.inverse(own) if part.normalize else own
 
-    def _find_blend(self) -> Blend:
-        return Blend.of([part.read(np.zeros(1, np.int64)) for part in self.parts], self._widths)
+    def _read_examples(self) -> list[Batch]:
+        return [part.read(np.zeros(1, np.int64)) for part in self.parts]
 
 
 def _counts(sizes: Ints, weights: Sequence[float] | None, length: int | None) -> Ints:
