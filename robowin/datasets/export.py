@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from robowin.datasets.episode_stats import measure_episodes
 from robowin.datasets.stats.measuring import compute_stats
 from robowin.errors import DatasetError
 from robowin.media.camera import CameraOptions
@@ -23,7 +24,7 @@ from robowin.tables.lerobot.reading import open_lerobot
 from robowin.tables.lerobot.writing.cameras import CameraForm, CameraPlanner, plain_fps
 from robowin.tables.lerobot.writing.names import feature_names
 from robowin.tables.lerobot.writing.targets import check_target
-from robowin.tables.lerobot.writing.writer import DatasetWriter, description_of, write_json
+from robowin.tables.lerobot.writing.writer import DatasetWriter, add_episode_columns, description_of, write_json
 from robowin.tables.table import FrameTable, as_table
 from robowin.tables.views import unnamed_images, with_cameras
 from robowin.transforms.statistics import Statistics
@@ -52,16 +53,22 @@ def write_lerobot(
     """Write `table` to the new folder `target` as LeRobot v3.0, with its statistics, and return the folder.
 
     Episodes are numbered from 0, and frame `k` is at `k / fps` seconds. `columns` chooses what to write, and
-    `rename` maps old names to new. `task` is the text for a table that has no column of that name.
+    `rename` maps old names to new. `task` becomes the task of every frame, in place of the table's own.
 
     With `cameras="auto"`, videos are copied without loss, images keep their bytes, and raw frames are encoded
     as video. `"video"` also encodes the images, and `"image"` stores every frame losslessly. Given an
     `encoding`, every colour camera is encoded by it.
+
+    The other files and metadata of a LeRobot source are carried over where they still hold. A warning names
+    whatever is left behind.
     """
     if not len(table := as_table(table, "write_lerobot")):
         raise ValueError("There is nothing to write: the table has no frames.")
     if not isinstance(task, str) or not isinstance(robot_type, str | None):
         raise TypeError(f"task and robot_type must be text, not {task!r} and {robot_type!r}.")
+    if not isinstance(progress, bool):
+        raise TypeError(f"progress must be True or False, not {progress!r}.")
+    unread = list(getattr(table.storage, "unread", ()))
     check_target(Path(target))
     target = Path(target).expanduser().resolve()
     rate = _frame_rate(table.fps if fps is None else fps)
@@ -70,18 +77,24 @@ def write_lerobot(
     if not (source := description_of(table)):
         table = with_cameras(table, unnamed_images(table, chosen))
     names = feature_names(table, chosen, rename or {})
-    if not (data_file_mb > 0 and video_file_mb > 0):
-        raise ValueError(f"data_file_mb and video_file_mb must be above 0, not {data_file_mb} and {video_file_mb}.")
+    if task and (spoken := [old for old, new in names.items() if new == "task" != old]):
+        raise ValueError(f"Both task and the renamed column {spoken[0]!r} would be the task. Leave out one of them.")
+    if not (0 < data_file_mb < math.inf and 0 < video_file_mb < math.inf):
+        raise ValueError(
+            f"data_file_mb and video_file_mb must be finite and above 0, not {data_file_mb} and {video_file_mb}."
+        )
     with staged(target) as folder:
         writer = DatasetWriter(table, names, planner, task)
         info = Info("v3.0", plain_fps(rate), _named(writer.features, dimension_names or {}))
         info.data_files_size_in_mb, info.video_files_size_in_mb = data_file_mb, video_file_mb  # type: ignore[assignment]
         if source:
             info.robot_type, info.tools = source.robot_type, source.info.tools
-        info.robot_type = robot_type or info.robot_type
+        info.robot_type = info.robot_type if robot_type is None else robot_type
         with tqdm(total=writer.num_steps, desc="Writing", unit="frame", disable=not progress or None) as bar:
             writer.write(folder, info, bar.update)
-        write_json(folder / "meta/stats.json", _measured(folder, info.features).to_lerobot())
+        _write_stats(folder, info.features)
+    if left_behind := [*unread, *writer.left_behind]:
+        warnings.warn(f"Not carried over from the source: {'; '.join(left_behind)}.", stacklevel=2)
     return target
 
 
@@ -95,25 +108,30 @@ def _frame_rate(fps: float | None) -> Fraction:
 
 def _named(features: dict[str, Feature], names: Mapping[str, Sequence[str]]) -> dict[str, Feature]:
     for column, given in names.items():
-        if column not in features or len(given) != math.prod(features[column]["shape"]):
+        if isinstance(given, str | Mapping) or not all(isinstance(name, str) for name in given):
+            raise TypeError(f"dimension_names[{column!r}] must be a list of names, not {given!r}.")
+        if column not in features or len(given) != math.prod(side or -1 for side in features[column]["shape"]):
             shapes = {name: feature["shape"] for name, feature in features.items()}
             raise ValueError(f"dimension_names has {len(given)} names for {column!r}. The shapes are {shapes}.")
         features[column]["names"] = list(given)
     return features
 
 
-def _measured(folder: Path, features: Mapping[str, Feature]) -> Statistics:
+def _write_stats(folder: Path, features: Mapping[str, Feature]) -> None:
     """Measuring what was written, and not the source, also proves that it can be read."""
     opened = cache(lambda unit: open_lerobot(open_folder(folder), cameras=NO_CACHE, depth_output_unit=unit))
     stats = Statistics()
+    by_episode = {}
     for name, feature in features.items():
-        if feature["dtype"] in ("string", "language"):
+        if feature["dtype"] in ("string", "language") or {-1, None} & set(feature["shape"]):
             continue
         try:
             table = opened(stored_unit(feature) or "mm")
             stats |= compute_stats(table, columns=[name], camera_samples=CAMERA_SAMPLES)
+            by_episode |= measure_episodes(name, table.open([name])[name], table.episodes)
         except DatasetError as error:
             if error.damage:
                 raise
             warnings.warn(f"stats.json leaves out {name!r}. {error}", stacklevel=3)
-    return stats
+    add_episode_columns(folder, by_episode)
+    write_json(folder / "meta/stats.json", stats.to_lerobot())

@@ -19,9 +19,17 @@ def convert(
     if folder.is_dir() and target.expanduser().resolve().is_relative_to(folder):
         raise ValueError(f"{target} lies inside the source {source}. Choose a target outside it.")
     without = chosen_names("--without", without, source.kinds) if without else []
+    if both := [name for name in columns or () if name in without]:
+        raise ValueError(f"--columns and --without both name {both}. Leave them out of one.")
     table = source.open(columns=_chosen(source, columns, without))
-    if "task" in without and "task" in table.kinds:
-        raise ValueError("A LeRobot dataset always has tasks. To replace them: --rename task=old_task --task TEXT.")
+    has_other_task = options.get("task") or "task" in (options.get("rename") or {}).values()
+    if "task" in without and not has_other_task:
+        raise ValueError("A LeRobot dataset always has tasks. To replace them, give --task TEXT.")
+    numbering = {table.group_key, table.order_key} & {"episode_index", "frame_index"}
+    if source.description:
+        numbering |= {"index", "task_index"}
+    if needed := [name for name in without if name in numbering]:
+        raise ValueError(f"--without names {needed}, which number the frames of every LeRobot dataset.")
     # A LeRobot table has its timestamps and numbering whether or not they were chosen.
     write_lerobot(
         table, target, columns=[name for name in table.kinds if name not in without], progress=True, **options

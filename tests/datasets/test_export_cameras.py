@@ -217,12 +217,14 @@ def test_lerobots_own_depth_and_numbers_read_the_same_afterwards(tmp_path, targe
 
     depth = {"shape": (64, 64, 1), "names": ["height", "width", "channels"], "info": {"is_depth_map": True}}
     features = {name: {**depth, "dtype": name.split("_")[0]} for name in ("video_mm", "image_mm", "image_m")}
+    features["colour"] = {"dtype": "image", "shape": (64, 64, 3), "names": depth["names"]}
     features["pose"] = {"dtype": "float32", "shape": (2, 3), "names": None}
     features["note"] = {"dtype": "string", "shape": (1,), "names": None}
     recorder, random = Recorder.create("a/b", 10, features, root=tmp_path / "source"), np.random.default_rng(0)
     for step in range(6):
         frame = dict.fromkeys(["video_mm", "image_mm"], random.integers(0, 9000, (64, 64, 1), np.uint16))
         frame |= {"image_m": random.random((64, 64, 1), np.float32), "pose": random.random((2, 3), np.float32)}
+        frame["colour"] = np.zeros((64, 64, 3), np.uint8)
         recorder.add_frame(frame | {"note": f"né {step}", "task": f"task {step % 2}"})
     recorder.save_episode(parallel_encoding=False)
     recorder.finalize()

@@ -1,6 +1,6 @@
 """The columns that the writer makes itself: the numbering, the clock and the tasks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -39,6 +39,14 @@ class Bookkeeping:
     def episode_tasks(self) -> list[list[str]]:
         by_episode = np.split(self._task_numbers, self.ends[:-1])
         return [[self.tasks[number] for number in dict.fromkeys(own.tolist())] for own in by_episode]
+
+    def renumber(self, column: Column, texts: Mapping[int, str]) -> Stored:
+        """`column`, whose cells are keys of `texts`, with the numbers that those texts have in `tasks`."""
+        used = np.unique(np.asarray(column.take(self._episodes.rows())))
+        self.tasks = list(dict.fromkeys([*self.tasks, *(texts[old] for old in used.tolist() if old in texts)]))
+        numbers = {task: number for number, task in enumerate(self.tasks)}
+        renumbered = np.array([numbers[texts[old]] if old in texts else old for old in used.tolist()])
+        return _made(used.dtype.name, lambda rows: renumbered[used.searchsorted(np.ravel(column.take(rows)))])
 
     def equals(self, name: str, column: Column) -> bool:
         """Whether `column` holds the values of our column `name`, to the tolerance of a timestamp."""

@@ -1,7 +1,7 @@
 """Whether a camera is copied, encoded as video, or stored as images."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from fractions import Fraction
 from functools import partial
@@ -13,6 +13,7 @@ from robowin.media.camera import Camera
 from robowin.media.encoding import Encoding, pixel_format
 from robowin.media.video.source import VideoSource
 from robowin.tables.lerobot.depth import ConvertUnit, Dequantize
+from robowin.tables.lerobot.info import Feature
 from robowin.tables.lerobot.writing.columns import Stored, as_images, camera_feature
 from robowin.tables.lerobot.writing.files import Advance, FileSeries
 from robowin.tables.lerobot.writing.videos import copy_videos, copyable_stretches, encode_videos
@@ -24,6 +25,7 @@ _NOT_COPIED = (
     "The video of {!r} is encoded again: its rows skip or repeat frames, or it is rotated or in a codec that MP4 "
     'lacks. cameras="image" keeps every pixel.'
 )
+_OTHER_CODEC = "The video of {!r} is encoded as {}, as the encoder of {} does not take its size or frame rate."
 _OPEN_GROUPS = (
     "The video of {!r} has open groups of pictures, in which LeRobot cannot seek. It is copied with fewer "
     "keyframes, and reads more slowly. For speed at some loss, give an encoding (--codec)."
@@ -68,9 +70,21 @@ class CameraPlanner:
         filmed = None if self.form == "image" else self._filmed(name, plain)
         return filmed or as_images(plain, **_depth_unit(camera))
 
+    def check_used(self, features: Iterable[Feature]) -> None:
+        """Refuse a form or an encoding that applies to none of the written `features`."""
+        cameras = [feature for feature in features if feature["dtype"] in ("video", "image")]
+        videos = [feature for feature in cameras if feature["dtype"] == "video"]
+        if self.encoding and not any("video.g" in feature["info"] for feature in videos):
+            raise ValueError("An encoding is given, but no colour camera is written. Leave the encoding out.")
+        if self.form != "auto" and not (videos if self.form == "video" else cameras):
+            raise ValueError(f'cameras="{self.form}" is given, but no column can be written as that. Leave it out.')
+
     def _filmed(self, name: str, camera: Camera) -> Filmed | None:
         is_colour = camera.layout.shape[0] == 3 and not camera.is_depth
         if is_colour and self.encoding:
+            _, height, width = camera.layout.shape
+            if (codec := self.encoding.fitted(height, width, self.rate).codec) != self.encoding.codec:
+                warnings.warn(_OTHER_CODEC.format(name, codec, self.encoding.codec), stacklevel=2)
             return self._encoded(camera)
         if copy := self._copied(name, camera):
             return copy

@@ -23,6 +23,7 @@ from robowin.windows.planner import Ints
 
 MAX_AXES = 5
 CELLS_AT_ONCE = 4096
+RAGGED_ROW_BYTES = 1 << 17
 
 _SPEECH = {"role": pa.string(), "content": pa.string(), "style": pa.string()}
 _CONTEXT = {"camera": pa.string(), "tool_calls": pa.list_(pa.string())}
@@ -60,6 +61,15 @@ def as_numbers(name: str, column: Column, rows: Ints) -> Stored:
         )
     described = feature(cell.dtype.name, cell.shape or (1,))
     return Stored(described, lambda rows: _nested(np.asarray(column.take(rows))), cell.nbytes)
+
+
+def as_ragged(column: Column, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Stored:
+    """Numbers whose declared `shape` has -1 for each side that varies."""
+    kind = _list_type(dtype, len(shape))
+    # LeRobot takes -1 for the length of a vector, and null for a side of any other array.
+    sides = [None if side < 0 and len(shape) > 1 else side for side in shape]
+    described = feature(dtype.name) | {"shape": sides}
+    return Stored(described, lambda rows: pa.array(column.cells(rows)).cast(kind), RAGGED_ROW_BYTES)
 
 
 def as_text(name: str, column: Column, rows: Ints) -> Stored:
@@ -103,6 +113,10 @@ def as_images(camera: Camera, **info: Any) -> Stored:
 def each_cell(column: Column, rows: Ints) -> Iterator[Any]:
     for start in range(0, len(rows), CELLS_AT_ONCE):
         yield from column.cells(rows[start : start + CELLS_AT_ONCE])
+
+
+def _list_type(dtype: np.dtype[Any], axes: int) -> pa.DataType:
+    return pa.list_(_list_type(dtype, axes - 1)) if axes else pa.from_numpy_dtype(dtype)
 
 
 def _nested(values: NDArray[Any]) -> pa.Array:

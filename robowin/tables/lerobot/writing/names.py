@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from robowin.tables.table import Table
 
@@ -11,9 +11,13 @@ _OBSERVATIONS = re.compile(r"^(obs|observations?)/")
 _IMAGES = re.compile(r"^(images|rgb_images)/")
 
 
-def feature_names(table: Table, columns: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
+def feature_names(table: Table, columns: Sequence[str], rename: Mapping[str, str]) -> dict[str, str]:
     """The new name of each of `columns`. Nested names, as in HDF5, become the ones that policies look for."""
+    if not isinstance(rename, Mapping):
+        raise TypeError(f"rename must map old names to new ones, not be {rename!r}.")
     table.check_names("rename", rename)
+    if unused := [old for old, new in rename.items() if old not in columns and "task" not in (old, new)]:
+        raise ValueError(f"rename names {unused}, which are not among the columns to write. Add them, or leave it out.")
     if "task" in rename.values():
         rename = {"task": "source_task", **rename}
     # A choice of columns does not cost a frame its task.
