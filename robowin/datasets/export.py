@@ -8,6 +8,7 @@ from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
+import pyarrow as pa
 from tqdm import tqdm
 
 from robowin.datasets.episode_stats import measure_episodes
@@ -121,7 +122,7 @@ def _write_stats(folder: Path, features: Mapping[str, Feature]) -> None:
     """Measuring what was written, and not the source, also proves that it can be read."""
     opened = cache(lambda unit: open_lerobot(open_folder(folder), cameras=NO_CACHE, depth_output_unit=unit))
     stats = Statistics()
-    by_episode = {}
+    by_episode: dict[str, pa.Array] = {}
     for name, feature in features.items():
         if feature["dtype"] in ("string", "language") or {-1, None} & set(feature["shape"]):
             continue
