@@ -141,6 +141,14 @@ def test_the_movies_rotation_adds_to_the_tracks(tmp_path, turns_track):
     assert_reads(path, np.rot90(stored, 1 + turns_track, axes=(2, 3)))
 
 
+@pytest.mark.skipif(av.library_versions["libavformat"] < (61,), reason="older FFmpeg writes no rotation to Matroska")
+def test_rotation_in_matroska(tmp_path):
+    source = write_video(tmp_path / "video.mp4", range(4), options={"bf": "0"})
+    box = read_box(source, b"tkhd")
+    replace_box(source, b"tkhd", box[:40] + QUARTER_TURN + box[60:])
+    assert_reads(copy_packets(tmp_path / "copy.mkv", [source]), np.rot90(play(source), axes=(2, 3)))
+
+
 def join_with_two_entries(path, parts):
     """Join two videos of ten frames, each under its own sample entry."""
     copy_packets(path, parts)
@@ -169,6 +177,22 @@ def test_several_sample_entries(tmp_path, codec, first, second):
     path = join_with_two_entries(tmp_path / "joined.mp4", parts)
     assert_reads(path, np.concatenate([play(part) for part in parts]))
     assert can_copy(video_source(path, 20).format) == (first == second)
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_unstated_b_frames_that_begin_midway_give_no_wrong_frame(tmp_path, codec):
+    plain = {"x264-params": "bframes=0"} if codec == "h264" else {"x265-params": f"{X265}:bframes=0"}
+    parts = [
+        write_video(tmp_path / "a.mp4", range(10), gop=10, **REORDERED[codec] | {"options": plain}),
+        write_video(tmp_path / "b.mp4", range(10, 20), gop=10, **REORDERED[codec]),
+    ]
+    path = join_with_two_entries(tmp_path / "joined.mp4", parts)
+    for row in range(20):
+        try:
+            assert shown_numbers(video_camera(path, [10, 10]).take(np.array([row]))) == [row]
+        except DatasetError as error:
+            assert row >= 10
+            assert "does not state their order" in str(error)
 
 
 def test_a_size_that_changes_within_a_file_needs_image_size(tmp_path):

@@ -9,6 +9,7 @@ from itertools import chain, starmap
 from typing import Any
 
 import av
+from av.video.frame import PictureType
 
 from robowin.media.video.index import SELF_CONTAINED_KEYFRAMES, BadVideo, VideoFormat, VideoIndex, make_packet
 from robowin.media.video.units import has_units, read_keyframe
@@ -20,6 +21,10 @@ MAX_IDLE_DECODERS = 32
 MIN_IDLE_TO_SHARE = 4
 MAX_WHOLE_GROUP = 1000
 READ_BYTES = 1 << 18
+
+
+class _UnstatedOrder(BadVideo):
+    """The codec reorders frames, where neither the file's tables nor its first packets said so."""
 
 
 def decode(
@@ -42,6 +47,8 @@ def decode(
                 yield number, frame
             if number >= last:
                 break
+    except _UnstatedOrder:
+        raise
     except (av.FFmpegError, BadVideo) as error:
         # Damage past the wanted frames is reported when those frames are wanted.
         if missing:
@@ -80,8 +87,14 @@ class _Decoder:
             self._start(file, index, group, opening)
         if self.format.codec == "h264":
             self._ahead = range(first, group.stop)  # Some of those before it are skipped on purpose.
+        # HEVC often has B-frames that need no reordering, so there they prove nothing unless the codec's delay changes.
+        forbids_reordering = isinstance(index.frame_of_packet, range) and (
+            self.format.codec == "h264" or (self.format.codec == "hevc" and not index.format.may_reorder)
+        )
         while frame := self._next_frame(first):
             number = frame.pts or 0
+            if forbids_reordering and frame.pict_type == PictureType.B and self._context.has_b_frames:
+                raise _UnstatedOrder("the video has B-frames but does not state their order, and needs re-encoding")
             if frame.is_corrupt or number > self._ahead.start:
                 raise BadVideo("a frame is incomplete or absent")
             if number == self._ahead.start:

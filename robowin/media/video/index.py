@@ -31,6 +31,9 @@ TAIL_BYTES = 1 << 14
 SELF_CONTAINED_KEYFRAMES = {"av1", "vp8", "vp9", "mjpeg"}
 ORDER_PROBE_PACKETS = 32
 USUAL_REORDER_DELAY = 2
+MATROSKA_HEADER_BYTES = 1 << 16
+MATROSKA_CLUSTER = b"\x1f\x43\xb6\x75"
+MATROSKA_POSE_ROLL = b"\x76\x75"
 
 
 class BadVideo(Exception):
@@ -183,7 +186,8 @@ def _read(file: SourceFile) -> tuple[VideoFormat, mp4.Packets]:
         raise BadVideo("the video file is empty")
     track = mp4.video_track(file)
     if track is None:
-        return _probed_format(file), _demuxed_packets(file, is_mp4=False)
+        format = replace(_probed_format(file), quarter_turns=_read_matroska_turns(file))
+        return format, _demuxed_packets(file, is_mp4=False)
     description, *others = track.descriptions
     format = _known_formats.get(description) or _probed_format(file)
     if any(other != description for other in others):
@@ -191,6 +195,17 @@ def _read(file: SourceFile) -> tuple[VideoFormat, mp4.Packets]:
     elif len(_known_formats) < MAX_KNOWN_FORMATS:
         _known_formats[description] = format
     return replace(format, quarter_turns=track.quarter_turns), track.packets() or _demuxed_packets(file, is_mp4=True)
+
+
+def _read_matroska_turns(file: SourceFile) -> int:
+    """PyAV tells a rotation only on a decoded frame, so a file whose header cannot have one is spared that."""
+    header = file.read(0, min(file.size, MATROSKA_HEADER_BYTES)).partition(MATROSKA_CLUSTER)[0]
+    if MATROSKA_POSE_ROLL not in header:
+        return 0
+    with open_stream(file) as stream:
+        stream.codec_context.thread_count = 1
+        frame = next(cast(InputContainer, stream.container).decode(stream), None)
+        return 0 if frame is None else round(frame.rotation / 90) % 4
 
 
 def _read_header_sets(format: VideoFormat, track: mp4.Track) -> tuple[tuple[int, bytes], ...]:
