@@ -12,7 +12,7 @@ import av
 from av.video.frame import PictureType
 
 from robowin.media.video.index import SELF_CONTAINED_KEYFRAMES, BadVideo, VideoFormat, VideoIndex, make_packet
-from robowin.media.video.units import has_units, read_keyframe
+from robowin.media.video.units import has_units, may_be_keyframe, read_keyframe
 from robowin.storage.files import SourceFile
 from robowin.storage.processes import after_fork
 
@@ -21,6 +21,10 @@ MAX_IDLE_DECODERS = 32
 MIN_IDLE_TO_SHARE = 4
 MAX_WHOLE_GROUP = 1000
 READ_BYTES = 1 << 18
+
+
+class _FalseKeyframe(Exception):
+    """A file claims that every frame is a keyframe, and this one is not."""
 
 
 class _UnstatedOrder(BadVideo):
@@ -34,8 +38,6 @@ def decode(
 
     `opening` is the first frame of their episode.
     """
-    if index.claims_all_keyframes:
-        group = index.confirm_group(file, min(wanted))
     decoder = _pool.take(file, index.format)
     first = group.start if whole else min(wanted)
     last = group[-1] if whole and len(group) <= MAX_WHOLE_GROUP else max(wanted)
@@ -47,6 +49,10 @@ def decode(
                 yield number, frame
             if number >= last:
                 break
+    except _FalseKeyframe:
+        index.find_keyframes(file)
+        yield from decode(file, index, index.group(group.start), wanted, opening, whole)
+        return
     except _UnstatedOrder:
         raise
     except (av.FFmpegError, BadVideo) as error:
@@ -109,13 +115,16 @@ class _Decoder:
     def _start(self, file: SourceFile, index: VideoIndex, group: range, opening: int) -> None:
         payloads = _read_payloads(file, index, group)
         number, keyframe = next(payloads, (group.start, memoryview(b"")))
-        own_sets, inherited_sets, is_closed = b"", b"", False
+        own_sets = inherited_sets = b""
+        is_closed = False
         if has_units(self.format):
             own_sets, is_closed = read_keyframe(self.format.codec, keyframe)
             if self.format.header_sets:
                 inherited_sets = self.format.header_sets_at(index.offsets[index.packets(group)[0]])
             elif not own_sets:
                 inherited_sets = _opening_sets(file, index, opening)
+        if index.claims_all_keyframes and not is_closed and not may_be_keyframe(self.format, bytes(keyframe)):
+            raise _FalseKeyframe
         # After an open keyframe, H.264 refers to frames that were never decoded, which is no damage.
         self._is_strict = is_closed or self.format.codec != "h264"
         # A context that has met parameter sets in a packet never goes back to those of the header.

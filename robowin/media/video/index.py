@@ -118,16 +118,9 @@ class VideoIndex:
         own = self._packet_of_rank[frames.start + self._hidden : frames.stop + self._hidden]
         return range(own[0], max(own) + 1)
 
-    def confirm_group(self, file: SourceFile, frame: int) -> range:
-        """As `group`, after a look at the keyframe's own bytes. If it is none, the true keyframes are found."""
-        first = self.packets(self.group(frame))[0]
-        if not units.may_be_keyframe(self.format, file.read(self.offsets[first], self.sizes[first])):
-            self.find_keyframes(file)
-        return self.group(frame)
-
     def find_keyframes(self, file: SourceFile) -> None:
-        """Replace the keyframes that the file lists with those that its packets show."""
-        if self._is_scanned:
+        """Where the file claims that every frame is a keyframe, keep only those whose packets bear that out."""
+        if not self.claims_all_keyframes or self._is_scanned:
             return
         is_key = _scan_keyframes(file, self.format, self.offsets, self.sizes)
         file.verify()

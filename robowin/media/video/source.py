@@ -151,8 +151,7 @@ class VideoSource:
     def index(self, file: int) -> VideoIndex:
         """The file's index, with keyframes that a copy of its packets can rely on."""
         index = self._reel(file).index
-        if index.claims_all_keyframes:
-            index.find_keyframes(self.files[file])
+        index.find_keyframes(self.files[file])
         return index
 
     def damage(self) -> list[Damage]:
