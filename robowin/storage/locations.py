@@ -67,7 +67,9 @@ def open_repository(
             return HubFolder(repository, commit, place, subfolder)
     if not (revision or token or sync):
         _refuse_if_mistyped(repository, place if root else None, subfolder)
-    return HubFolder(repository, repository.commit(revision), place if root else None, subfolder).synced(sync)
+    folder = HubFolder(repository, repository.commit(revision), place if root else None, subfolder)
+    folder.sync(force=sync)
+    return folder
 
 
 def _refuse_if_mistyped(repository: Repository, root: Path | None, subfolder: str) -> None:

@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+import socket
 import traceback
 from pathlib import Path
 
@@ -8,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from huggingface_hub import constants
-from huggingface_hub.utils import _http
+from huggingface_hub import constants, utils
 
 from robowin import DatasetError, LeRobotDataset, LeRobotDatasetMetadata, open_table
 from tests.support.lerobot_folders import ACTION, CAMERA, data_name, edited_info, video_name, write_folder
@@ -37,23 +37,29 @@ def hub(folders, tmp_path, monkeypatch):
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         for setting in ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET"):
-            monkeypatch.setattr(constants, setting, True)
-        monkeypatch.setattr(_http, "hf_request_event_hook", only(server.url, _http.hf_request_event_hook))
-        _http.close_session()
+            monkeypatch.setattr(constants, setting, True, raising=False)
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback(socket.getaddrinfo))
+        forget_sessions()
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         server.app.push(folders["new"], "v3.0", "main")
         yield server
-    _http.close_session()
+    forget_sessions()
 
 
-def only(url, hook):
-    def checked(request):
-        if not str(request.url).startswith(url):
-            pytest.fail(f"{request.url} is not the stand-in")
-        hook(request)
+def only_loopback(look_up):
+    def checked(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"{host} is not the stand-in")
+        return look_up(host, *arguments, **options)
 
     return checked
+
+
+def forget_sessions():
+    """Before version 1, a session remembers whether it was made offline."""
+    (getattr(utils, "close_session", None) or utils.reset_sessions)()
 
 
 def go_offline():
@@ -148,7 +154,7 @@ def test_a_partial_download_works_offline_and_is_no_damage(hub):
 
 def test_a_cache_with_no_list_of_files_works(hub, tmp_path):
     LeRobotDataset(ID)
-    shutil.copytree(tmp_path / "home", tmp_path / "older", symlinks=True, ignore=shutil.ignore_patterns("trees"))
+    shutil.copytree(tmp_path / "home", tmp_path / "older", symlinks=True, ignore=shutil.ignore_patterns("robowin"))
     os.environ["HF_LEROBOT_HOME"] = str(tmp_path / "older")
     go_offline()
     assert len(LeRobotDataset(ID)) == 16

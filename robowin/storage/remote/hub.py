@@ -1,11 +1,15 @@
 """One commit of a dataset on the Hugging Face Hub, downloaded file by file as it is needed."""
 
+import inspect
+import json
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+import re
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +24,8 @@ T = TypeVar("T")
 DEFAULT_REVISIONS = ("v3.0", "v2.1", "v2.0", "main")
 DOWNLOADS_AT_ONCE = 8
 OWN_BAR_BYTES = 20_000_000
+LISTING_VERSION = 1
+COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
 
 
 def lerobot_home() -> Path:
@@ -52,54 +58,92 @@ class Repository:
 
     def commit(self, revision: str | None) -> str:
         """What `revision` means now or, if the Hub cannot be asked, what it meant when last downloaded."""
-        import huggingface_hub as hub
-
+        if revision and COMMIT_HASH.fullmatch(revision):
+            return revision
         revisions = [revision] if revision else DEFAULT_REVISIONS
-        if not hub.is_offline_mode():
+        if not _is_offline():
             return self.ask(f"The Hub dataset {self.id}", partial(self._current_commit, revisions))
-        if commit := self._resolved(revisions, local_files_only=True):
+        if commit := self._cached_commit(revisions):
             return commit
         wanted = f"{self.id} at {revision}" if revision else self.id
         raise FileNotFoundError(f"{wanted} is no local folder and is not in {self.cache}, and HF_HUB_OFFLINE is set.")
 
-    def call(self, function: Callable[..., T], **arguments: Any) -> T:
-        """Call a function of `huggingface_hub` on this repository."""
-        from huggingface_hub import errors
+    def list_files(self, commit: str) -> dict[str, int]:
+        """The size of every file in `commit`, by its path."""
+        from huggingface_hub import list_repo_tree
+        from huggingface_hub.hf_api import RepoFile
 
-        try:
-            return function(self.id, repo_type="dataset", cache_dir=self.cache, token=self.token, **arguments)
-        except errors.GatedRepoError:
-            raise PermissionError("the dataset is gated: accept its terms on the Hub, and pass token") from None
-        except errors.RepositoryNotFoundError:
-            raise PermissionError("it does not exist, or is private and needs a token") from None
-        except errors.RemoteEntryNotFoundError:
-            raise FileNotFoundError(f"The Hub dataset {self.id} has no file {arguments.get('filename')}.") from None
-        except errors.LocalEntryNotFoundError as error:
-            # It is a FileNotFoundError, but means that the Hub did not answer.
-            raise OSError(str(error.__cause__ or error)) from None
+        def request() -> dict[str, int]:
+            with self._plain_errors():
+                entries = list_repo_tree(
+                    self.id, repo_type="dataset", revision=commit, token=self.token, recursive=True
+                )
+                return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+        return self.ask(f"The list of files of the Hub dataset {self.id}", request)
+
+    def download(self, name: str, commit: str, root: Path | None, show_progress: bool) -> None:
+        """Download the file `name` into `root`, or else into the cache."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import tqdm
+
+        options: dict[str, Any] = {"revision": commit, "cache_dir": self.cache, "local_dir": root, "token": self.token}
+        # Before version 1.1, the client draws a bar for every file.
+        if not show_progress and "tqdm_class" in inspect.signature(hf_hub_download).parameters:
+            options["tqdm_class"] = partial(tqdm, disable=True)
+
+        def request() -> None:
+            with self._plain_errors(f"file {name}"):
+                hf_hub_download(self.id, name, repo_type="dataset", **options)
+
+        self.ask(f"{name} of the Hub dataset {self.id}", request)
 
     def ask(self, name: str, request: Callable[[], T]) -> T:
         return retried(name, request, {"token": self.token})
 
+    @contextmanager
+    def _plain_errors(self, wanted: str = "files") -> Iterator[None]:
+        """Raise the errors of `huggingface_hub` as built-in ones."""
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise PermissionError("the dataset is gated: accept its terms on the Hub, and pass token") from None
+        except errors.RepositoryNotFoundError:
+            raise PermissionError("it does not exist, or is private and needs a token") from None
+        except errors.LocalEntryNotFoundError as error:
+            # It is a FileNotFoundError, but means that the Hub did not answer.
+            raise OSError(str(error.__cause__ or error)) from None
+        except errors.EntryNotFoundError:
+            raise FileNotFoundError(f"The Hub dataset {self.id} has no {wanted}.") from None
+
     def _current_commit(self, revisions: Sequence[str]) -> str:
         try:
-            commit = self._resolved(revisions, local_files_only=False)
+            commit = self._resolve(revisions)
         except PermissionError as error:
             raise FileNotFoundError(f"{self.id} is no local folder, and on the Hub {error}.") from None
         except Exception:
-            if not (commit := self._resolved(revisions, local_files_only=True)):
+            if not (commit := self._cached_commit(revisions)):
                 raise
         if commit is None:
             raise FileNotFoundError(f"The Hub dataset {self.id} has no revision {' or '.join(revisions)}.")
         return commit
 
-    def _resolved(self, revisions: Sequence[str], local_files_only: bool) -> str | None:
-        from huggingface_hub import errors, resolve_revision
+    def _resolve(self, revisions: Sequence[str]) -> str | None:
+        """Ask the Hub for the commit of the first of `revisions` that exists, and note it in the cache."""
+        from huggingface_hub import dataset_info, errors
 
         for revision in revisions:
-            with suppress(errors.RevisionResolutionError if local_files_only else errors.RevisionNotFoundError):
-                return self.call(resolve_revision, revision=revision, local_files_only=local_files_only).resolved
+            with suppress(errors.RevisionNotFoundError), self._plain_errors():
+                commit = str(dataset_info(self.id, revision=revision, token=self.token, expand=["sha"]).sha)
+                _save(self.folder / "refs" / revision, commit)
+                return commit
         return None
+
+    def _cached_commit(self, revisions: Sequence[str]) -> str | None:
+        refs = (self.folder / "refs" / revision for revision in revisions)
+        return next((ref.read_text().strip() for ref in refs if ref.is_file()), None)
 
 
 @dataclass(frozen=True)
@@ -127,37 +171,39 @@ class HubFolder:
             self._download(missing)
         return LocalFolder(self.path).pin(names)
 
-    def synced(self, force: bool) -> "HubFolder":
-        """This folder, once the commit's list of files and its `meta/` are here. `force` replaces edited ones."""
-        from huggingface_hub import is_offline_mode, snapshot_download
-
-        if is_offline_mode() or (self._sizes is not None and not force):
-            return self
-        wanted = [f"{posixpath.join(self.subfolder, 'meta')}/*"]
+    def sync(self, force: bool) -> None:
+        """Fetch the commit's list of files and its `meta/`, unless they are here. `force` replaces edited files."""
+        if _is_offline():
+            return
         try:
-            self._fetch("meta/", snapshot_download, allow_patterns=wanted)
+            if self._sizes is None:
+                files = self.repository.list_files(self.commit)
+                _save(self._listing_path, json.dumps({"version": LISTING_VERSION, "files": files}))
+                vars(self)["_sizes"] = self._inside_subfolder(files)
+            listed = [name for name in self._sizes or () if name.startswith("meta/")]
+            if wanted := [name for name in listed if force or not self._holds(name)]:
+                self._download(wanted)
         except ConnectionError:
             if force or not self._holds("meta/info.json"):
                 raise
-        return replace(self)
+
+    @property
+    def _listing_path(self) -> Path:
+        folder = self.root / ".cache/huggingface" if self.root else self.repository.folder
+        return folder / "robowin" / f"{self.commit}.json"
 
     @cached_property
     def _sizes(self) -> dict[str, int] | None:
-        """Of all files in the commit. None for a copy from before `huggingface_hub` kept that list."""
-        from huggingface_hub import errors, get_cached_repo_tree
+        """The sizes of the commit's files by name. None if another program downloaded them, and made no list."""
+        with suppress(OSError, ValueError):
+            listing = json.loads(self._listing_path.read_bytes())
+            if listing["version"] == LISTING_VERSION:
+                return self._inside_subfolder(listing["files"])
+        return None
 
-        repository, inside = self.repository, posixpath.join(self.subfolder, "")
-        try:
-            files = get_cached_repo_tree(
-                repository.id,
-                repo_type="dataset",
-                revision=self.commit,
-                cache_dir=repository.cache,
-                local_dir=self.root,
-            )
-        except errors.CachedRepoTreeNotFoundError:
-            return None
-        return {file.path.removeprefix(inside): file.size for file in files if file.path.startswith(inside)}
+    def _inside_subfolder(self, sizes: dict[str, int]) -> dict[str, int]:
+        prefix = posixpath.join(self.subfolder, "")
+        return {path.removeprefix(prefix): size for path, size in sizes.items() if path.startswith(prefix)}
 
     def _holds(self, name: str) -> bool:
         if self.root and downloaded_commit(self.root, posixpath.join(self.subfolder, name)) not in (self.commit, None):
@@ -165,12 +211,11 @@ class HubFolder:
         return os.path.isfile(f"{self.path}/{name}")
 
     def _download(self, names: list[str]) -> None:
-        from huggingface_hub import is_offline_mode
         from huggingface_hub.utils import tqdm
 
         if self._sizes is not None and (absent := [name for name in names if name not in self._sizes]):
             raise FileNotFoundError(f"The Hub dataset {self.repository.id} has no file {absent[0]}.")
-        if is_offline_mode():
+        if _is_offline():
             raise ConnectionError(
                 f"HF_HUB_OFFLINE is set, and these files of {self.repository.id} are not downloaded: "
                 f"{abridged(names, 3)}. Go online, or choose `episodes` and `columns` that are."
@@ -179,16 +224,25 @@ class HubFolder:
             list(tqdm(pool.map(self._download_one, names), self.repository.id, len(names), unit="file"))
 
     def _download_one(self, name: str) -> None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.utils import tqdm
-
         is_large = (self._sizes or {}).get(name, OWN_BAR_BYTES) >= OWN_BAR_BYTES
-        progress = None if is_large else partial(tqdm, disable=True)
-        self._fetch(name, hf_hub_download, filename=posixpath.join(self.subfolder, name), tqdm_class=progress)
+        self.repository.download(posixpath.join(self.subfolder, name), self.commit, self.root, show_progress=is_large)
         # When the Hub does not answer, the client settles for a file of another commit.
         if not self._holds(name):
             raise ConnectionError(f"{self.path}/{name} is of another commit, and the Hub did not answer. Try again.")
 
-    def _fetch(self, name: str, download: Callable[..., Any], **arguments: Any) -> None:
-        request = partial(self.repository.call, download, revision=self.commit, local_dir=self.root, **arguments)
-        self.repository.ask(f"{name} of the Hub dataset {self.repository.id}", request)
+
+def _is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def _save(path: Path, text: str) -> None:
+    """Replace a small file in one step, as other ranks may be reading it. A read-only cache goes without."""
+    with suppress(OSError):
+        if path.is_file() and path.read_text() == text:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        draft.write_text(text)
+        draft.replace(path)
