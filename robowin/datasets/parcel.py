@@ -1,12 +1,13 @@
 """A quicker way out of a `DataLoader` worker for samples and batches."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch.multiprocessing import get_sharing_strategy
-from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from robowin.storage.loans import Loan, can_lend, lendable
 from robowin.transforms.batching import fits_numpy
@@ -33,22 +34,44 @@ class Parcel(dict[str, Any]):
 
 
 def as_parcel(value: Any) -> Any:
+    """A dict as a `Parcel`, and anything else as it is. Call it only inside a worker."""
+    _register()
     return Parcel(value) if type(value) is dict else value
 
 
-def _collated(samples: Sequence[Parcel], *, collate_fn_map: Collators) -> Parcel:
-    is_stock = collate_fn_map[torch.Tensor] is collate_tensor_fn
-    collators = {**collate_fn_map, torch.Tensor: _stacked} if is_stock else dict(collate_fn_map)
+@cache
+def _register() -> None:
+    """Teach this worker's queue and its `default_collate` about parcels. The parent process is left alone."""
+    ForkingPickler.register(Parcel, _sent)
+    # torch documents this table, but keeps it in a private module. Without it, collating is only slower.
+    with suppress(ImportError):
+        from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+
+        default_collate_fn_map[Parcel] = partial(_collated, collate, collate_tensor_fn)
+
+
+def _collated(
+    collate: Callable[..., Any],
+    stock_stack: Callable[..., Any],
+    samples: Sequence[Parcel],
+    *,
+    collate_fn_map: Collators,
+) -> Parcel:
+    collators = dict(collate_fn_map)
+    if collators[torch.Tensor] is stock_stack:
+        collators[torch.Tensor] = partial(_stacked, stock_stack)
     return Parcel({key: collate([each[key] for each in samples], collate_fn_map=collators) for key in samples[0]})
 
 
-def _stacked(tensors: list[torch.Tensor], *, collate_fn_map: Collators) -> torch.Tensor:
+def _stacked(
+    stock_stack: Callable[..., Any], tensors: list[torch.Tensor], *, collate_fn_map: Collators
+) -> torch.Tensor:
     first = tensors[0]
     if fits_numpy(first) and first.nbytes * len(tensors) <= MAX_PIPED_BYTES:
         return torch.stack(tensors)
     if fits_numpy(first) and _lends():
         return torch.stack(tensors, out=torch.from_numpy(lendable((len(tensors), *first.shape), first.numpy().dtype)))
-    return collate_tensor_fn(tensors)
+    return stock_stack(tensors)
 
 
 def _sent(parcel: Parcel) -> tuple[Any, ...]:
@@ -78,7 +101,3 @@ class _Tensor:
 def _lends() -> bool:
     """People choose torch's other strategy to spare descriptors, and a loan takes one."""
     return can_lend() and get_sharing_strategy() == "file_descriptor"
-
-
-default_collate_fn_map[Parcel] = _collated
-ForkingPickler.register(Parcel, _sent)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -12,6 +11,10 @@ from threadpoolctl import ThreadpoolController
 
 from robowin.media.buffers import empty
 from robowin.transforms.batching import fits_numpy
+
+# Found once, and never on a worker: the search holds the dynamic linker's lock while it waits for the GIL, which
+# deadlocks with any thread that imports an extension module meanwhile.
+_OPENMP = ThreadpoolController().select(user_api="openmp")
 
 
 def computed(function: Callable[..., Any], *values: Any) -> Any:
@@ -44,10 +47,5 @@ def on_one_core() -> Iterator[None]:
     """Keep torch's operations on this thread from starting a team of threads. Other threads are not affected."""
     # Unlike torch.set_num_threads, which would also change every thread that starts later.
     torch.get_num_threads()  # A thread's first call sets its count, which would undo the limit.
-    with _openmp().limit(limits=1):
+    with _OPENMP.limit(limits=1):
         yield
-
-
-@cache
-def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")

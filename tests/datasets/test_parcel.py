@@ -4,6 +4,8 @@ import copy
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 from itertools import islice
 
 import numpy as np
@@ -122,3 +124,23 @@ def test_blocks_that_a_burst_needed_are_freed():
     for _ in range(loans.REMEMBERED_LOANS):
         loans.lendable((1000,), np.uint8)
     assert len(os.listdir("/proc/self/fd")) <= descriptors - 19
+
+
+WITHOUT_PRIVATE_NAMES = """
+import sys, torch.utils.data
+table = torch.utils.data._utils.collate.default_collate_fn_map
+before = dict(table)
+if sys.argv[1] == "gone":
+    sys.modules["torch.utils.data._utils.collate"] = None
+import robowin
+dataset = robowin.WindowDataset(robowin.open_table({"episode_index": [0, 0], "frame_index": [0, 1], "x": [5, 6]}))
+for loader in torch.utils.data.DataLoader(dataset, 2, num_workers=1), robowin.Loader(dataset, 2, workers="process"):
+    assert next(iter(loader))["x"].tolist() == [[5], [6]]
+assert table == before
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["there", "gone"])
+def test_torchs_private_collate_module_is_neither_needed_nor_changed(module):
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES, module], check=True, timeout=120)
