@@ -26,8 +26,11 @@ class _Encoder(NamedTuple):
     worst_crf: int
 
 
+_SVT_AV1 = _Encoder("libsvtav1", {"preset": "12"}, 30, 63)
+# The wheels of PyAV before 14.2 have only this slower one.
+_AOM_AV1 = _Encoder("libaom-av1", {"usage": "realtime", "cpu-used": "8", "lag-in-frames": "0"}, 30, 63)
 _ENCODERS = {
-    "av1": _Encoder("libsvtav1", {"preset": "12"}, 30, 63),
+    "av1": _SVT_AV1 if _SVT_AV1.name in av.codecs_available else _AOM_AV1,
     "h264": _Encoder("libx264", {"bf": "0"}, 23, 51),
     "hevc": _Encoder("libx265", {"x265-params": "bframes=0:open-gop=0:cutree=0:log-level=none"}, 23, 51),
 }
@@ -76,12 +79,14 @@ class VideoEncoder:
         options = encoder.options | {"g": str(encoding.keyframe_every), "crf": str(encoding.crf or encoder.default_crf)}
         self._container = av.open(str(path), "w", options={"movflags": "faststart"})
         stream: Any = self._container.add_stream(encoder.name, rate, options=options)
-        stream.height, stream.width = height, width
-        stream.pix_fmt = pixel_format(height, width)
+        context = stream.codec_context
+        context.height = height
+        context.width = width
+        context.pix_fmt = pixel_format(height, width)
         # What PyAV's conversion from RGB produces. Untagged, players guess BT.709 for large pictures.
-        stream.codec_context.colorspace = _BT601
-        stream.codec_context.color_range = ColorRange.MPEG
-        stream.codec_context.thread_type = "AUTO"
+        context.colorspace = _BT601
+        context.color_range = ColorRange.MPEG
+        context.thread_type = "AUTO"
         self._stream, self._tick = stream, 1 / rate
         self.num_frames = self.size_bytes = 0
         with keeping_priority():

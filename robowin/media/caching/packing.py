@@ -45,7 +45,12 @@ class YuvPacking:
 
     @property
     def nbytes(self) -> int:
-        return self.height * self.width * 3 // 2 + TAG_BYTES
+        return self._stored_height * self.width * 3 // 2 + TAG_BYTES
+
+    @property
+    def _stored_height(self) -> int:
+        """PyAV finds the planes in a buffer only if the height is a multiple of 4, so blank lines fill it out."""
+        return -(-self.height // 4) * 4
 
     def pack(self, planes: Planes) -> list[NDArray[Any]] | None:
         """None for a frame in another form than the camera's first, which then stays uncached."""
@@ -53,12 +58,17 @@ class YuvPacking:
             return None
         tags = np.zeros(TAG_BYTES, np.uint8)
         tags[:2] = planes.frame.colorspace, planes.frame.color_range
-        return [*(np.ascontiguousarray(plane_view(plane)) for plane in planes.frame.planes), tags]
+        parts = []
+        for plane, shrink in zip(planes.frame.planes, (1, 2, 2), strict=True):
+            parts.append(np.ascontiguousarray(plane_view(plane)))
+            if spare_lines := self._stored_height // shrink - plane.height:
+                parts.append(np.zeros((spare_lines, plane.width), np.uint8))
+        return [*parts, tags]
 
     def unpack(self, slot: Bytes, frame: NDArray[Any]) -> None:
         yuv = av.VideoFrame.from_numpy_buffer(slot[:-TAG_BYTES].reshape(-1, self.width), "yuv420p")
         yuv.colorspace, yuv.color_range = slot.item(-TAG_BYTES), slot.item(1 - TAG_BYTES)
-        paint(frame, rgb_planes(yuv))
+        paint(frame, (plane[: self.height] for plane in rgb_planes(yuv)))
 
 
 Packing = PlainPacking | YuvPacking

@@ -10,16 +10,18 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from numpy.typing import DTypeLike, NDArray
 
 from robowin.media.source import Planes
+from robowin.media.video import PYAV_VERSION
 
 Conversion = Callable[[av.VideoFrame], av.VideoFrame]
 # Pixel format, width, height, colour matrix and colour range.
 Kind = tuple[str, int, int, int, int]
 
+FAST_PATH_FORMATS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 MIN_PLANAR_PIXELS = 128 * 128
 # FFmpeg's numbers for an untagged matrix and for the two names of BT.601, which it then assumes.
 DEFAULT_MATRICES = (2, 5, 6)
 # From version 17, PyAV starts threads for each conversion, and those do not survive a fork.
-ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+ONE_THREAD: dict[str, Any] = {"threads": 1} if PYAV_VERSION >= (17, 0) else {}
 
 
 def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
@@ -31,7 +33,7 @@ def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
         convert = idle.pop()
     except IndexError:
         convert = _conversion(kind, planar)
-    converted = convert(frame)
+    converted = convert(frame if _ignores_chroma_siting(frame) else _without_chroma_siting(frame))
     idle.append(convert)
     return _planes(converted, planar)
 
@@ -48,6 +50,27 @@ def plane_view(plane: Any, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
     """A frame's plane as `[H, W]`, without the padding of its lines."""
     shape, strides = (plane.height, plane.width), (plane.line_size, np.dtype(dtype).itemsize)
     return np.ndarray(shape, dtype, plane, 0, strides)
+
+
+def _ignores_chroma_siting(frame: av.VideoFrame) -> bool:
+    """Whether the frame has no chroma of half size, or takes FFmpeg's fast path, which repeats each sample."""
+    if frame.format.chroma_width(2) == 2 == frame.format.chroma_height(2):
+        return True
+    return frame.format.name in FAST_PATH_FORMATS and frame.height % 2 == 0 and not frame.interlaced_frame
+
+
+def _without_chroma_siting(frame: av.VideoFrame) -> av.VideoFrame:
+    """A copy of the pixels. From version 17 PyAV shifts chroma by the frame's tags, and torchcodec does not."""
+    copy = av.VideoFrame(frame.width, frame.height, frame.format.name)
+    copy.colorspace = frame.colorspace
+    copy.color_range = frame.color_range
+    for target, source in zip(copy.planes, frame.planes, strict=True):
+        # The padding of their lines may differ.
+        target_lines = np.frombuffer(target, np.uint8).reshape(target.height, -1)
+        source_lines = np.frombuffer(source, np.uint8).reshape(source.height, -1)
+        width = min(target_lines.shape[1], source_lines.shape[1])
+        target_lines[:, :width] = source_lines[:, :width]
+    return copy
 
 
 def _planes(converted: av.VideoFrame, planar: bool) -> Planes:
