@@ -66,7 +66,7 @@ def stream_of(root):
     with av.open(next(root.rglob("*.mp4"))) as container:
         stream = container.streams.video[0]
         keyframes = [packet.is_keyframe for packet in container.demux(stream) if packet.size]
-        return stream.codec.canonical_name, stream.pix_fmt, keyframes
+        return stream.codec_context.name.replace("libdav1d", "av1"), stream.codec_context.pix_fmt, keyframes
 
 
 def stored_images(root):

@@ -54,7 +54,8 @@ def assert_measures(stats, values, ddof=0):
     expected |= {"std": values.std(axis=0, ddof=ddof)}
     expected |= {name: np.quantile(values, float(name[1:]) / 100, axis=0) for name in stats if name[0] == "q"}
     for name, value in expected.items():
-        np.testing.assert_allclose(stats[name], value, rtol=1e-9, atol=1e-12, err_msg=name, strict=True)
+        assert (stats[name].shape, stats[name].dtype) == (value.shape, value.dtype)
+        np.testing.assert_allclose(stats[name], value, rtol=1e-9, atol=1e-12, err_msg=name)
 
 
 @pytest.fixture

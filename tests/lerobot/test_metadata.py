@@ -45,7 +45,8 @@ def test_statistics_of_episodes_are_pooled_by_count(tmp_path):
     pooled = LeRobotDatasetMetadata(root).stats
     for feature, stats in whole.items():
         for name, values in stats.items():
-            np.testing.assert_allclose(pooled[feature][name], values, strict=True)
+            assert (pooled[feature][name].shape, pooled[feature][name].dtype) == (values.shape, values.dtype)
+            np.testing.assert_allclose(pooled[feature][name], values)
     assert (pooled[ACTION]["q01"][0], pooled[ACTION]["q99"][0]) == (2.5, 14)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from robowin import DatasetError
 from robowin.media.video import index
-from robowin.media.video.splicing import Stretch, can_copy, splice
+from robowin.media.video.splicing import Stretch, add_stream_like, can_copy, splice
 from tests.support.cameras import video_camera, video_source
 from tests.support.footage import X265, numbered_frame, shown_numbers, write_video
 
@@ -69,7 +69,7 @@ def table(*rows):
 def copy_packets(path, sources, first_pts=0):
     """Join videos with their packets stamped in the order of decoding, as a copy of a raw stream has them."""
     with av.open(str(path), "w") as target, av.open(str(sources[0])) as first:
-        stream = target.add_stream_from_template(first.streams.video[0], opaque=True)
+        stream = add_stream_like(target, first.streams.video[0])
         number = first_pts
         for source in sources:
             with av.open(str(source)) as container:
@@ -136,8 +136,9 @@ def test_the_movies_rotation_adds_to_the_tracks(tmp_path, turns_track):
     for name, at in [(b"mvhd", 36), (b"tkhd", 40)][: 1 + turns_track]:
         box = read_box(path, name)
         replace_box(path, name, box[:at] + QUARTER_TURN + box[at + 20 :])
-    with av.open(str(path)) as container:
-        assert next(container.decode(video=0)).rotation % 360 == 90 * (1 + turns_track)
+    if hasattr(av.VideoFrame, "rotation"):
+        with av.open(str(path)) as container:
+            assert next(container.decode(video=0)).rotation % 360 == 90 * (1 + turns_track)
     assert_reads(path, np.rot90(stored, 1 + turns_track, axes=(2, 3)))
 
 

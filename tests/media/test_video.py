@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from robowin import DatasetError
+from robowin.media.video.splicing import add_stream_like
 from tests.support.cameras import video_camera, video_source
 from tests.support.footage import X265, shown_numbers, write_video
 
@@ -86,7 +87,7 @@ def join(path, parts):
         for place, part in enumerate(parts):
             with av.open(str(part)) as source:
                 video = source.streams.video[0]
-                stream = target.streams.video[0] if place else target.add_stream_from_template(video, opaque=True)
+                stream = target.streams.video[0] if place else add_stream_like(target, video)
                 for packet in (packet for packet in source.demux() if packet.size):
                     packet.pts, packet.dts = packet.pts + place * video.duration, packet.dts + place * video.duration
                     packet.stream = stream
@@ -176,8 +177,9 @@ def test_a_turned_video_is_shown_upright(tmp_path):
     upright, data = played(path), path.read_bytes()
     matrix = data.index(b"tkhd") + 44
     path.write_bytes(data[:matrix] + struct.pack(">5i", 0, -65536, 0, 65536, 0) + data[matrix + 20 :])
-    with av.open(str(path)) as container:
-        assert next(container.decode(video=0)).rotation == 90
+    if hasattr(av.VideoFrame, "rotation"):
+        with av.open(str(path)) as container:
+            assert next(container.decode(video=0)).rotation == 90
     assert np.array_equal(video_camera(path, 4).take(np.arange(4)), np.rot90(upright, axes=(2, 3)))
 
 

@@ -12,7 +12,7 @@ from robowin.storage.processes import keeping_priority
 BITS = 12
 # The cutree of x265 writes out of bounds on frames under 64 pixels wide.
 X265 = "log-level=none:cutree=0"
-DEFAULT_OPTIONS = {"libx265": {"x265-params": X265}}
+DEFAULT_OPTIONS = {"libx265": {"x265-params": X265}, "libaom-av1": {"usage": "realtime", "lag-in-frames": "0"}}
 
 
 def numbered_frame(number, height=32, width=48):
@@ -52,14 +52,16 @@ def write_video(
 ):
     """Encode RGB arrays `[H, W, 3]`, or numbers as numbered frames. `tags` are set on the codec context."""
     frames = [frame if np.ndim(frame) else numbered_frame(frame) for frame in frames]
+    if codec == "libsvtav1" and codec not in av.codecs_available:
+        codec = "libaom-av1"
     rate = Fraction(fps).limit_denominator(1001)
     path.parent.mkdir(parents=True, exist_ok=True)
     with keeping_priority(), av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(
             codec, rate, options={"g": str(gop), **DEFAULT_OPTIONS.get(codec, {}), **(options or {})}
         )
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = pix_fmt
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = pix_fmt
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         for position, pixels in enumerate(frames):

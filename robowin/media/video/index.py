@@ -1,5 +1,6 @@
 """What is in a video file: its format, and where each frame's packet lies."""
 
+import re
 import struct
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,14 +17,16 @@ from numpy.typing import NDArray
 
 from robowin.errors import DatasetError
 from robowin.media.pixels import MAX_PIXELS
-from robowin.media.video import mp4, units
+from robowin.media.video import PYAV_VERSION, mp4, units
 from robowin.storage.files import SourceFile
 from robowin.windows.planner import Ints, Mask
 
 # Other formats, such as playlists, would have FFmpeg open whatever they name.
 CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi"}
 # Before version 19, PyAV refuses a file whose tags are not UTF-8 unless told otherwise. Then the option went.
-LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if PYAV_VERSION < (19, 0) else {}
+# FFmpeg's own decoders are named after their codecs.
+CODEC_OF_DECODER = {"libdav1d": "av1", "libaom-av1": "av1", "libvpx": "vp8", "libvpx-vp9": "vp9"}
 MAX_BLOCK_HEADER_BYTES = 32
 MAX_KNOWN_FORMATS = 1024
 TAIL_BYTES = 1 << 14
@@ -33,7 +36,8 @@ ORDER_PROBE_PACKETS = 32
 USUAL_REORDER_DELAY = 2
 MATROSKA_HEADER_BYTES = 1 << 16
 MATROSKA_CLUSTER = b"\x1f\x43\xb6\x75"
-MATROSKA_POSE_ROLL = b"\x76\x75"
+# The id of the element ProjectionPoseRoll, and the size of its float.
+MATROSKA_POSE_ROLL = re.compile(b"\x76\x75[\x84\x88]")
 
 
 class BadVideo(Exception):
@@ -193,8 +197,10 @@ def _read(file: SourceFile) -> tuple[VideoFormat, mp4.Packets]:
 def _read_matroska_turns(file: SourceFile) -> int:
     """PyAV tells a rotation only on a decoded frame, so a file whose header cannot have one is spared that."""
     header = file.read(0, min(file.size, MATROSKA_HEADER_BYTES)).partition(MATROSKA_CLUSTER)[0]
-    if MATROSKA_POSE_ROLL not in header:
+    if not MATROSKA_POSE_ROLL.search(header):
         return 0
+    if not hasattr(av.VideoFrame, "rotation"):
+        raise DatasetError(f"{file.path} is a rotated Matroska video, which needs PyAV 14.2 or newer. Upgrade av.")
     with open_stream(file) as stream:
         stream.codec_context.thread_count = 1
         frame = next(cast(InputContainer, stream.container).decode(stream), None)
@@ -272,7 +278,7 @@ def _probed_format(file: SourceFile) -> VideoFormat:
         if not 0 < context.width * context.height <= MAX_PIXELS:
             raise BadVideo(f"the video is {context.width}x{context.height}, and the limit is {MAX_PIXELS:,} pixels")
         return VideoFormat(
-            context.codec.canonical_name,
+            CODEC_OF_DECODER.get(context.name, context.name),
             context.width,
             context.height,
             context.pix_fmt or "unknown",

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
+from av.video.stream import VideoStream
 
+from robowin.media.video import PYAV_VERSION
 from robowin.media.video.index import VideoFormat, VideoIndex, open_stream
 from robowin.media.video.units import starts_afresh
 from robowin.storage.files import SourceFile
@@ -92,11 +95,17 @@ def splice(stretches: Sequence[Stretch], path: Path, rate: Fraction) -> None:
     """Write an MP4 of `stretches`, each able to follow the one before, with frame `k` at `k / rate` seconds."""
     with av.open(str(path), "w", options={"movflags": "faststart"}) as output:
         with open_stream(stretches[0].file) as template:
-            stream = output.add_stream_from_template(template, opaque=True)
+            stream = add_stream_like(output, template)
         stream.time_base = 1 / rate
         for packet in _restamped(stretches):
             packet.stream, packet.time_base, packet.duration = stream, 1 / rate, 1
             output.mux(packet)
+
+
+def add_stream_like(output: Any, template: VideoStream) -> Any:
+    """Add a stream for packets that are copied from `template`."""
+    # Without `opaque`, PyAV looks for an encoder by the decoder's name, which dav1d does not have.
+    return output.add_stream_from_template(template, **{"opaque": True} if PYAV_VERSION >= (14, 2) else {})
 
 
 def _restamped(stretches: Sequence[Stretch]) -> Iterator[av.Packet]:

@@ -23,7 +23,11 @@ PATH = "the table in memory"
 
 
 def open_in_memory(source: pa.Table | Mapping[str, Any], request: Request) -> Table:
-    frames = _from_arrays(source) if isinstance(source, Mapping) else pa.table(source)
+    if isinstance(source, Mapping):
+        frames = _from_arrays(source)
+    else:
+        # `pa.table` would export a Table and import it again, and pyarrow 20 crashes on exporting some views.
+        frames = source if isinstance(source, pa.Table) else pa.table(source)
     index = frames.select(index_columns(PATH, frames.column_names, request))
     return assemble(index, [len(frames)], frames.schema, lambda targets: MemoryRows(frames, compact(targets)), request)
 

@@ -31,9 +31,9 @@ LINEAR = {"video.depth_min": 0.0, "video.depth_max": 8.19, "video.use_log": Fals
 def write_depth_video(path, values, codec, pixel_format):
     with keeping_priority(), av.open(str(path), "w", format="mp4" if codec == "png" else "matroska") as container:
         stream = container.add_stream(codec, 10, options={"g": "1"})
-        stream.height = 32
-        stream.width = 48
-        stream.pix_fmt = pixel_format
+        stream.codec_context.height = 32
+        stream.codec_context.width = 48
+        stream.codec_context.pix_fmt = pixel_format
         for value in values:
             frame = av.VideoFrame(48, 32, pixel_format)
             for plane in frame.planes:
