@@ -1,36 +1,62 @@
 """The manual's examples run, and its links and list of names are whole."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import robowin
+from robowin.tools.demo import SIMULATED_EPISODES
 from robowin.tools.simulation import simulate
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"(?<!<!-- not run -->\n)^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# Installing and testing are what .ci/run itself does, and the benchmarks take hours.
+LEFT_TO_OTHERS = re.compile(r"^(pip|python3? -m pip|python benchmarks|python -m benchmarks)\b.*\n", re.MULTILINE)
 
 
 def examples(page):
-    return EXAMPLE.findall(page.read_text(encoding="utf-8"))
+    """The `(language, code)` of each example."""
+    found = EXAMPLE.findall(page.read_text(encoding="utf-8"))
+    kept = [(language, LEFT_TO_OTHERS.sub("", code)) for language, code in found]
+    return [(language, code) for language, code in kept if code]
+
+
+def as_case(page):
+    marks = [pytest.mark.slow] if any(language == "sh" for language, _ in examples(page)) else []
+    return pytest.param(page, id=page.name, marks=[*marks, pytest.mark.install] if page == README else marks)
 
 
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    simulate(folder := tmp_path_factory.mktemp("docs") / "demo", episodes=6)
+def after_the_demo(tmp_path_factory):
+    """A folder with the dataset that `robowin demo` leaves."""
+    folder = tmp_path_factory.mktemp("docs")
+    simulate(folder / "robowin-demo/dataset", SIMULATED_EPISODES)
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, demo, tmp_path, monkeypatch):
-    shutil.copytree(demo, tmp_path / "demo")
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if examples(page)])
+def test_examples_run_as_typed(page, after_the_demo, tmp_path, monkeypatch):
+    """The README starts in an empty folder, and the other pages where its first commands leave off."""
+    if page.name == "training.md":
+        pytest.importorskip("lerobot")
+    if page != README:
+        shutil.copytree(after_the_demo, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
     namespace = {"__name__": "example"}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), namespace)
+    for language, code in examples(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+        else:
+            subprocess.run(["bash", "-ec", code], check=True, timeout=600)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -40,7 +66,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
+    readme = README.read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
 
 

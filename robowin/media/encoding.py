@@ -28,7 +28,7 @@ class _Encoder(NamedTuple):
 
 _SVT_AV1 = _Encoder("libsvtav1", {"preset": "12"}, 30, 63)
 # The wheels of PyAV before 14.2 have only this slower one.
-_AOM_AV1 = _Encoder("libaom-av1", {"usage": "realtime", "cpu-used": "8", "lag-in-frames": "0"}, 30, 63)
+_AOM_AV1 = _Encoder("libaom-av1", {"cpu-used": "8", "lag-in-frames": "0"}, 30, 63)
 _ENCODERS = {
     "av1": _SVT_AV1 if _SVT_AV1.name in av.codecs_available else _AOM_AV1,
     "h264": _Encoder("libx264", {"bf": "0"}, 23, 51),

@@ -232,3 +232,11 @@ def test_threads_run_torch_on_one_core_and_leave_the_others_alone():
             assert pool.submit(torch.get_num_threads).result() == 3
     finally:
         torch.set_num_threads(before)
+
+
+def test_workers_never_search_the_loaded_libraries(monkeypatch):
+    """With threadpoolctl 3.5 and 3.6, that deadlocks against a thread that imports an extension module."""
+    searches = []
+    monkeypatch.setattr("threadpoolctl.ThreadpoolController.__init__", lambda *_: searches.append(1))
+    assert len(list(Loader(list(range(64)), 4, num_workers=8))) == 16
+    assert not searches

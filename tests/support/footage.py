@@ -12,7 +12,7 @@ from robowin.storage.processes import keeping_priority
 BITS = 12
 # The cutree of x265 writes out of bounds on frames under 64 pixels wide.
 X265 = "log-level=none:cutree=0"
-DEFAULT_OPTIONS = {"libx265": {"x265-params": X265}, "libaom-av1": {"usage": "realtime", "lag-in-frames": "0"}}
+DEFAULT_OPTIONS = {"libx265": {"x265-params": X265}, "libaom-av1": {"cpu-used": "8", "lag-in-frames": "0"}}
 
 
 def numbered_frame(number, height=32, width=48):

@@ -20,7 +20,7 @@ SEAM = {
     TRAINER: ("main", "train", "make_train_eval_datasets", "submit_to_hf", "TrainPipelineConfig"),
     FACTORY: ("load_dataset_metadata", "LeRobotDataset"),
 }
-INSTALL = 'On Python 3.12 or newer, run: pip install "lerobot[dataset]==0.7.1" accelerate'
+INSTALL = 'On Python 3.12 or newer, run: pip install "lerobot[training]==0.7.1"'
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,8 +5,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xxhash
 
-from robowin import DatasetError, LeRobotDataset, LeRobotDatasetMetadata
+from robowin import DatasetError, LeRobotDataset, LeRobotDatasetMetadata, Loader
 
 # Each dataset's last video, whose last frame is that of the last row.
 LAST_VIDEOS = {
@@ -41,3 +42,21 @@ def test_right_values(public_data, name, video):
 def test_a_mislabelled_dataset_is_refused(public_data):
     with pytest.raises(DatasetError, match=r"file-000000.parquet \(episode 0\).*declares.*observation.state"):
         LeRobotDataset(public_data / "cr5-mislabelled")
+
+
+@pytest.mark.slow
+@pytest.mark.install
+def test_a_shuffled_epoch_of_real_video_equals_a_plain_read(public_data):
+    root = public_data / "g1-v30"
+    dataset = LeRobotDataset(root, return_uint8=True)
+    (camera,) = dataset.meta.video_keys
+    plain = []
+    for path in sorted(root.glob("videos/*/*/*.mp4")):
+        with av.open(str(path)) as container:
+            frames = (frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0))
+            plain += [xxhash.xxh3_64_intdigest(frame.tobytes()) for frame in frames]
+    served = {}
+    for batch in Loader(dataset, 32, shuffle=True):
+        for index, frame in zip(batch["index"].tolist(), batch[camera].numpy(), strict=True):
+            served[index] = xxhash.xxh3_64_intdigest(frame.tobytes())
+    assert [served[index] for index in range(len(dataset))] == plain
