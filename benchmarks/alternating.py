@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import Resize
 
 import robowin
 from benchmarks.lerobot_reader import WORK, give_the_same, prepared
-from robowin.tools.bench import window_times
+from robowin.cli.bench import window_times
 
 ROUNDS, BATCH, SLICE_S, LEAD_BATCHES = 3, 32, 2.0, 2
 

@@ -14,9 +14,8 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import robowin
+from robowin.cli.bench import Reader, Workload, best_peer, digest_of, measure, window_times
 from robowin.media.encoding import Encoding
-from robowin.tools.bench import best_peer, window_times
-from robowin.tools.timing import Reader, Workload, digest_of, measure
 
 LOADER, DATALOADER, ITEMS = (
     Reader("robowin", "Loader"),

@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import robowin
-from robowin.datasets.batched import BatchedDataset
+from robowin.datasets.base import BatchedDataset
 
 BATCH = 32
 

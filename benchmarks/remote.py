@@ -11,8 +11,8 @@ import numpy as np
 from werkzeug.wrappers import Request, Response
 
 from robowin import LeRobotDataset, Loader
-from robowin.media.video.decoder import byte_range
-from robowin.storage.remote.blocks import LIMIT_VARIABLE
+from robowin.io.block_cache import LIMIT_VARIABLE
+from robowin.media.video_decoder import byte_range
 from tests.support.servers import BUCKET, s3_server
 
 DELAY_S, BATCH, MAX_BATCHES, MAX_SECONDS = 0.03, 32, 120, 6

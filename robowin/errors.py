@@ -1,50 +1,164 @@
-"""What is wrong with a dataset, as a value, an exception and a warning."""
+"""What is wrong with a dataset, as a value, an exception and a warning, and messages that name arguments."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
-SKIP_REMEDY = 'Restore the file, or pass on_damage="skip" to leave those episodes out.'
-RESTORE_REMEDY = "Restore it from a good copy."
+from typing_extensions import Self
+
+if TYPE_CHECKING:
+    from robowin.types import Ints
+
+MAX_SHOWN_PROBLEMS = 5
+
+Severity = Literal["damage", "error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Option:
+    """An argument that a message names, with the `value` that it suggests, if any."""
+
+    name: str
+    value: Any = ...
+
+    def __str__(self) -> str:
+        if self.value is ...:
+            return self.name
+        return f'{self.name}="{self.value}"' if isinstance(self.value, str) else f"{self.name}={self.value}"
+
+
+# How one interface writes an option, such as `--on-damage skip`. None means that it has no such option.
+Spelling = Callable[[Option], str | None]
+
+
+class Message(str):
+    """Text made of `parts`, among them options. As a string it spells those as Python does.
+
+    Pass it whole to an exception or a `Problem`, or as a part of another message: formatting it loses the parts.
+    """
+
+    parts: tuple[str | Option, ...]
+
+    def __new__(cls, *parts: str | Option) -> Self:
+        message = super().__new__(cls, cls._join([str(part) for part in parts]))
+        message.parts = parts
+        return message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.parts
+
+    @staticmethod
+    def _join(texts: list[str]) -> str:
+        return "".join(texts)
+
+    @property
+    def options(self) -> list[Option]:
+        return [option for part in self.parts for option in list_options(part)]
+
+    def spell(self, spelling: Spelling) -> str:
+        """The text with each option as `spelling` writes it."""
+        return self._join([spell(part, spelling) for part in self.parts])
+
+
+class Remedy(Message):
+    """Things to do, any one of which would help, each a clause in lower case. It reads "Do this, or do that." """
+
+    @staticmethod
+    def _join(texts: list[str]) -> str:
+        sentence = ", or ".join(texts)
+        return sentence and f"{sentence[0].upper()}{sentence[1:]}."
+
+    def spell(self, spelling: Spelling) -> str:
+        """The text without the clauses that need an option which `spelling` does not have."""
+        usable = [part for part in self.parts if all(map(spelling, list_options(part)))]
+        return self._join([spell(part, spelling) for part in usable])
+
+    def without(self, option: Option) -> "Remedy":
+        """The same without the clauses that suggest `option`."""
+        return Remedy(*(part for part in self.parts if option not in list_options(part)))
+
+
+def spell(text: str | Option, spelling: Spelling) -> str:
+    """Any text, with the options in it as `spelling` writes them."""
+    if isinstance(text, Option):
+        return spelling(text) or str(text)
+    return text.spell(spelling) if isinstance(text, Message) else text
+
+
+def list_options(text: str | Option) -> list[Option]:
+    if isinstance(text, Option):
+        return [text]
+    return text.options if isinstance(text, Message) else []
+
+
+SKIP = Option("on_damage", "skip")
+SKIP_EPISODES = Message("pass ", SKIP, " to leave those episodes out")
+SKIP_REMEDY = Remedy("restore the file", SKIP_EPISODES)
+RESTORE_REMEDY = Remedy("restore it from a good copy")
 _SKIP_OFFER = re.compile(r',? or (pass|the episodes with) on_damage="skip"[^.]*')
 
 
 @dataclass(frozen=True)
-class Damage:
-    """One fault: where it is, the ids of the episodes that it spoils, and what to do."""
+class Problem:
+    """One thing that is wrong: where it is, the ids of the episodes that it spoils, and what to do.
+
+    `kind` and `severity` are what `robowin check` reports. A problem with some cells names their `column`, and has
+    their `rows` in the table. Code that cannot know the file or the episodes leaves them empty, for its caller to fill.
+    """
 
     file: str
     episodes: tuple[int | str, ...]
     cause: str
     remedy: str = SKIP_REMEDY
+    kind: str = "structure"
+    severity: Severity = "damage"
+    column: str | None = None
+    rows: "Ints | None" = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
-        noun = "episode" if len(self.episodes) == 1 else "episodes"
-        spoiled = f" ({noun} {abridged(self.episodes)})" if self.episodes else ""
-        return f"{self.file}{spoiled}: {self.cause}. {self.remedy}".rstrip()
+        return str(self.message)
 
-    def unskippable(self) -> "Damage":
-        """The same fault, for where `on_damage="skip"` would not help."""
-        return replace(self, remedy=drop_skip_offer(self.remedy))
+    @property
+    def message(self) -> Message:
+        noun = "episode" if len(self.episodes) == 1 else "episodes"
+        spoiled = f" ({noun} {abridge(self.episodes)})" if self.episodes else ""
+        return Message(f"{self.file}{spoiled}: ", self.cause, ". " if self.remedy else ".", self.remedy)
+
+    def unskippable(self) -> "Problem":
+        """The same problem, for where `on_damage="skip"` would not help."""
+        remedy = self.remedy.without(SKIP) if isinstance(self.remedy, Remedy) else drop_skip_offer(self.remedy)
+        return replace(self, remedy=remedy)
 
 
 class DatasetError(ValueError):
-    """A damaged or unreadable dataset. Takes one or more `Damage`, or else a message.
+    """A damaged or unreadable dataset. Takes one or more `Problem`, or else a message.
 
     One with a message has no `damage`, and is never skipped: it is for what may be sound but is not read, such as a
     Git LFS pointer, another format or a wrong key.
     """
 
     @property
-    def damage(self) -> list[Damage]:
-        return [found for found in self.args if isinstance(found, Damage)]
+    def damage(self) -> list[Problem]:
+        return [found for found in self.args if isinstance(found, Problem)]
+
+    @property
+    def message(self) -> Message:
+        """A line for each of the first few problems, in which each remedy is given once."""
+        parts: list[str] = []
+        remedies = set()
+        for found in self.args[:MAX_SHOWN_PROBLEMS]:
+            if not isinstance(found, Problem):
+                parts += ["\n", found]
+                continue
+            parts += ["\n", (replace(found, remedy="") if found.remedy in remedies else found).message]
+            remedies.add(found.remedy)
+        if len(self.args) > MAX_SHOWN_PROBLEMS:
+            parts.append(f"\nand {len(self.args) - MAX_SHOWN_PROBLEMS} more")
+        return Message(*parts[1:])
 
     def __str__(self) -> str:
-        lines, remedies = [], set[str]()
-        for found in self.args:
-            lines.append(replace(found, remedy="") if getattr(found, "remedy", None) in remedies else found)
-            remedies.add(getattr(found, "remedy", ""))
-        return abridged(lines, limit=5, separator="\n")
+        return str(self.message)
 
 
 class SkippedDamageWarning(UserWarning):
@@ -56,7 +170,14 @@ def drop_skip_offer(text: str) -> str:
     return _SKIP_OFFER.sub("", text)
 
 
-def abridged(items: Sequence[object], limit: int = 20, separator: str = ", ") -> str:
+def get_message(error: BaseException) -> str:
+    """The text of an exception or a warning, as a `Message` if it was given one."""
+    if isinstance(error, DatasetError):
+        return error.message
+    return error.args[0] if len(error.args) == 1 and isinstance(error.args[0], Message) else str(error)
+
+
+def abridge(items: Sequence[object], limit: int = 20, separator: str = ", ") -> str:
     """The items joined for a message, with a count in place of those past `limit`."""
     shown = separator.join(map(str, items[:limit]))
     return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import robowin
-from robowin.tools.demo import SIMULATED_EPISODES
-from robowin.tools.simulation import simulate
+from robowin.cli.demo import SIMULATED_EPISODES, simulate
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"

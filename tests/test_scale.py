@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from robowin import LeRobotDataset, Loader
-from robowin.media.video import source as video_source
-from robowin.tables import spill
+from robowin.media import video_source as video_source
+from robowin.tables import columns
 from tests.support.large import OPENERS, write
 
 resource = pytest.importorskip("resource")
@@ -24,7 +24,7 @@ def test_a_pickle_grows_with_episodes_and_not_with_frames(tmp_path, opener):
 
 @pytest.mark.parametrize("opener", OPENERS.values(), ids=OPENERS)
 def test_large_columns_stay_off_the_heap(tmp_path, monkeypatch, opener):
-    monkeypatch.setattr(spill, "MAX_HEAP_BYTES", 100_000)
+    monkeypatch.setattr(columns, "MAX_HEAP_BYTES", 100_000)
     root = write(tmp_path, 500, width=50)
     opener(root)
     tracemalloc.start()

@@ -10,7 +10,7 @@ import torch
 from benchmarks.act.backends import Backend, Batch, OpenBackend
 from benchmarks.act.fingerprints import Fingerprint
 from benchmarks.act.prepare import Prepared
-from robowin.tools.footprint import tree_memory
+from robowin.cli.bench import tree_memory
 
 CPU = torch.device("cpu")
 MEMORY_SAMPLES = 4

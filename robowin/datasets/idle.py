@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.checks import check_count, check_flag
-from robowin.tables.columns import Column, chosen_names, is_dense
+from robowin.tables.columns import Column, is_dense, select_names
 from robowin.tables.table import Table
-from robowin.windows.episodes import Episodes
-from robowin.windows.planner import Ints, Mask, plan
-from robowin.windows.runs import runs_of
+from robowin.types import Ints, Mask
+from robowin.windows import Episodes, find_runs, plan_windows
 
 ROWS_AT_ONCE = 65_536
 DEFAULT_THRESHOLD = 1e-3
@@ -72,7 +71,7 @@ class NotIdle:
             for name, action in actions.items():
                 largest = np.maximum(_steps(action, before, here), _steps(action, here, after))
                 still[at] &= (largest <= tolerances[name]).all(axis=1)
-        _, run_lengths = runs_of(episodes.owning(rows), still)
+        _, run_lengths = find_runs(episodes.find_owners(rows), still)
         return ~still | (run_lengths.repeat(run_lengths) < self.min_frames)
 
     def _open_actions(self, table: Table) -> dict[str, Column]:
@@ -80,7 +79,7 @@ class NotIdle:
             names = [name for name, kind in table.kinds.items() if kind == "numeric" and ACTION_NAMES.fullmatch(name)]
             actions = {name: column for name, column in table.open(names).items() if is_dense(column)}
         else:
-            names = chosen_names("action", self.action, table.kinds)
+            names = select_names("action", self.action, table.kinds)
             actions = {name: _open_numbers(table, "action", name) for name in names}
         if not actions and self.action_threshold is not None:
             raise ValueError(f"action_threshold needs an action. Choose action from {table.column_names}.")
@@ -123,9 +122,9 @@ def _open_numbers(table: Table, argument: str, name: str) -> Column:
 
 def _neighbours(episodes: Episodes, rows: Ints) -> Ints:
     """`[3, N]`: the row before each of `rows`, itself, and the one after. An episode's ends repeat."""
-    owners = episodes.owning(rows)
+    owners = episodes.find_owners(rows)
     starts = episodes.starts[owners]
-    return plan(rows - starts, episodes.lengths[owners], starts, np.arange(-1, 2)).rows.T
+    return plan_windows(rows - starts, episodes.lengths[owners], starts, np.arange(-1, 2)).rows.T
 
 
 def _steps(column: Column, before: Ints, after: Ints) -> Floats:

@@ -12,15 +12,13 @@ import numpy as np
 from typing_extensions import Self
 
 from robowin.checks import check_count
-from robowin.datasets.alignment import find_orders, name_dimensions, restore_order
-from robowin.datasets.anchored import AnchoredDataset
-from robowin.datasets.batched import BatchedDataset
-from robowin.datasets.blending import Blend
-from robowin.transforms import draws
-from robowin.transforms.batching import Batch, Step, run_as_batch
+from robowin.datasets.base import AnchoredDataset, BatchedDataset
+from robowin.datasets.mixture_batch import Blend, find_orders, name_dimensions, restore_order
+from robowin.transforms import rng
+from robowin.transforms.base import Batch, Step, run_as_batch
 from robowin.transforms.normalize import Normalize
-from robowin.transforms.reshaping import Rename
-from robowin.windows.planner import Ints
+from robowin.transforms.reshape import Rename
+from robowin.types import Ints
 
 MAX_DEFAULT_LENGTH = 100_000_000
 
@@ -146,7 +144,7 @@ class Mixture(BatchedDataset):
         pieces = []
         for number in set(numbers.tolist()):
             places = np.flatnonzero(numbers == number)
-            with draws.only(places.tolist()):
+            with rng.only(places.tolist()):
                 batch = self.parts[number].read(within[places])
             for key, order in self._orders[number].items():
                 batch = {**batch, key: batch[key][..., order]}

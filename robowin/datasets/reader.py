@@ -1,5 +1,6 @@
 """The one read path: plan a batch of windows, then gather each column."""
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -8,19 +9,104 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from robowin.datasets.gathers import Gather, as_stored
+from robowin.errors import DatasetError
+from robowin.io.buffers import empty
+from robowin.io.system import count_cores
 from robowin.media.camera import Camera
-from robowin.storage.processes import own_cores
-from robowin.tables.columns import Column
+from robowin.media.frames import to_float
+from robowin.tables.columns import Column, nest_like
 from robowin.tables.table import Table
-from robowin.transforms.batching import Batch
-from robowin.windows.planner import Ints, Window, plan
+from robowin.transforms.base import Batch
+from robowin.types import Ints, Mask
+from robowin.windows import Window, plan_windows
+
+Gather = Callable[[Column, Ints, Mask | None], Any]
 
 # The share of the time that may go to looking at all of a batch's files.
 VERIFYING_SHARE = 0.01
+
+
+def as_stored(column: Column, rows: Ints, is_pad: Mask | None) -> Any:
+    """A tensor of the stored dtype, or lists."""
+    values = column.take(rows)
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+
+
+def as_float_pixels(column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
+    """Camera frames as float32: eight-bit pixels in [0, 1], deeper ones in their own units."""
+    return torch.from_numpy(to_float(np.asarray(column.take(rows))))
+
+
+def as_cells(column: Column, rows: Ints, is_pad: Mask | None) -> list[Any]:
+    return nest_like(rows, column.cells(rows.ravel()))
+
+
+def no_values(column: Column, rows: Ints, is_pad: Mask | None) -> None:
+    """For a field that is wanted only for its mask."""
+
+
+def as_uint8_pixels(column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
+    """Camera frames: eight-bit pixels as they are, deeper ones as float32."""
+    frames = np.asarray(column.take(rows))
+    return torch.from_numpy(frames if frames.dtype == np.uint8 else to_float(frames))
+
+
+@dataclass(frozen=True)
+class AsDtype:
+    dtype: torch.dtype
+
+    def __call__(self, column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
+        return torch.from_numpy(np.asarray(column.take(rows))).to(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class PaddedCells:
+    """Raw cells, with a copy of `cell` for each frame outside the episode."""
+
+    cell: Any
+
+    def __call__(self, column: Column, rows: Ints, is_pad: Any) -> list[Any]:
+        stored = iter(column.cells(rows[~is_pad]))
+        return [[copy.deepcopy(self.cell) if pad else next(stored) for pad in window] for window in is_pad.tolist()]
+
+
+@dataclass(frozen=True, eq=False)
+class PaddedTensor:
+    """What `gather` gives, with `value`, of the same dtype, for each frame outside the episode."""
+
+    gather: Gather
+    value: np.ndarray
+
+    def __call__(self, column: Column, rows: Ints, is_pad: Any) -> torch.Tensor:
+        if not is_pad.any():
+            return self.gather(column, rows, None)
+        values = empty((*rows.shape, *self.value.shape), self.value.dtype)
+        values[~is_pad] = self.gather(column, rows[~is_pad], None).numpy()
+        values[is_pad] = self.value
+        return torch.from_numpy(values)
+
+
+@dataclass(frozen=True)
+class WithPlainFallback:
+    """What `batched` gives. A camera refuses any odd frame, so then `transform` judges each window's `cells`."""
+
+    batched: Gather
+    cells: Gather
+    transform: Callable[[list[Any]], torch.Tensor]
+
+    def __call__(self, column: Column, rows: Ints, is_pad: Mask | None) -> Any:
+        try:
+            return self.batched(column, rows, is_pad)
+        except DatasetError as damage:
+            try:
+                windows = [self.transform(cells) for cells in self.cells(column, rows, is_pad)]
+            except (OSError, ValueError) as error:
+                raise error from damage
+        return torch.stack(windows) if len({(w.shape, w.dtype) for w in windows}) == 1 else windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +155,9 @@ class WindowReader:
             name, rows, is_pad = field.column, anchor_rows, None
             if field.offsets is not None:
                 key = field.offsets.tobytes()
-                rows, is_pad = windows[key] = windows.get(key) or plan(positions, lengths, starts, field.offsets)
+                rows, is_pad = windows[key] = windows.get(key) or plan_windows(
+                    positions, lengths, starts, field.offsets
+                )
             if threads > 1 and name in self.cameras:
                 batch[name] = put_off[name] = partial(field.gather, self.columns[name], rows, is_pad)
             else:
@@ -92,7 +180,7 @@ class WindowReader:
         if all(camera.cache.holds(rows) for camera in self.cameras.values()):
             return 1
         worker = get_worker_info()
-        return min(own_cores() // (worker.num_workers if worker else 1), len(self.cameras))
+        return min(count_cores() // (worker.num_workers if worker else 1), len(self.cameras))
 
     def _open(self) -> dict[str, Column]:
         return self.table.open(field.column for field in self.fields)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from robowin.checks import FixedArguments
-from robowin.datasets.anchored import AnchoredDataset
-from robowin.datasets.presentation import Transform
-from robowin.datasets.recipe import Recipe
+from robowin.datasets.base import AnchoredDataset
+from robowin.datasets.fields import Recipe, Transform
 from robowin.tables.table import FrameTable, as_table
-from robowin.transforms.batching import Step
+from robowin.transforms.base import Step
 
 
 class WindowDataset(AnchoredDataset, FixedArguments):

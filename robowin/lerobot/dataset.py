@@ -1,7 +1,7 @@
 """A drop-in for the read side of LeRobot's `LeRobotDataset`."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -9,29 +9,23 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from robowin.checks import check_flag
-from robowin.datasets.anchored import AnchoredDataset
-from robowin.datasets.batched import checked_indices
+from robowin.datasets.base import AnchoredDataset, checked_indices
 from robowin.datasets.reader import WindowReader
-from robowin.lerobot.features import served_features
-from robowin.lerobot.items import camera_steps, item_fields, ragged_names
-from robowin.lerobot.metadata import LeRobotDatasetMetadata
-from robowin.lerobot.positions import RelativeIndices
-from robowin.lerobot.read_only import FrozenDict, FrozenList, Refused, refuse_assignment
-from robowin.media.caching.options import CacheOption
+from robowin.formats.lerobot.columns import refuse_unread
+from robowin.formats.lerobot.format import open_lerobot, readable_features
+from robowin.formats.lerobot.info import Feature
+from robowin.formats.lerobot.metadata import listed_ids
+from robowin.formats.lerobot.storage import LeRobotStorage
+from robowin.io.hub import HubFolder
+from robowin.io.locations import Location
+from robowin.lerobot.items import camera_steps, item_fields, ragged_names, served_features
+from robowin.lerobot.metadata import FrozenDict, FrozenList, LeRobotDatasetMetadata, Refused, refuse_assignment
 from robowin.media.camera import CameraOptions, ImageSize
-from robowin.storage.locations import Location
-from robowin.storage.remote.hub import HubFolder
-from robowin.tables.lerobot.catalog import listed_ids
-from robowin.tables.lerobot.info import Feature
-from robowin.tables.lerobot.inventory import readable_features
-from robowin.tables.lerobot.reading import open_lerobot
-from robowin.tables.lerobot.schema import refuse_unread
-from robowin.tables.lerobot.storage import LeRobotStorage
+from robowin.media.frame_cache import CacheOption
 from robowin.tables.table import Table
-from robowin.transforms.batching import Step, run_as_batch
-from robowin.windows.anchors import Anchors
-from robowin.windows.offsets import DEFAULT_TOLERANCE_S, offsets_from_frames, offsets_from_seconds
-from robowin.windows.planner import Ints
+from robowin.transforms.base import Step, run_as_batch
+from robowin.types import Ints
+from robowin.windows import DEFAULT_TOLERANCE_S, Anchors, concatenate_ranges, offsets_from_frames, offsets_from_seconds
 
 if TYPE_CHECKING:
     import datasets
@@ -45,6 +39,26 @@ HF_DATASET_REMEDY = (
     "To choose frames, use `episodes` or dataset.filter_anchors(keep=mask). To choose features, use `columns`. "
     "To change or add values, override __getitem__ in a subclass."
 )
+
+
+class RelativeIndices(Mapping[int, int]):
+    """For episodes of `lengths` frames that start at the ascending `firsts`. It costs memory per episode."""
+
+    def __init__(self, firsts: Ints, lengths: Ints) -> None:
+        self._firsts, self._lengths, self._starts = firsts, lengths, lengths.cumsum() - lengths
+
+    def __getitem__(self, absolute: int) -> int:
+        episode = self._firsts.searchsorted(absolute, side="right") - 1
+        position = int(absolute) - self._firsts.item(episode)
+        if not 0 <= position < self._lengths.item(episode):
+            raise KeyError(absolute)
+        return self._starts.item(episode) + position
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(concatenate_ranges(self._firsts, self._lengths).tolist())
+
+    def __len__(self) -> int:
+        return int(self._lengths.sum())
 
 
 class LeRobotDataset(AnchoredDataset):

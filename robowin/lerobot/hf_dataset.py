@@ -12,12 +12,12 @@ from PIL import Image
 
 from robowin.lerobot.items import with_parsed_calls
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
-from robowin.media.pixels import to_float
-from robowin.tables.arrow.kinds import IMAGE
+from robowin.media.frames import to_float
+from robowin.tables.arrow_types import IMAGE
 from robowin.tables.columns import Column, Kind, is_dense
-from robowin.tables.lerobot.writing.columns import as_numbers
 from robowin.tables.table import Table
-from robowin.windows.planner import Ints
+from robowin.types import Ints
+from robowin.writing.columns import as_numbers
 
 IMAGES_A_CHUNK = 256
 

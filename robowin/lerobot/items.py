@@ -1,4 +1,4 @@
-"""LeRobot's item shapes and dtypes, as fields of the one read path."""
+"""LeRobot's features and items, as fields of the one read path."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -8,18 +8,45 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.datasets.gathers import Gather, as_float_pixels, as_stored
-from robowin.datasets.reader import Field
+from robowin.datasets.reader import Field, Gather, as_float_pixels, as_stored
+from robowin.formats.lerobot.columns import RaggedColumn
+from robowin.formats.lerobot.info import Feature
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
-from robowin.media.camera import Camera
-from robowin.tables.columns import Column, nested_like
-from robowin.tables.lerobot.derived import RaggedColumn
-from robowin.tables.lerobot.info import Feature
+from robowin.media.camera import Camera, CameraOptions
+from robowin.media.frames import PICTURE_CHANNELS
+from robowin.media.resize import Resize
+from robowin.tables.columns import Column, is_dense, nest_like
 from robowin.tables.table import Table
-from robowin.transforms.batching import Batch, Sample, Step
-from robowin.windows.planner import Ints, Mask
+from robowin.transforms.base import Batch, Sample, Step
+from robowin.types import Ints, Mask
 
 ITEM_DTYPES = {"f": "float32", "i": "int64", "u": "int64", "b": "bool"}
+
+
+def served_features(declared: Mapping[str, Feature], table: Table, cameras: CameraOptions) -> dict[str, Feature]:
+    """Those that the table has, with the shapes of its vectors and the sizes of its resized cameras."""
+    features = {name: dict(feature) for name, feature in declared.items() if name in table.kinds}
+    for name, column in table.open(features).items():
+        if table.kinds[name] == "numeric" and is_dense(column):
+            _reshape(features[name], np.shape(column.take(np.zeros(1, np.int64)))[1:] or (1,))
+        elif table.kinds[name] == "camera" and (resize := cameras.resize(name)):
+            _resize(features[name], resize)
+    return features
+
+
+def _reshape(feature: Feature, shape: tuple[int, ...]) -> None:
+    if shape != (feature["shape"] or (1,)):
+        feature["names"] = None
+    feature["shape"] = shape
+
+
+def _resize(feature: Feature, resize: Resize) -> None:
+    shape, size = list(feature["shape"] or [3]), (resize.height, resize.width)
+    channels_first = shape[0] in PICTURE_CHANNELS and shape[-1] not in PICTURE_CHANNELS
+    feature["shape"] = (shape[0], *size) if channels_first else (*size, shape[2] if len(shape) > 2 else 3)
+    if isinstance(info := feature.get("info"), dict):
+        sides = {"video.height": resize.height, "video.width": resize.width}
+        feature["info"] = {key: sides.get(key, value) for key, value in info.items()}
 
 
 def item_fields(
@@ -48,7 +75,7 @@ def as_ragged_numbers(column: Any, rows: Ints, is_pad: Mask | None) -> list[Any]
     cells = [torch.from_numpy(array.astype(dtype, copy=False)) for array in column.arrays(rows.ravel())]
     if rows.ndim == 1:
         return cells
-    windows = nested_like(rows, cells)
+    windows = nest_like(rows, cells)
     return [torch.stack(window) if len({cell.shape for cell in window}) == 1 else window for window in windows]
 
 
@@ -57,7 +84,7 @@ def ragged_names(columns: Mapping[str, Column]) -> list[str]:
 
 
 def as_language(column: Column, rows: Ints, is_pad: Mask | None) -> list[Any]:
-    return nested_like(rows, list(map(with_parsed_calls, column.cells(rows.ravel()))))
+    return nest_like(rows, list(map(with_parsed_calls, column.cells(rows.ravel()))))
 
 
 def with_parsed_calls(utterances: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:

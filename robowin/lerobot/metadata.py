@@ -1,31 +1,127 @@
 """A drop-in for the read side of LeRobot's `LeRobotDatasetMetadata`."""
 
 import copy
-from collections.abc import Callable, Iterable
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import xxhash
 
 from robowin.checks import check_flag
-from robowin.lerobot.location import find_folder
-from robowin.lerobot.read_only import Refused, refuse_assignment
-from robowin.storage.locations import Location, is_uri
-from robowin.storage.remote.network import redacted
-from robowin.tables.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
-from robowin.tables.lerobot.description import describe
-from robowin.tables.lerobot.info import Info
-from robowin.tables.lerobot.paths import Pointers, pointers
-from robowin.tables.lerobot.stats import StoredStats
+from robowin.formats.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
+from robowin.formats.lerobot.file_index import Pointers, pointers
+from robowin.formats.lerobot.info import VERSIONS, Info
+from robowin.formats.lerobot.metadata import StoredStats, read_metadata
+from robowin.io.files import Folder
+from robowin.io.hub import lerobot_home
+from robowin.io.locations import INFO_NAME, Location, is_hub_id, is_uri, open_folder, open_repository, split_chain
+from robowin.io.remote import redact
 
 if TYPE_CHECKING:
     import datasets
     import pandas
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
+
+
+def find_folder(
+    repo_id: Location,
+    root: Location | None = None,
+    revision: str | None = None,
+    *,
+    force_cache_sync: bool = False,
+    repo_type: str = "dataset",
+    token: str | bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    subfolder: str | None = None,
+) -> Folder:
+    """`root`; or else the folder or URI `repo_id`; or else `$HF_LEROBOT_HOME/<repo_id>`; or else the Hub's."""
+    place, inside = root or repo_id, subfolder or ""
+    _check(str(place), repo_type, subfolder)
+    if "://" in str(place):
+        if is_uri(place) and (revision or token):
+            raise ValueError(
+                "revision and token apply to a Hub id, and not to a URI. Give the id, or else write "
+                "hf://datasets/owner/name@revision and put the token in storage_options."
+            )
+        path, holder = split_chain(str(place))
+        return open_folder(posixpath.join(path, inside) + holder, storage_options)
+    if is_hub_id(repo_id) and (root or not Path(repo_id, inside, INFO_NAME).is_file()):
+        return open_repository(
+            str(repo_id), root, revision=revision, token=token, subfolder=inside, sync=force_cache_sync
+        )
+    folders = [Path(each, inside).expanduser() for each in ([root] if root else [repo_id, lerobot_home() / repo_id])]
+    for folder in folders:
+        if (folder / INFO_NAME).is_file():
+            # Programs pass a format's version, such as v3.0, as the revision of any copy.
+            if revision and revision not in VERSIONS:
+                raise ValueError(f"revision applies to a Hub id, and {folder} is a local folder. Leave it out.")
+            return open_folder(folder)
+    looked_in = " or ".join(dict.fromkeys(map(str, folders)))
+    raise FileNotFoundError(f"There is no LeRobot dataset (no {INFO_NAME}) at {looked_in}.")
+
+
+def _check(location: str, repo_type: str, subfolder: str | None) -> None:
+    if repo_type == "bucket" or location.startswith("hf://buckets/"):
+        raise ValueError("Hugging Face bucket storage is not supported. Copy the dataset to a folder, and pass root.")
+    if repo_type != "dataset":
+        raise ValueError(f'repo_type must be "dataset", not {repo_type!r}.')
+    if subfolder is not None and ("\\" in subfolder or {"", ".", ".."} & set(subfolder.split("/"))):
+        raise ValueError(f"subfolder must be a relative path such as 'a/b', not {subfolder!r}.")
+
+
+class Refused:
+    """Stands in for a method that writes, on the class or on an instance."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"{owner.__name__}.{name}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"robowin's {self._name} is not available, as this class only reads. Record with lerobot's own "
+            "class, or save a table with robowin.write_lerobot."
+        )
+
+
+def _refuse_change(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "A change in place would not reach the dataset's items. Assign a new value to delta_indices or "
+        "delta_timestamps; for other episodes, open the dataset again."
+    )
+
+
+class FrozenList(list[Any]):
+    """A list that refuses changes. Its copies are plain lists, and `+=` makes a new one."""
+
+    __setitem__ = __delitem__ = __imul__ = _refuse_change
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse_change
+
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        return [*self, *other]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class FrozenDict(dict[str, Any]):
+    """A dict that refuses changes. Its copies are plain dicts, and `|=` makes a new one."""
+
+    __setitem__ = __delitem__ = _refuse_change
+    update = setdefault = pop = popitem = clear = _refuse_change
+
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self | dict(other)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def refuse_assignment(owner: object, name: str, remedy: str) -> NoReturn:
+    raise AttributeError(f"Assigning {type(owner).__name__}.{name} would not change the items. {remedy}")
 
 
 class LeRobotDatasetMetadata:
@@ -62,8 +158,8 @@ class LeRobotDatasetMetadata:
             storage_options=storage_options,
             subfolder=subfolder,
         )
-        self.description = description = describe(folder)
-        self.repo_id, self.repo_type, self.subfolder = redacted(str(repo_id)), repo_type, subfolder
+        self.description = description = read_metadata(folder)
+        self.repo_id, self.repo_type, self.subfolder = redact(str(repo_id)), repo_type, subfolder
         self.root = folder.path if is_uri(folder.path) else Path(folder.path)
         self.revision = revision or description.version
         self.info: Info = replace(

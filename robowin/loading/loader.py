@@ -8,17 +8,19 @@ from typing import Any
 import torch
 
 from robowin.checks import FixedArguments, check_count, check_flag
-from robowin.loading.batching import Batching, find_rank
-from robowin.loading.devices import check_device, open_transfer
-from robowin.loading.fingerprint import fingerprint
-from robowin.loading.orders import BatchSource, Order, OwnOrder, SourceOrder
-from robowin.loading.processes import read_in_processes
-from robowin.loading.reading import BatchReader, Collate, at_epoch
-from robowin.loading.samplers import SamplerOrder
-from robowin.loading.state import Position, from_state, to_state
+from robowin.loading.device import check_device, open_transfer
+from robowin.loading.sampling import Batching, BatchSource, Order, OwnOrder, SamplerOrder, SourceOrder, find_rank
+from robowin.loading.state import Position, fingerprint, from_state, to_state
 from robowin.loading.streams import StreamOrder, is_one_shot, is_stream
-from robowin.loading.threads import ThreadMap
-from robowin.loading.workers import WorkerKind, choose_workers
+from robowin.loading.workers import (
+    BatchReader,
+    Collate,
+    ThreadMap,
+    WorkerKind,
+    at_epoch,
+    choose_workers,
+    read_in_processes,
+)
 from robowin.tables.table import Table
 
 

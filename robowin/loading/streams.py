@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from robowin.loading.batching import Batching
-from robowin.loading.orders import EpochRelay, Request, chunks, frozen_random
+from robowin.loading.sampling import Batching, BatchRequest, EpochRelay, chunks, make_rng
 from robowin.loading.state import Position
 
 
@@ -59,31 +58,31 @@ class StreamOrder:
     def steps(self, batching: Batching) -> int:
         return batching.steps(len(self._stream))
 
-    def requests(self, batching: Batching, start: Position) -> Iterator[Request]:
+    def requests(self, batching: Batching, start: Position) -> Iterator[BatchRequest]:
         if not is_one_shot(self._stream):
             return islice(self._whole_epoch(batching, start.epoch), start.step, None)
         if self._backlog is None or self._backlog.epoch != start.epoch:
             self._backlog = _Backlog(self._whole_epoch(batching, start.epoch), start.epoch)
         return self._backlog.requests(start)
 
-    def _whole_epoch(self, batching: Batching, epoch: int) -> Iterator[Request]:
+    def _whole_epoch(self, batching: Batching, epoch: int) -> Iterator[BatchRequest]:
         # A WindowStream augments its samples as it makes them, before they are in a batch.
         iter_seeded = getattr(self._stream, "iter_seeded", None)
         items = self._passes.over(iter_seeded((self._seed, epoch)) if iter_seeded else self._relay.begin(epoch))
         if self._shuffle_size > 1:
-            items = _shuffled(items, self._shuffle_size, frozen_random(self._seed, epoch))
+            items = _shuffled(items, self._shuffle_size, make_rng(self._seed, epoch))
         return _dealt(items, batching)
 
 
 class _Backlog:
     """An epoch that cannot be read again. It keeps what workers read ahead, for the loop after a `break`."""
 
-    def __init__(self, requests: Iterator[Request], epoch: int) -> None:
+    def __init__(self, requests: Iterator[BatchRequest], epoch: int) -> None:
         self.epoch, self._unread = epoch, requests
-        self._held: deque[Request] = deque()
+        self._held: deque[BatchRequest] = deque()
         self._read = 0
 
-    def requests(self, position: Position) -> Iterator[Request]:
+    def requests(self, position: Position) -> Iterator[BatchRequest]:
         if position.step < self._read - len(self._held):
             raise ValueError(
                 "The state is from an earlier batch, and data is an iterator, which cannot go back. Load it into a "
@@ -100,11 +99,11 @@ class _Backlog:
             yield self._held[step - self._read]
 
 
-def _dealt(items: Iterable[Any], batching: Batching) -> Iterator[Request]:
+def _dealt(items: Iterable[Any], batching: Batching) -> Iterator[BatchRequest]:
     per_step = batching.size * batching.world_size
     for step, chunk in enumerate(chunks(items, per_step)):
         if len(positions := batching.share(np.arange(len(chunk)))):
-            yield Request(positions + step * per_step, [chunk[at] for at in positions.tolist()])
+            yield BatchRequest(positions + step * per_step, [chunk[at] for at in positions.tolist()])
 
 
 def _shuffled(items: Iterator[Any], size: int, random: np.random.RandomState) -> Iterator[Any]:

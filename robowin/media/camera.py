@@ -1,22 +1,58 @@
 """A camera column: stored frames, decoded, adjusted and cached."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from robowin.media.adjusted import AdjustedSource, Adjustment
-from robowin.media.buffers import empty
-from robowin.media.caching.cache import CacheInfo
-from robowin.media.caching.options import CacheOption, CachePlace, cache_place, open_cache
+from robowin.io.buffers import empty
+from robowin.media.frame_cache import CacheInfo, CacheOption, CachePlace, cache_place, open_cache
+from robowin.media.frames import DecodeJob, FrameSource, Layout, Planes, copy_planes
 from robowin.media.resize import Resize
-from robowin.media.source import FrameSource, Job, Layout, paint
-from robowin.windows.planner import Ints
+from robowin.types import Ints
+
+# A frozen dataclass from one frame [C, H, W] to another. Its repr is part of the disk cache's key.
+Adjustment = Callable[[NDArray[Any]], NDArray[Any]]
+
 
 Size = Sequence[int] | Resize
 ImageSize = Size | Mapping[str, Size] | None
+
+
+@dataclass(frozen=True)
+class AdjustedSource:
+    source: FrameSource
+    adjustments: tuple[Adjustment, ...]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @property
+    def layout(self) -> Layout:
+        blank = self._adjusted(np.zeros(*self.source.layout))
+        return Layout(blank.shape, blank.dtype)
+
+    def jobs(self, rows: list[int]) -> Iterator[DecodeJob]:
+        return (DecodeJob(job.rows, partial(self._run, job)) for job in self.source.jobs(rows))
+
+    def origin(self, row: int) -> tuple[str, int]:
+        name, number = self.source.origin(row)
+        return f"{name} {self.adjustments}", number
+
+    def cells(self, rows: Ints) -> None:
+        return None
+
+    def _run(self, job: DecodeJob, neighbours: bool) -> Iterator[tuple[int, Planes]]:
+        return ((row, self._adjusted(planes)) for row, planes in job.run(neighbours))
+
+    def _adjusted(self, planes: Planes) -> NDArray[Any]:
+        frame = np.asarray(planes)
+        for adjust in self.adjustments:
+            frame = adjust(frame)
+        return np.ascontiguousarray(frame)
 
 
 class Camera:
@@ -64,7 +100,7 @@ class Camera:
                 for row, planes in job.run(False):
                     cache.put(row, planes)
 
-    def _decode(self, job: Job, places: dict[int, list[int]], frames: NDArray[Any]) -> int:
+    def _decode(self, job: DecodeJob, places: dict[int, list[int]], frames: NDArray[Any]) -> int:
         """Fill and remove the `places` of the job's rows. Returns how many of them it had to decode."""
         cache, decoded = self.cache, 0
         # Another worker may have decoded this group of pictures since the batch began.
@@ -74,7 +110,7 @@ class Camera:
         for row, planes in job.run(keeping):
             if own := places.pop(row, None):
                 decoded += len(own)
-                paint(frames[own[0]], planes)
+                copy_planes(frames[own[0]], planes)
                 for place in own[1:]:
                     frames[place] = frames[own[0]]
             if keeping:

@@ -16,7 +16,7 @@ from PIL import Image
 from typing_extensions import Self
 
 from robowin.checks import check_count
-from robowin.storage.processes import keeping_priority
+from robowin.io.system import keep_priority
 
 
 class _Encoder(NamedTuple):
@@ -89,7 +89,7 @@ class VideoEncoder:
         context.thread_type = "AUTO"
         self._stream, self._tick = stream, 1 / rate
         self.num_frames = self.size_bytes = 0
-        with keeping_priority():
+        with keep_priority():
             self._container.start_encoding()
 
     def add(self, pixels: NDArray[np.uint8], keyframe: bool = False) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from numpy.typing import NDArray
 
 from robowin.checks import check_count
-from robowin.media.pixels import PICTURE_CHANNELS
+from robowin.media.frames import PICTURE_CHANNELS
 
 if TYPE_CHECKING:
     import torch

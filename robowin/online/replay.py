@@ -13,14 +13,12 @@ import numpy as np
 
 from robowin.checks import FixedArguments, check_count
 from robowin.datasets.window_dataset import WindowDataset
+from robowin.formats.base import GROUP_KEY, ORDER_KEY
 from robowin.media.camera import CameraOptions, ImageSize
-from robowin.online.frames import Frame, Schema, key_of
-from robowin.online.tracks import Pages, TrackStorage
-from robowin.tables.request import GROUP_KEY, ORDER_KEY
+from robowin.online.frames import Frame, Pages, Schema, TrackStorage, key_of
 from robowin.tables.table import FrameTable, Table
-from robowin.transforms import draws
-from robowin.windows.episodes import Episodes
-from robowin.windows.offsets import check_fps
+from robowin.transforms import rng
+from robowin.windows import Episodes, check_fps
 
 KEYS = (GROUP_KEY, ORDER_KEY)
 PAGE_BYTES = 64 << 20
@@ -140,7 +138,7 @@ class FreshWindows:
         check_count("batch_size", batch_size)
         dataset, key = self._dataset(), (self._seed, next(self._steps))
         indices = np.random.default_rng(key).integers(len(dataset), size=batch_size)
-        with draws.seeded(key, range(batch_size)):
+        with rng.seeded(key, range(batch_size)):
             return dataset.get_batch(indices)
 
     def _dataset(self) -> WindowDataset:

@@ -11,10 +11,9 @@ import torch
 from typing_extensions import Self
 
 from robowin.checks import check_count, check_flag
-from robowin.loading.devices import map_leaves
+from robowin.loading.device import map_leaves
 from robowin.loading.state import check_state
-from robowin.windows.offsets import MAX_WINDOW
-from robowin.windows.planner import plan
+from robowin.windows import MAX_WINDOW, plan_windows
 
 STATE_VERSION = 1
 _NUMBERS = Number, np.bool_
@@ -100,7 +99,7 @@ class SlidingWindows:
         """Where in `_held` the window is, whose first item is the oldest of the newest `available`."""
         if available == self._held.maxlen:
             return self._offsets.tolist()
-        rows, is_pad = plan(_ZERO, _ZERO + available, _ZERO + len(self._held) - available, self._offsets)
+        rows, is_pad = plan_windows(_ZERO, _ZERO + available, _ZERO + len(self._held) - available, self._offsets)
         return rows[~is_pad].tolist()
 
     def _rewind(self) -> None:

@@ -1,17 +1,25 @@
 """What a table's columns can do, and the plainest one."""
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from robowin.windows.planner import Ints
+from robowin.io.shared_memory import SharedFile
+from robowin.types import Ints
 
 Kind = Literal["numeric", "camera", "cells"]
 
 NO_ROWS: Ints = np.empty(0, np.int64)
+
+MAX_HEAP_BYTES = 32 << 20
+_ZEROS_BYTES = 1 << 20
 
 
 class Column(Protocol):
@@ -45,7 +53,7 @@ def is_dense(column: Column) -> bool:
     return isinstance(column.take(NO_ROWS), np.ndarray)
 
 
-def chosen_names(argument: str, names: Iterable[str], columns: Collection[str]) -> list[str]:
+def select_names(argument: str, names: Iterable[str], columns: Collection[str]) -> list[str]:
     """`names` as a list, all of them among `columns`."""
     chosen = [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in chosen if name not in columns]:
@@ -53,9 +61,55 @@ def chosen_names(argument: str, names: Iterable[str], columns: Collection[str]) 
     return chosen
 
 
-def nested_like(rows: Ints, cells: Sequence[Any]) -> list[Any]:
+def nest_like(rows: Ints, cells: Sequence[Any]) -> list[Any]:
     """The `cells` of `rows.ravel()`, as one list entry for each entry of `rows [B]` or `[B, T]`."""
     if rows.ndim == 1:
         return list(cells)
     width = rows.shape[1]
     return [list(cells[start : start + width]) for start in range(0, len(cells), width)]
+
+
+class MappedColumn(ArrayColumn):
+    """An `ArrayColumn` over a file, which a starting worker maps again."""
+
+    file: SharedFile
+
+    def __init__(self, file: SharedFile, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        super().__init__(np.ndarray(shape, dtype, file.map(writable=True)))
+        self.file = file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedColumn, (self.file, self.values.shape, self.values.dtype)
+
+
+def zeroed_column(shape: tuple[int, ...], dtype: DTypeLike) -> ArrayColumn:
+    """A column of zeros, to be filled through its `values`."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size <= MAX_HEAP_BYTES:
+        return ArrayColumn(np.zeros(shape, dtype))
+    file = SharedFile.on_disk()
+    # The blocks are claimed now, because writing through a map to a full disk kills the process.
+    if hasattr(os, "posix_fallocate"):
+        with _explaining_failure():
+            os.posix_fallocate(file.descriptor, 0, size)
+    else:
+        for start in range(0, size, _ZEROS_BYTES):
+            append(file, bytes(min(_ZEROS_BYTES, size - start)))
+    return MappedColumn(file, shape, dtype)
+
+
+def append(file: SharedFile, data: bytes | NDArray[np.uint8]) -> None:
+    with _explaining_failure(), open(file.descriptor, "ab", closefd=False) as stream:
+        stream.write(data)
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"A column does not fit in the temporary folder {tempfile.gettempdir()} ({error.strerror}). "
+            "Point TMPDIR at a larger disk, or choose fewer columns or episodes.",
+        ) from error

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from robowin.errors import Damage
-from robowin.tables.arrow.kinds import from_numpy
-from robowin.tables.flawed import without_damage
+from robowin.errors import Problem
+from robowin.tables.arrow_types import from_numpy
+from robowin.tables.damage import without_damage
 from robowin.tables.keys import arrange, key_columns
 from robowin.tables.table import Table
-from robowin.windows.episodes import Episodes
-from robowin.windows.planner import Ints
+from robowin.types import Ints
+from robowin.windows import Episodes
 
 Where: TypeAlias = pc.Expression | Sequence[Any] | None
 
@@ -51,7 +51,7 @@ def matching_rows(frames: pa.Table, where: pc.Expression, names: Iterable[str]) 
         raise ValueError(f"where={where} cannot be applied: {reason}. The columns are {list(names)}.") from None
 
 
-def narrowed(table: Table, where: pc.Expression, path: str, on_damage: str) -> Table:
+def apply_filter(table: Table, where: pc.Expression, path: str, on_damage: str) -> Table:
     """The frames of an open table that pass `where`. What is left of each episode must be unbroken."""
     rows, keys = table.episodes.rows(), (table.group_key, table.order_key)
     readable = [name for name, kind in table.kinds.items() if kind != "camera"]
@@ -61,7 +61,7 @@ def narrowed(table: Table, where: pc.Expression, path: str, on_damage: str) -> T
     order, found, breaks = arrange(frames.select(keys).take(kept), *keys)
     starts = rows[kept[order[found.starts]]]
     episodes = Episodes(found.ids, starts, found.lengths, found.first_steps).take(starts.argsort())
-    damage = [Damage(path, (episode,), cause, GAP_REMEDY) for episode, _, cause in breaks]
+    damage = [Problem(path, (episode,), cause, GAP_REMEDY) for episode, _, cause in breaks]
     return without_damage(replace(table, episodes=episodes), damage, on_damage)
 
 

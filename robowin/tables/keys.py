@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError
-from robowin.tables.arrow.kinds import plain_type
+from robowin.tables.arrow_types import plain_type
 from robowin.tables.columns import Column
-from robowin.windows.episodes import Episodes
-from robowin.windows.planner import Ints, Mask
-from robowin.windows.runs import runs_of
+from robowin.types import Ints, Mask
+from robowin.windows import Episodes, find_runs
 
 TEXT_TYPES = (pa.string(), pa.large_string())
 WITHOUT_FRAME_NUMBERS = "Without frame numbers, name a column of times in sort_by, or pass order_key=None"
@@ -41,11 +40,11 @@ class GroupColumn:
     episodes: Episodes
 
     def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
-        ids = self.episodes.ids[self.episodes.owning(rows)]
+        ids = self.episodes.ids[self.episodes.find_owners(rows)]
         return ids.tolist() if ids.dtype == object else ids
 
     def cells(self, rows: Ints) -> list[Any]:
-        return self.episodes.ids[self.episodes.owning(rows)].tolist()
+        return self.episodes.ids[self.episodes.find_owners(rows)].tolist()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +56,7 @@ class RisingColumn:
     step: int
 
     def take(self, rows: Ints) -> Ints:
-        owners = self.episodes.owning(rows)
+        owners = self.episodes.find_owners(rows)
         return self.firsts[owners] + (rows - self.episodes.starts[owners]) * self.step
 
     def cells(self, rows: Ints) -> list[Any]:
@@ -80,7 +79,7 @@ def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
         order = np.lexsort((steps, groups))
         groups, steps = groups[order], steps[order]
         same = groups[1:] == groups[:-1]
-    starts, lengths = runs_of(groups)
+    starts, lengths = find_runs(groups)
     ids = groups[starts] if labels is None else labels[groups[starts]]
     episodes = Episodes.packed(ids, lengths, steps[starts])
     broken = np.flatnonzero(same & (steps[1:] != steps[:-1] + 1))
@@ -97,8 +96,8 @@ def numbered(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
     groups = _groups(keys, group_key)[0]
     ranks, is_unknown = (rows, np.zeros(len(rows), bool)) if sort_by is None else _ranks(keys, sort_by)
     order = np.lexsort((ranks, groups))
-    heads, lengths = runs_of(groups[order], ranks[order])
-    counted, (firsts, sizes) = np.arange(len(heads)).repeat(lengths), runs_of(groups[order])
+    heads, lengths = find_runs(groups[order], ranks[order])
+    counted, (firsts, sizes) = np.arange(len(heads)).repeat(lengths), find_runs(groups[order])
     steps[rows[order]] = counted - counted[firsts].repeat(sizes) + is_unknown[order]
     return steps
 
@@ -112,7 +111,7 @@ def _ranks(keys: pa.Table, name: str) -> tuple[Ints, Mask]:
 
 
 def _breaks(episodes: Episodes, broken: Ints, steps: Ints, order_key: str) -> Iterator[Break]:
-    owners, firsts = np.unique(episodes.owning(broken), return_index=True)
+    owners, firsts = np.unique(episodes.find_owners(broken), return_index=True)
     for episode, row in zip(episodes.ids[owners].tolist(), broken[firsts].tolist(), strict=True):
         step, following = steps[row : row + 2]
         fault = (

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any, Protocol
 
@@ -11,13 +12,17 @@ import xxhash
 from typing_extensions import Self
 
 from robowin.checks import check_count
-from robowin.errors import Damage, abridged
-from robowin.storage.processes import after_fork, pickling_for_worker
-from robowin.tables.columns import Column, Kind, chosen_names
-from robowin.windows.episodes import Episodes
-from robowin.windows.planner import Ints
+from robowin.errors import Problem, abridge
+from robowin.io.system import after_fork, is_pickling_for_worker
+from robowin.media.camera import CameraOptions
+from robowin.media.images import ImageSource, are_like_images
+from robowin.tables.columns import Column, Kind, select_names
+from robowin.types import Ints
+from robowin.windows import Episodes
 
 MAX_VERIFIED_ROWS = 1000
+
+IMAGE_PROBES = 32
 
 
 class Storage(Protocol):
@@ -53,7 +58,7 @@ class _OpenColumns(dict[str, Column]):
     lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _OpenColumns, (dict(self) if pickling_for_worker() else {},)
+        return _OpenColumns, (dict(self) if is_pickling_for_worker() else {},)
 
 
 after_fork(lambda: setattr(_OpenColumns, "lock", threading.RLock()))
@@ -68,7 +73,7 @@ class Table:
     fps: float | None = None
     group_key: str = "episode_index"
     order_key: str = "frame_index"
-    damage: tuple[Damage, ...] = ()
+    damage: tuple[Problem, ...] = ()
     _opened: _OpenColumns = field(default_factory=_OpenColumns)
 
     def __len__(self) -> int:
@@ -104,7 +109,7 @@ class Table:
 
     def open(self, names: Iterable[str]) -> dict[str, Column]:
         """The named columns, each loaded once. Their rows are those of `episodes`, not `range(len(table))`."""
-        names = chosen_names("columns", names, self.kinds)
+        names = select_names("columns", names, self.kinds)
         with _OpenColumns.lock:
             if missing := [name for name in names if name not in self._opened]:
                 self._opened.update(self.storage.open(missing))
@@ -116,7 +121,7 @@ class Table:
             self.storage.verify(row)
 
     def check_names(self, argument: str, names: Iterable[str]) -> None:
-        chosen_names(argument, names, self.kinds)
+        select_names(argument, names, self.kinds)
 
     def select(self, episodes: Iterable[int | str]) -> Self:
         """The episodes with these ids, in storage order."""
@@ -128,7 +133,7 @@ class Table:
         wanted = set(given)
         ids = self.episodes.ids.tolist()
         if unknown := sorted(wanted.difference(ids), key=str):
-            raise ValueError(f"episodes names unknown episodes {unknown}. Choose from {abridged(ids)}.")
+            raise ValueError(f"episodes names unknown episodes {unknown}. Choose from {abridge(ids)}.")
         return replace(self, episodes=self.episodes.take(np.array([id_ in wanted for id_ in ids], dtype=bool)))
 
     def split(self, validation_share: float, seed: int = 0) -> tuple[Self, Self]:
@@ -161,3 +166,58 @@ def as_table(source: FrameTable, user: str) -> Table:
 
 def _plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
+
+
+def with_cameras(table: Table, names: Iterable[str]) -> Table:
+    """`table`, with those of `names` that hold plain cells decoded, resized and cached as its cameras are."""
+    if not (plain := [name for name in names if table.kinds[name] == "cells"]):
+        return table
+    view = _CameraView(table, tuple(plain))
+    return Table(table.episodes, view, table.fps, table.group_key, table.order_key, table.damage)
+
+
+def with_named_images(table: Table, names: Iterable[str]) -> Table:
+    """The same, for `names` that may also be unknown or hold text. A column's first cell shows which."""
+    cells = table.open(name for name in names if table.kinds.get(name) == "cells")
+    first = table.episodes.starts[:1]
+    return with_cameras(table, [name for name in cells if bytes in map(type, cells[name].cells(first))])
+
+
+def find_image_columns(table: Table, names: Iterable[str]) -> list[str]:
+    """Those of the columns `names` that are no cameras, though a spread of their cells are like encoded images."""
+    if not len(table) or not (cells := table.open(name for name in names if table.kinds[name] == "cells")):
+        return []
+    # Neighbours too, as a picture on the first frame of each episode could pass an even spread.
+    places = np.linspace(0, len(table) - 1, IMAGE_PROBES).astype(np.int64)
+    rows = table.episodes.rows().take([*places, *(places + 1)], mode="clip")
+    return [name for name, column in cells.items() if are_like_images(column.cells(rows))]
+
+
+@dataclass(frozen=True, eq=False)
+class _CameraView:
+    table: Table
+    names: tuple[str, ...]
+
+    @cached_property
+    def kinds(self) -> Mapping[str, Kind]:
+        return {name: "camera" if name in self.names else kind for name, kind in self.table.kinds.items()}
+
+    @property
+    def identity(self) -> str:
+        return self.table.storage.identity
+
+    @property
+    def cameras(self) -> CameraOptions:
+        return getattr(self.table.storage, "cameras", None) or CameraOptions()
+
+    def open(self, names: Sequence[str]) -> dict[str, Column]:
+        columns = self.table.open(names)
+        for name in set(names).intersection(self.names):
+            columns[name] = ImageSource(name, columns[name], self, self.table.episodes).camera(self.cameras)
+        return columns
+
+    def verify(self, row: int) -> None:
+        self.table.storage.verify(row)
+
+    def origin(self, row: int) -> tuple[str, str, int]:
+        return self.table.storage.origin(row)

@@ -1,1 +1,1 @@
-"""Callables that turn cells into tensors, and samples into other samples."""
+"""Steps on samples and batches."""

@@ -1,17 +1,156 @@
-"""Normalization by statistics that the caller supplies."""
+"""Normalization by given statistics, and its inverse."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from typing_extensions import Self
 
 from robowin.checks import FixedArguments
-from robowin.transforms.arithmetic import computed
-from robowin.transforms.names import MissingKey, Names, as_names, value_at
-from robowin.transforms.scaling import MODES, Scaling, widen_half
-from robowin.transforms.statistics import ColumnStats, Statistics, as_statistics
+from robowin.stats.values import ColumnStats, Floats, Statistics, as_statistics
+from robowin.transforms.base import compute
+from robowin.types import MissingKey, Names, as_names, value_at
+
+# A spread this small, as a share of the values' size, is what rounding to float32 leaves of a constant.
+ROUNDING = 4 * float(np.finfo(np.float32).eps)
+# The same for values at zero, which have no size: what is left of sin(pi), say.
+NEGLIGIBLE = 1e-13
+# Quantiles are too narrow if they would put a value further out than this, and it is no stray reading.
+MAX_NORMALIZED = 100
+STRAY_SHARE, STRAY_COUNT = 1e-4, 4
+MAX_TILED = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """`(values - centre) / scale` and its inverse, on float32 or float64 arrays and tensors."""
+
+    centre: Floats
+    scale: Floats
+
+    def forward(self, values: Any) -> Any:
+        centre, scale, *remainder = self._constants_for(values)
+        result = values - centre
+        if remainder:
+            result -= remainder[0]
+        result /= scale
+        return result
+
+    def inverse(self, values: Any) -> Any:
+        centre, scale, *remainder = self._constants_for(values)
+        result = values * scale
+        if remainder:
+            result += remainder[0]
+        result += centre
+        return result
+
+    @property
+    def is_constant(self) -> Any:
+        return self.scale <= np.maximum(ROUNDING * np.abs(self.centre), NEGLIGIBLE)
+
+    def unscaled_where(self, constant: Any) -> Self:
+        return replace(self, scale=np.where(constant, 1.0, self.scale))
+
+    def _constants_for(self, values: Any) -> tuple[Any, ...]:
+        if isinstance(values, torch.Tensor):
+            return _on_device(self, values.dtype, values.device)
+        # NumPy is several times slower over rows as short as a robot's joints than over whole windows.
+        is_tiled = values.ndim > self.centre.ndim + 1 and 0 < values.size <= MAX_TILED * len(values)
+        return _rounded(self, values.dtype, values.shape[1:] if is_tiled else self.centre.shape)
+
+
+def widen_half(values: Any) -> Any:
+    """A tensor or array of floats narrower than float32 as float32. Any other is returned as it is."""
+    if isinstance(values, torch.Tensor):
+        return values.float() if values.is_floating_point() and values.itemsize < 4 else values
+    return values.astype(np.float32) if values.dtype == np.float16 else values
+
+
+@lru_cache(256)
+def _rounded(scaling: Scaling, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """The centre and scale in `dtype`; then what rounding took from the centre, if that would show."""
+    constants = [scaling.centre, scaling.scale]
+    remainder = scaling.centre - scaling.centre.astype(dtype)
+    if (np.abs(remainder) > 1e-6 * scaling.scale).any():
+        constants.append(remainder)
+    return tuple(np.broadcast_to(constant, shape).astype(dtype, order="C") for constant in constants)
+
+
+@lru_cache(256)
+def _on_device(scaling: Scaling, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
+    arrays = _rounded(scaling, np.float64 if dtype == torch.float64 else np.float32, scaling.centre.shape)
+    # Kept from inference mode, they could not serve a later call that needs gradients.
+    with torch.inference_mode(False):
+        return tuple(torch.from_numpy(array).to(device) for array in arrays)
+
+
+def _mean_std(stats: ColumnStats) -> Scaling:
+    mean, std = _finite(stats, "mean", "std")
+    if (std < 0).any():
+        raise ValueError(f"std is negative: {std.tolist()}")
+    scaling = Scaling(mean, std)
+    # Statistics summed in float32 can give a constant a sizeable std, but never a range.
+    extremes = _extremes(stats)
+    return scaling.unscaled_where(scaling.is_constant | (extremes.is_constant if extremes else False))
+
+
+def _min_max(stats: ColumnStats) -> Scaling:
+    scaling = _between(stats, "min", "max")
+    return scaling.unscaled_where(scaling.is_constant)
+
+
+def _quantiles(stats: ColumnStats) -> Scaling:
+    inner = _between(stats, "q01", "q99")
+    outer = _extremes(stats) or inner
+    # A rarely used gripper's quantiles coincide, and only its extremes tell how far it moves.
+    coincide = inner.is_constant | outer.is_constant | (2 * inner.scale <= stats.get("quantile_error", 0))
+    if (narrow := _too_narrow(inner, outer, stats) & ~coincide).any():
+        warnings.warn(
+            f"The quantiles of dimensions {np.flatnonzero(narrow).tolist()} cover a sliver of their range, as a rarely "
+            "used gripper's do, so min and max scale them. If their extremes are faults, repair those frames.",
+            stacklevel=4,
+        )
+    outer, widened = outer.unscaled_where(outer.is_constant), coincide | narrow
+    return Scaling(np.where(widened, outer.centre, inner.centre), np.where(widened, outer.scale, inner.scale))
+
+
+def _too_narrow(inner: Scaling, outer: Scaling, stats: ColumnStats) -> Any:
+    """Where the quantiles span only the jitter of something at rest, whose movement is rare but real."""
+    reach = np.abs(outer.centre - inner.centre) + outer.scale
+    # If a share of the values lies out at `reach`, the variance is about that share of its square.
+    stray_share = max(STRAY_SHARE, STRAY_COUNT / stats.count if stats.count else 0)
+    return (reach > MAX_NORMALIZED * inner.scale) & (stats.get("std", reach) ** 2 > stray_share * reach**2)
+
+
+MODES: dict[str, Callable[[ColumnStats], Scaling]] = {
+    "mean_std": _mean_std,
+    "min_max": _min_max,
+    "quantiles": _quantiles,
+}
+
+
+def _extremes(stats: ColumnStats) -> Scaling | None:
+    return _between(stats, "min", "max") if "min" in stats and "max" in stats else None
+
+
+def _between(stats: ColumnStats, lower: str, upper: str) -> Scaling:
+    low, high = _finite(stats, lower, upper)
+    if (low - high > np.maximum(ROUNDING * np.abs(low), NEGLIGIBLE)).any():
+        raise ValueError(f"{lower} {low.tolist()} lies above {upper} {high.tolist()}")
+    return Scaling(np.asarray((high + low) / 2), np.asarray((high - low) / 2))
+
+
+def _finite(stats: ColumnStats, *names: str) -> list[Floats]:
+    for name in names:
+        if name not in stats:
+            raise ValueError(f"there is no {name}, only {list(stats)}")
+        if not np.isfinite(stats[name]).all():
+            raise ValueError(f"{name} is not finite: {stats[name].tolist()}")
+    return [stats[name] for name in names]
 
 
 class Normalize(FixedArguments):
@@ -72,7 +211,7 @@ class Normalize(FixedArguments):
 
     def _mapped(self, direction: Callable[..., Any], sample: Mapping[str, Any], keys: Any) -> dict[str, Any]:
         scaled = {
-            key: computed(partial(_scaled, key, self._scalings[key], direction), value_at(sample, key, self))
+            key: compute(partial(_scaled, key, self._scalings[key], direction), value_at(sample, key, self))
             for key in keys
         }
         return {**sample, **scaled}

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from robowin.checks import check_flag
+from robowin.media.frames import to_float
 from robowin.media.images import decode_image
-from robowin.media.pixels import to_float
 
 
 def to_tensor(values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:

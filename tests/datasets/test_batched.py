@@ -37,7 +37,7 @@ def test_a_subclass_is_never_bypassed(read):
 
 
 def test_cameras_read_side_by_side_keep_their_places(monkeypatch):
-    monkeypatch.setattr(reader, "own_cores", lambda: 4)
+    monkeypatch.setattr(reader, "count_cores", lambda: 4)
     cameras = {name: np.stack([numbered_frame(first + row) for row in ROWS]) for name, first in (("a", 0), ("b", 50))}
     dataset = WindowDataset(open_table(KEYS | cameras, cache=False), frame_offsets={"b": [0, 1]}, boundary="pad")
     sample = dataset[5]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from robowin import DatasetError, WindowDataset, images_to_tensor, open_table, to_tensor
-from robowin.media import image_source
+from robowin.media import images
 from tests.support import oracle
 from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames, with_cells
@@ -277,7 +277,7 @@ def test_a_batch_decodes_only_its_own_images_once(monkeypatch):
         boundary="pad",
         pad_values={"image": 0},
     )
-    decoded, decode = [], image_source.decode_image
-    monkeypatch.setattr(image_source, "decode_image", lambda data: decoded.append(data) or decode(data))
+    decoded, decode = [], images.decode_image
+    monkeypatch.setattr(images, "decode_image", lambda data: decoded.append(data) or decode(data))
     dataset.get_batch([1, 3, 3, 5])
     assert sorted(map(stored["image"].to_pylist().index, decoded)) == [1, 3, 5]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import robowin
-from robowin.storage.processes import keeping_priority
+from robowin.io.system import keep_priority
 from tests.support.footage import numbered_frame
 from tests.support.lerobot_checks import assert_same
 from tests.support.lerobot_folders import edit_data, edited_info, with_column, write_folder
@@ -70,7 +70,7 @@ def recorded(tmp_path_factory):
             frame |= dict.fromkeys(["depth_video", "depth_mm"], rng.integers(0, 11_000, (*SIZE, 1), np.uint16))
             frame["depth_m"] = rng.random((*SIZE, 1), np.float32) * 4
             writer.add_frame(frame | {"note": f"né {position}", "task": f"task {(episode + position) % 3}"})
-        with keeping_priority():
+        with keep_priority():
             writer.save_episode(parallel_encoding=False)
     writer.finalize()
     return root

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from robowin import DatasetError
-from robowin.lerobot.trainer.command import main
+from robowin.lerobot.trainer import main
 from tests.support.footage import shown_numbers
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, edited_info, video_name, write_folder
 

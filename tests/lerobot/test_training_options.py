@@ -2,8 +2,7 @@ import sys
 
 import pytest
 
-from robowin.lerobot.trainer.command import main
-from robowin.lerobot.trainer.options import ReadingOptions, split_flags
+from robowin.lerobot.trainer import ReadingOptions, main, split_flags
 
 
 @pytest.mark.parametrize(

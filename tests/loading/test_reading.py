@@ -3,7 +3,7 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from robowin import Loader
-from robowin.datasets.batched import BatchedDataset
+from robowin.datasets.base import BatchedDataset
 from tests.support.loading import Counting, flat, numbered_windows, plain, with_draw
 
 

@@ -13,14 +13,14 @@ import torch
 from torch.utils.data import Subset
 
 from robowin import DatasetError, Loader, WindowDataset, open_table
-from robowin.errors import Damage
-from robowin.loading import threads
+from robowin.errors import Problem
+from robowin.loading import workers
 from tests.support.loading import Recording, flat, numbered_windows, plain, with_draw
 
 THREADS = {"num_workers": 2}
 PROCESSES = {"num_workers": 2, "workers": "process"}
 IN_PROCESSES = pytest.param(PROCESSES, marks=pytest.mark.slow, id="processes")
-DAMAGE = Damage("top.mp4", (3,), "it is cut short")
+DAMAGE = Problem("top.mp4", (3,), "it is cut short")
 
 
 def running():
@@ -157,7 +157,7 @@ def test_a_break_leaves_nothing_running(options):
 
 
 def test_a_break_does_not_wait_for_a_silent_stream(monkeypatch):
-    monkeypatch.setattr(threads, "STOP_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(workers, "STOP_TIMEOUT_S", 0.01)
     asked, released = threading.Event(), threading.Event()
 
     def live():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from robowin import DatasetError
-from robowin.media.video.alignment import Clips, Misaligned, align
+from robowin.media.video_alignment import Clips, Misaligned, align
 from tests.support.cameras import video_camera, video_source
 from tests.support.footage import shown_numbers, write_video
 

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from robowin.media.buffers import empty
+from robowin.io.buffers import empty
 
 SHAPE = (3, 1 << 20)
 

@@ -10,11 +10,11 @@ import psutil
 import pytest
 from torch.utils.data import DataLoader
 
-from robowin.media.caching import budget
-from robowin.media.caching import on_disk as disk_cache
-from robowin.media.caching.options import parse_size
+from robowin.io.system import Memory
+from robowin.media import frame_cache
+from robowin.media import frame_cache as disk_cache
 from robowin.media.camera import CameraOptions
-from robowin.storage.memory import Memory
+from robowin.media.frame_cache import parse_size
 from tests.support.cameras import video_camera, video_source
 from tests.support.footage import numbered_frame, shown_numbers, write_video
 
@@ -33,12 +33,14 @@ def free_memory(monkeypatch):
     """Sets the memory that is free before any caching, and starts the process's budget afresh."""
 
     def set_free(size):
-        monkeypatch.setattr(budget, "memory", lambda: Memory(size - budget.auto_budget().spent, FRAME_BYTES * 10))
+        monkeypatch.setattr(
+            frame_cache, "measure_memory", lambda: Memory(size - frame_cache.auto_budget().spent, FRAME_BYTES * 10)
+        )
 
-    monkeypatch.setattr(budget, "RECHECK_S", 0)
-    budget.auto_budget.cache_clear()
+    monkeypatch.setattr(frame_cache, "RECHECK_S", 0)
+    frame_cache.auto_budget.cache_clear()
     yield set_free
-    budget.auto_budget.cache_clear()
+    frame_cache.auto_budget.cache_clear()
 
 
 def read_all(camera):

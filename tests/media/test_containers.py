@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from robowin import DatasetError
-from robowin.media.video import index
-from robowin.media.video.splicing import Stretch, add_stream_like, can_copy, splice
+from robowin.media import video_index
+from robowin.media.remux import Segment, add_stream_like, can_copy, remux
 from tests.support.cameras import video_camera, video_source
 from tests.support.footage import X265, numbered_frame, shown_numbers, write_video
 
@@ -101,9 +101,9 @@ def test_b_frames_in_avi(tmp_path, settings):
 def test_ordinary_files_and_their_copies_are_indexed_without_decoding(tmp_path, monkeypatch, gop):
     path = write_video(tmp_path / "video.mp4", range(FRAMES), gop=gop, **REORDERED["h264"])
     source = video_source(path, FRAMES)
-    splice([Stretch(source.files[0], source.index(0), range(FRAMES))], tmp_path / "copy.mp4", Fraction(10))
-    monkeypatch.delattr(index, "_decode_order")
-    monkeypatch.delattr(index, "_scan_keyframes")
+    remux([Segment(source.files[0], source.index(0), range(FRAMES))], tmp_path / "copy.mp4", Fraction(10))
+    monkeypatch.delattr(video_index, "_decode_order")
+    monkeypatch.delattr(video_index, "_scan_keyframes")
     assert_reads(path, play(path))
     assert_reads(tmp_path / "copy.mp4", play(path))
 
@@ -227,5 +227,5 @@ def test_tags_that_are_not_utf8(tmp_path, suffix):
     expected = play(path)
     assert b"Lavf" in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(b"Lavf", b"\xe9\xff\xe9\xff"))
-    index._known_formats.clear()
+    video_index._known_formats.clear()
     assert_reads(path, expected)

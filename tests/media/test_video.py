@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from robowin import DatasetError
-from robowin.media.video.splicing import add_stream_like
+from robowin.media.remux import add_stream_like
 from tests.support.cameras import video_camera, video_source
 from tests.support.footage import X265, shown_numbers, write_video
 

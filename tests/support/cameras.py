@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from robowin.io.files import LocalFile
 from robowin.media.camera import CameraOptions
-from robowin.media.video.alignment import Clips
-from robowin.media.video.source import VideoSource
-from robowin.storage.files import LocalFile
+from robowin.media.video_alignment import Clips
+from robowin.media.video_source import VideoSource
 from robowin.tables.columns import ArrayColumn
 
 

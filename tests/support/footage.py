@@ -7,7 +7,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from robowin.storage.processes import keeping_priority
+from robowin.io.system import keep_priority
 
 BITS = 12
 # The cutree of x265 writes out of bounds on frames under 64 pixels wide.
@@ -56,7 +56,7 @@ def write_video(
         codec = "libaom-av1"
     rate = Fraction(fps).limit_denominator(1001)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with keeping_priority(), av.open(str(path), "w", options=muxer or {}) as container:
+    with keep_priority(), av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(
             codec, rate, options={"g": str(gop), **DEFAULT_OPTIONS.get(codec, {}), **(options or {})}
         )

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import robowin
-from robowin.transforms import draws
+from robowin.transforms import rng
 
 
 def numbered_table(lengths=(7, 4, 9), *, width=2, first=0, fps=10, **columns):
@@ -25,7 +25,7 @@ def numbered_windows(lengths=(7, 4, 9), offsets=(0, 1), *, adapter=None, **table
 
 def with_draw(sample):
     """An adapter that shows the sample's private random stream."""
-    return {**sample, "draw": torch.tensor(draws.generators(1)[0].random())}
+    return {**sample, "draw": torch.tensor(rng.generators(1)[0].random())}
 
 
 def plain(value):

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms.v2 import functional
 
 from robowin import ColorJitter, Compose, LeRobotDataset, Loader, RandomCrop, WindowDataset, open_table
-from robowin.transforms import draws
+from robowin.transforms import rng
 from tests.support.lerobot_folders import CAMERA, write_folder
 
 CAMERAS = ["left", "right"]
@@ -36,7 +36,7 @@ def distinct(pictures):
 @pytest.mark.parametrize("return_uint8", [False, True])
 def test_a_window_has_one_draw_and_each_sample_its_own(make, shared, return_uint8):
     dataset = still_life(make(cameras=CAMERAS, shared=shared), return_uint8=return_uint8)
-    with draws.seeded((1,), range(8)):
+    with rng.seeded((1,), range(8)):
         batch = dataset.get_batch(range(8))
     assert batch["left"].dtype == (torch.uint8 if return_uint8 else torch.float32)
     assert torch.equal(batch["left"][:, 0], batch["left"][:, 1])
@@ -77,7 +77,7 @@ def test_they_serve_as_lerobot_image_transforms(tmp_path):
 
 def test_a_crop_reaches_every_place():
     numbered = torch.arange(12.0).reshape(1, 3, 4)
-    with draws.seeded((0,), range(100)):
+    with rng.seeded((0,), range(100)):
         crops = RandomCrop((2, 2)).apply_batch(numbered.expand(100, 1, 3, 4))
     assert set(crops[:, 0, 0, 0].tolist()) == {0, 1, 2, 4, 5, 6}
     assert (crops - crops[..., :1, :1] == torch.tensor([[0, 1], [4, 5]])).all()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional
 
-from robowin.transforms.colour import adjusted
+from robowin.transforms.augment import adjusted
 
 AMOUNTS = {"brightness": 1.3, "contrast": 0.7, "saturation": 1.4, "hue": -0.05}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from robowin import Compose, Concatenate, DropTime, Normalize, RelativeActions, Rename
-from robowin.transforms.batching import collate, run_as_samples, uncollate
+from robowin.transforms.base import collate, run_as_samples, uncollate
 
 
 @pytest.fixture

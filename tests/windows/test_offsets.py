@@ -1,6 +1,6 @@
 import pytest
 
-from robowin.windows.offsets import offsets_from_frames, offsets_from_seconds
+from robowin.windows import offsets_from_frames, offsets_from_seconds
 
 
 def test_seconds_become_frames_in_the_order_given():

@@ -2,9 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robowin.windows.anchors import Anchors
-from robowin.windows.episodes import Episodes
-from robowin.windows.planner import plan
+from robowin.windows import Anchors, Episodes, plan_windows
 from tests.support import oracle
 
 lengths = st.lists(st.integers(1, 12), min_size=1, max_size=6)
@@ -19,7 +17,7 @@ def listed(anchors):
 def test_plan_matches_the_oracle(lengths, offsets):
     table = Episodes.packed(np.arange(len(lengths)), lengths)
     episodes, positions = np.array(oracle.anchors(lengths)).T
-    rows, is_pad = plan(positions, table.lengths[episodes], table.starts[episodes], np.array(offsets))
+    rows, is_pad = plan_windows(positions, table.lengths[episodes], table.starts[episodes], np.array(offsets))
     for sample, (episode, position) in enumerate(oracle.anchors(lengths)):
         own_rows = list(range(sum(lengths[:episode]), sum(lengths[: episode + 1])))
         assert (rows[sample].tolist(), is_pad[sample].tolist()) == oracle.window(own_rows, position, offsets)

@@ -1,1 +1,0 @@
-"""Samples in the forms that ACT trains on."""

@@ -1,0 +1,291 @@
+"""The `robowin` command: arguments and printing. Each command imports its tool, so `--help` needs no torch."""
+
+import io
+import json
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from robowin.cli import options as given
+from robowin.cli.options import (
+    AsJson,
+    Columns,
+    DataPath,
+    Episodes,
+    Fps,
+    GroupKey,
+    ImageColumns,
+    ImageSize,
+    OnDamage,
+    OrderKey,
+    SortBy,
+)
+from robowin.cli.text import printable, with_flags
+from robowin.errors import drop_skip_offer
+
+GROUP, ORDER = "episode_index", "frame_index"
+COMMANDS_THAT_SKIP = ("stats", "convert", "cache", "train")
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command and exit. A mistake, or a damaged dataset, is a short message and status 1."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    if argv is None:  # Ending by an exception, as on Ctrl-C, removes whatever is half written.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: _complain("Warning", message)
+        try:
+            app(argv, prog_name="robowin")
+        except (ValueError, OSError, ImportError) as error:
+            command = next(iter(sys.argv[1:] if argv is None else argv), None)
+            _complain("Error", error if command in COMMANDS_THAT_SKIP else drop_skip_offer(str(error)))
+            sys.exit(1)
+
+
+def _complain(label: str, message: object) -> None:
+    print(f"{label}: " + "\n  ".join(map(printable, with_flags(str(message)).split("\n"))), file=sys.stderr)
+
+
+def _print(report: Any, as_json: bool) -> None:
+    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"robowin {version('robowin')}")
+        raise typer.Exit
+
+
+@app.callback()
+def robowin(
+    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print it.")] = False,
+) -> None:
+    """Recorded robot episodes to PyTorch training batches."""
+
+
+@app.command()
+def demo(
+    context: typer.Context,
+    path: Annotated[str | None, Argument(help="Your dataset. Without one, a simulated one is made.")] = None,
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write to.")] = Path("robowin-demo"),
+    group_key: GroupKey = GROUP,
+    order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
+) -> None:
+    """Load windows, fit a tiny policy and save a picture."""
+    from robowin.cli.demo import demo
+
+    if path is None:
+        given.refuse_given(context, ["group_key", "order_key", "sort_by"], "applies only to a dataset of your own")
+    for line in demo(None if path is None else given.source(path, group_key, order_key, sort_by), output):
+        print(line, flush=True)
+
+
+@app.command()
+def info(
+    path: DataPath,
+    as_json: AsJson = False,
+    image_size: ImageSize = None,
+    fps: Fps = None,
+    group_key: GroupKey = GROUP,
+    order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
+    image_columns: ImageColumns = None,
+) -> None:
+    """Format, episodes, columns, codecs, tasks and cache size."""
+    from robowin.cli.info import summarize
+
+    source = given.source(
+        path, group_key, order_key, sort_by, image_columns, fps=fps, image_size=given.size(image_size)
+    )
+    _print(summarize(source), as_json)
+
+
+@app.command()
+def check(
+    path: DataPath,
+    deep: Annotated[bool, Option("--deep", help="Decode every frame, and not only a sample.")] = False,
+    as_json: AsJson = False,
+    episodes: Episodes = None,
+    fps: Fps = None,
+    group_key: GroupKey = GROUP,
+    order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
+    image_columns: ImageColumns = None,
+) -> None:
+    """List everything that is wrong. Exits with 1 for damage, or for what cannot be read."""
+    from robowin.cli.check.command import check
+
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps)
+    _print(report := check(source, deep), as_json)
+    raise typer.Exit(int(not report.is_ok))
+
+
+@app.command()
+def show(
+    context: typer.Context,
+    path: DataPath,
+    episode: Annotated[str | None, Option(metavar="ID", help="By default the first.")] = None,
+    frame: Annotated[int | None, Option(help="Draw the training window at this frame; -1 is the last.")] = None,
+    history: Annotated[int, Option(help="Observations in the window.")] = 4,
+    horizon: Annotated[int, Option(help="Actions in the window.")] = 16,
+    output: Annotated[Path, Option("--output", "-o", help="A PNG, SVG or PDF file.")] = Path("robowin-show.png"),
+    columns: Columns = None,
+    group_key: GroupKey = GROUP,
+    order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
+    image_columns: ImageColumns = None,
+) -> None:
+    """Draw an episode, or one training window."""
+    from robowin.cli.show import show
+
+    if frame is None:
+        given.refuse_given(context, ["history", "horizon"], "shapes the window at --frame. Give that too")
+    source = given.source(path, group_key, order_key, sort_by, image_columns)
+    chosen = None if episode is None else given.episode_id(episode, source)
+    show(source, output, episode=chosen, frame=frame, history=history, horizon=horizon, columns=given.listed(columns))
+    print(f"Saved {printable(output)}.")
+
+
+@app.command()
+def stats(
+    context: typer.Context,
+    path: DataPath,
+    columns: Annotated[list[str] | None, Option(metavar="NAMES", help="By default, the numeric ones.")] = None,
+    episodes: Episodes = None,
+    validation_share: Annotated[float | None, Option(help="Leave out what table.split holds out.")] = None,
+    seed: Annotated[int, Option(min=0, help="Of the split, and of the sample of a camera's frames.")] = 0,
+    quantiles: Annotated[str, Option(metavar="SHARES")] = "0.01,0.1,0.5,0.9,0.99",
+    output: Annotated[Path | None, Option("--output", "-o", help="Save JSON to this file.")] = None,
+    as_json: AsJson = False,
+    lerobot: Annotated[bool, Option("--lerobot", help="Give JSON the form of LeRobot's stats.json.")] = False,
+    on_damage: OnDamage = "error",
+    group_key: GroupKey = GROUP,
+    order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
+    image_columns: ImageColumns = None,
+) -> None:
+    """Count, extremes, mean, std and exact quantiles."""
+    from robowin.cli.stats import measure
+
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage)
+    names = given.listed(columns)
+    if validation_share is None and not (names and set(names) & set(source.cameras)):
+        given.refuse_given(context, ["seed"], "applies only to --validation-share, or to a camera in --columns")
+    report = measure(source, names, given.shares(quantiles), validation_share, seed, lerobot)
+    if output:
+        report.save(output)
+    _print(report, as_json or (lerobot and not output))
+
+
+@app.command()
+def convert(
+    path: Annotated[str, Argument(metavar="SOURCE", help="Anything that `info` takes.")],
+    target: Annotated[Path, Argument(help="A new folder.")],
+    fps: Fps = None,
+    episodes: Episodes = None,
+    columns: Columns = None,
+    without: Annotated[list[str] | None, Option(metavar="NAMES", help="Leave these columns out.")] = None,
+    rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename columns.")] = None,
+    cameras: Annotated[str, Option(metavar="auto|video|image", help="How to store the cameras.")] = "auto",
+    codec: Annotated[str | None, Option(metavar="av1|h264|hevc", help="Encode, and do not copy.")] = None,
+    keyframe_every: Annotated[int | None, Option(help="Encode with this many frames to a keyframe.")] = None,
+    crf: Annotated[int | None, Option(help="Encode at this quality. Lower is better.")] = None,
+    image_size: ImageSize = None,
+    task: Annotated[str, Option(help="The task of every frame. It replaces the source's.")] = "",
+    robot_type: Annotated[str | None, Option(help="The robot to name in meta/info.json.")] = None,
+    on_damage: OnDamage = "error",
+    group_key: GroupKey = GROUP,
+    order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
+    image_columns: ImageColumns = None,
+    swap_red_blue: Annotated[bool | None, Option(help="Override an HDF5 layout's colour order.")] = None,
+) -> None:
+    """Write any dataset as LeRobot v3.0, copying its videos."""
+    from robowin.cli.convert import convert, encoding_of
+
+    opening = {"image_size": given.size(image_size), "fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue}
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, **opening)
+    encoding = encoding_of(codec=codec, keyframe_every=keyframe_every, crf=crf)
+    writing = {"rename": given.renames(rename), "cameras": cameras, "task": task, "robot_type": robot_type}
+    print(
+        convert(source, target, given.listed(columns), given.listed(without, "--without"), encoding=encoding, **writing)
+    )
+
+
+@app.command()
+def cache(
+    path: DataPath,
+    to: Annotated[Path, Option(metavar="FOLDER", help="Later, pass this as cache=Path(FOLDER).")],
+    image_size: ImageSize = None,
+    columns: Columns = None,
+    episodes: Episodes = None,
+    on_damage: OnDamage = "error",
+    group_key: GroupKey = GROUP,
+    order_key: OrderKey = ORDER,
+    sort_by: SortBy = None,
+    image_columns: ImageColumns = None,
+) -> None:
+    """Decode every frame once, into a cache on disk."""
+    from robowin.cli.cache import CacheFill
+
+    opening = {"image_size": given.size(image_size), "on_damage": on_damage}
+    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, **opening)
+    fill = CacheFill.plan(source, to, given.listed(columns))
+    print(fill, flush=True)
+    print(f"Wrote {fill.run():,} frames.")
+
+
+@app.command()
+def bench(
+    path: Annotated[str, Argument(help="A LeRobot folder, Hub id or URI.")],
+    columns: Columns = None,
+    batch_size: int = 32,
+    frames: Annotated[int, Option(help="Consecutive frames of each camera in a sample.")] = 1,
+    actions: Annotated[int, Option(help="Actions in a sample.")] = 100,
+    image_size: ImageSize = None,
+    cache: Annotated[str, Option(metavar="auto|off|SIZE|FOLDER", help="The cache of decoded frames.")] = "auto",
+    epochs: Annotated[int, Option(help="Passes over the data, the first included.")] = 2,
+    seconds: Annotated[float, Option(help="The longest that a pass may take.")] = 8.0,
+) -> None:
+    """Time the loading, beside LeRobot's if it is installed."""
+    from robowin.cli.bench import bench
+
+    report = bench(
+        path,
+        columns=given.listed(columns),
+        batch_size=batch_size,
+        frames=frames,
+        actions=actions,
+        image_size=given.size(image_size),
+        cache=given.cache(cache),
+        epochs=epochs,
+        seconds=seconds,
+    )
+    print(report)
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def train(context: typer.Context) -> None:
+    """Run lerobot-train, with its own arguments, on robowin."""
+    from robowin.lerobot.trainer import main
+
+    main(context.args)

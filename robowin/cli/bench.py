@@ -1,0 +1,325 @@
+"""`robowin bench`: the time and memory that loading takes, beside LeRobot's."""
+
+import multiprocessing
+import os
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import psutil
+import pyarrow as pa
+import torch
+import xxhash
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from robowin.checks import check_count
+from robowin.io.system import default_workers
+from robowin.lerobot.dataset import LeRobotDataset
+from robowin.loading.loader import Loader
+from robowin.media.frame_cache import CacheInfo, CacheOption
+
+CACHE_MAPPING = "/memfd:robowin"
+
+Interface = Literal["Loader", "DataLoader", "dataset[i]"]
+
+MIN_LATER_S, MAX_LATER_PASSES = 1.0, 200
+PREFETCH_FILL_S = 0.3
+COMPARED_SAMPLES = 64
+
+
+def tree_memory(pid: int, cache_bytes: int = 0) -> int:
+    """Bytes, with each shared page counted once on Linux. Elsewhere this adds up resident sizes.
+
+    A process is charged only for the cached frames that it has read, so the cache counts by `cache_bytes`.
+    """
+    root, total = psutil.Process(pid), 0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += _own_bytes(process)
+    return total + cache_bytes if psutil.LINUX else total
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    if not psutil.LINUX:
+        return process.memory_info().rss
+    return sum(mapping.pss for mapping in process.memory_maps() if not mapping.path.startswith(CACHE_MAPPING))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Shuffled batches. `seconds` limits each pass, and `later_passes` follow the first."""
+
+    path: str | os.PathLike[str]
+    delta_timestamps: Mapping[str, list[float]]
+    batch_size: int = 32
+    columns: tuple[str, ...] | None = None
+    image_size: tuple[int, int] | None = None
+    seconds: float = 10.0
+    later_passes: int = 2
+    return_uint8: bool = True
+
+
+@dataclass(frozen=True)
+class Reader:
+    library: Literal["robowin", "lerobot"]
+    interface: Interface
+    workers: int | None = None
+    cache: CacheOption = "auto"
+
+    def __str__(self) -> str:
+        workers = "" if self.workers is None else f", {self.workers} workers"
+        return f"{self.library} {self.interface}{workers}"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Rates are samples a second. `digest` is equal between readers that give the same tensors."""
+
+    reader: Reader
+    first_batch_s: float
+    first_rate: float
+    later_rate: float
+    samples_a_pass: int
+    samples: int
+    peak_bytes: int
+    digest: str
+    decoder: str
+    cache: CacheInfo
+
+
+class _Pass(NamedTuple):
+    batches: int
+    samples: int
+    seconds: float
+    first_batch_s: float
+
+
+def measure(workload: Workload, reader: Reader) -> Timing:
+    """A fresh process has a cold cache, and memory that is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure_here, workload, reader).result()
+
+
+def _measure_here(workload: Workload, reader: Reader) -> Timing:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    open_dataset = _lerobot_opener(workload) if reader.library == "lerobot" else _robowin_opener(workload, reader)
+    started = time.perf_counter()
+    dataset = open_dataset()
+    epochs = _Epochs(dataset, reader, workload.batch_size)
+    opening_s = time.perf_counter() - started
+    first = _timed(epochs.batches(0), workload.seconds)
+    later: list[_Pass] = []
+    while len(later) < workload.later_passes or _is_too_brief(later):
+        if first.samples == len(dataset):
+            later.append(_timed(epochs.batches(len(later) + 1), workload.seconds))
+        else:
+            # The same samples again stand for a later epoch. In so short a one, starting up would weigh too much.
+            sizes, workers = islice(epochs.batches(0), first.batches), reader.workers or default_workers()
+            deque(islice(sizes, min(workers, first.batches - 1)), maxlen=0)
+            later.append(_timed(sizes, workload.seconds))
+    cache = dataset.cache_info() if reader.library == "robowin" else CacheInfo()
+    return Timing(
+        reader,
+        opening_s + first.first_batch_s,
+        first.samples / first.seconds,
+        sum(each.samples for each in later) / sum(each.seconds for each in later),
+        first.samples,
+        len(dataset),
+        _memory_with_full_queues(epochs.batches(0), 0 if isinstance(reader.cache, Path) else cache.size_bytes),
+        digest_of(dataset),
+        getattr(dataset, "_video_backend", "pyav"),
+        cache,
+    )
+
+
+def _is_too_brief(passes: list[_Pass]) -> bool:
+    return sum(each.seconds for each in passes) < MIN_LATER_S and len(passes) < MAX_LATER_PASSES
+
+
+def _robowin_opener(workload: Workload, reader: Reader) -> Any:
+    # Neither reader's imports are timed, and Arrow imports pandas, where that is installed, only on first use.
+    pa.array([0])
+    return lambda: LeRobotDataset(
+        workload.path,
+        delta_timestamps=dict(workload.delta_timestamps),
+        return_uint8=workload.return_uint8,
+        columns=workload.columns,
+        image_size=workload.image_size,
+        cache=reader.cache,
+    )
+
+
+def _lerobot_opener(workload: Workload) -> Any:
+    # LeRobot turns to the Hub for whatever it finds missing.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset as Peer
+    from torchvision.transforms.v2 import Resize
+
+    return lambda: Peer(
+        "local/bench",
+        Path(workload.path),
+        delta_timestamps=dict(workload.delta_timestamps),
+        return_uint8=workload.return_uint8,
+        image_transforms=workload.image_size and Resize(workload.image_size),
+    )
+
+
+class _Epochs:
+    def __init__(self, dataset: Any, reader: Reader, batch_size: int) -> None:
+        self._dataset, self._order = dataset, torch.Generator()
+        self._loader: Any = None
+        if reader.interface == "Loader":
+            self._loader = Loader(dataset, batch_size, shuffle=True, num_workers=reader.workers)
+        elif reader.interface == "DataLoader":
+            self._loader = DataLoader(
+                dataset,
+                batch_size,
+                sampler=torch.utils.data.RandomSampler(dataset, generator=self._order),
+                num_workers=reader.workers or 0,
+                persistent_workers=bool(reader.workers),
+                multiprocessing_context="fork" if reader.workers and sys.platform == "linux" else None,
+            )
+
+    def batches(self, epoch: int) -> Iterator[int]:
+        """Reads the epoch, and yields each batch's size."""
+        self._order.manual_seed(epoch)
+        if self._loader is None:
+            order = torch.randperm(len(self._dataset), generator=self._order).tolist()
+            return (self._dataset[index]["episode_index"].numel() for index in order)
+        if isinstance(self._loader, Loader):
+            self._loader.set_epoch(epoch)
+        return _sizes(self._loader)
+
+
+def _sizes(loader: Iterable[Any]) -> Iterator[int]:
+    for batch in loader:
+        yield batch["episode_index"].numel()
+
+
+def _timed(sizes: Iterator[int], limit_s: float) -> _Pass:
+    started, batches, samples, first_s, seconds = time.perf_counter(), 0, 0, 0.0, 0.0
+    for size in sizes:
+        seconds = time.perf_counter() - started
+        batches, samples, first_s = batches + 1, samples + size, first_s or seconds
+        if seconds > limit_s:
+            break
+    return _Pass(batches, samples, seconds, first_s)
+
+
+def _memory_with_full_queues(sizes: Iterator[int], cache_bytes: int) -> int:
+    """Caches and handles only grow, so use peaks at the end. Sampling during a pass would slow it."""
+    next(sizes)
+    time.sleep(PREFETCH_FILL_S)
+    return tree_memory(os.getpid(), cache_bytes)
+
+
+def digest_of(dataset: Any) -> str:
+    """A hash of a spread of samples, which is equal between datasets that give the same."""
+    digest = xxhash.xxh3_64()
+    for index in range(0, len(dataset), max(len(dataset) // COMPARED_SAMPLES, 1)):
+        for key, value in sorted(dataset[index].items()):
+            is_tensor = isinstance(value, torch.Tensor)
+            digest.update(f"{key} {(value.dtype, value.shape) if is_tensor else value}".encode())
+            digest.update(value.numpy().tobytes() if is_tensor else b"")
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    """`peer` is LeRobot at its best worker count; if there is none, `no_peer` says why."""
+
+    ours: list[Timing]
+    peer: Timing | None
+    no_peer: str = ""
+
+    def __str__(self) -> str:
+        header = f"{'':32}{'first batch':>12}{'first pass':>20}{'later passes':>22}{'peak memory':>14}"
+        rows = [self._row(timing) for timing in [*self.ours, *filter(None, [self.peer])]]
+        return "\n".join([header, *rows, "", *self._notes()])
+
+    def _row(self, timing: Timing) -> str:
+        first, later = f"{timing.first_rate:,.0f}/s", f"{timing.later_rate:,.0f}/s"
+        if self.peer and timing is not self.peer:
+            first += f" {timing.first_rate / self.peer.first_rate:.1f}x"
+            later += f" {timing.later_rate / self.peer.later_rate:.1f}x"
+        memory = f"{timing.peak_bytes / 1e9:.2f} GB"
+        return f"{timing.reader!s:32}{timing.first_batch_s:>10.2f} s{first:>20}{later:>22}{memory:>14}"
+
+    def _notes(self) -> list[str]:
+        timing, cache = self.ours[0], self.ours[0].cache
+        notes = [f"Cache: {cache.frames:,} frames in {cache.size_bytes / 1e9:.2f} GB, hit rate {cache.hit_rate:.0%}."]
+        if timing.samples_a_pass < timing.samples:
+            notes.append(
+                f"Each pass read the same {timing.samples_a_pass:,} of {timing.samples:,} samples. Whole later "
+                "epochs are as quick only if the dataset fits the cache: see `robowin info`."
+            )
+        if self.peer is None:
+            return [*notes, f"LeRobot was not timed: {self.no_peer}"]
+        equal = all(timing.digest == self.peer.digest for timing in self.ours)
+        verdict = "equal ours" if equal else "DIFFER from ours; `robowin check` may tell why"
+        return [*notes, f"LeRobot's video decoder was {self.peer.decoder}. The samples compared {verdict}."]
+
+
+def bench(
+    path: str | os.PathLike[str],
+    *,
+    columns: Sequence[str] | None = None,
+    batch_size: int = 32,
+    frames: int = 1,
+    actions: int = 100,
+    image_size: tuple[int, int] | None = None,
+    cache: CacheOption = "auto",
+    epochs: int = 2,
+    seconds: float = 8.0,
+) -> BenchReport:
+    """Time shuffled batches of `frames` consecutive frames and `actions` actions from a LeRobot dataset."""
+    for name, count in (("batch_size", batch_size), ("frames", frames), ("actions", actions)):
+        check_count(name, count)
+    check_count("epochs", epochs, least=2)
+    if not seconds > 0:
+        raise ValueError(f"seconds must be above 0, not {seconds}.")
+    dataset = LeRobotDataset(path, columns=columns, image_size=image_size, cache=cache)
+    if not dataset.cameras and (frames > 1 or image_size):
+        raise ValueError("--frames and --image-size apply to cameras, and none is read. Leave them out.")
+    windows = window_times(dataset, frames, actions)
+    chosen = tuple(columns) if columns else None
+    workload = Workload(path, windows, batch_size, chosen, image_size, seconds, epochs - 1)
+    workers = default_workers() if dataset.decodes else 0
+    ours = [Reader("robowin", "Loader", cache=cache), Reader("robowin", "DataLoader", workers, cache)]
+    timings = [measure(workload, reader) for reader in tqdm(ours, "robowin", leave=False, disable=None)]
+    if not find_spec("lerobot"):
+        return BenchReport(timings, None, "it is not installed.")
+    if not isinstance(dataset.root, Path):
+        return BenchReport(timings, None, "it does not read remote datasets in place.")
+    if columns:
+        return BenchReport(timings, None, "it cannot leave columns out.")
+    try:
+        return BenchReport(timings, best_peer(replace(workload, path=dataset.root)))
+    except Exception as error:
+        return BenchReport(timings, None, f"it fails on this dataset with {type(error).__name__}.")
+
+
+def window_times(dataset: LeRobotDataset, frames: int, actions: int) -> dict[str, list[float]]:
+    """`delta_timestamps` for the last `frames` of each camera and the next `actions`."""
+    offsets = {name: range(actions) for name in dataset.features if name.startswith("action")}
+    if frames > 1:
+        offsets |= {name: range(1 - frames, 1) for name in dataset.cameras}
+    return {name: [offset / dataset.fps for offset in own] for name, own in offsets.items()}
+
+
+def best_peer(workload: Workload) -> Timing:
+    """LeRobot under a `DataLoader`, with the best of no workers, one a core, and half as many again."""
+    cores = default_workers()
+    readers = [Reader("lerobot", "DataLoader", workers) for workers in sorted({0, cores, cores * 3 // 2})]
+    timings = [measure(workload, reader) for reader in tqdm(readers, "lerobot", leave=False, disable=None)]
+    return max(timings, key=lambda timing: timing.later_rate)

@@ -1,0 +1,72 @@
+"""`robowin cache`: fill a disk cache ahead of training."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+from typing_extensions import Self
+
+from robowin.cli.source import Source
+from robowin.io.locations import check_local
+from robowin.io.system import default_workers
+from robowin.media.camera import Camera
+from robowin.media.frame_cache import room_for_cache
+from robowin.types import Ints
+
+ROWS_A_TASK = 512
+
+
+@dataclass(frozen=True)
+class CacheFill:
+    """The frames of `cameras` at `rows`, to be written to `folder`. `str()` tells their size."""
+
+    folder: Path
+    cameras: list[Camera]
+    rows: Ints
+
+    @classmethod
+    def plan(cls, source: Source, folder: Path, columns: Sequence[str] | None) -> Self:
+        check_local(folder)
+        table = source.open(cache=folder, columns=columns)
+        names = columns or [name for name, kind in table.kinds.items() if kind == "camera"]
+        cameras = [column for column in table.open(names).values() if isinstance(column, Camera)]
+        if not cameras:
+            raise ValueError(f"There is nothing to cache: none of {list(columns or table.kinds)} is a camera.")
+        if others := [name for name in names if table.kinds[name] != "camera"]:
+            raise ValueError(f"columns names {others}, which are no cameras. Only cameras are cached.")
+        return cls(folder, cameras, table.episodes.rows())
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.rows) * sum(camera.cache.packing.nbytes for camera in self.cameras)
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.rows) * len(self.cameras):,} frames need {tqdm.format_sizeof(self.size_bytes, 'B')}; "
+            f"{self.folder} has room for {tqdm.format_sizeof(room_for_cache(self.folder), 'B')}."
+        )
+
+    def run(self) -> int:
+        """Decode in storage order, passing over what is there already. Returns the number of frames written."""
+        with (
+            tqdm(total=len(self.rows) * len(self.cameras), unit="frame", disable=None) as progress,
+            ThreadPoolExecutor(default_workers()) as pool,
+        ):
+            for done in pool.map(self._fill, self._tasks()):
+                progress.update(done)
+        if not all(camera.cache.has_room() for camera in self.cameras):
+            raise OSError(f"{self.folder} is full. What was written is usable; for a smaller cache, set an image size.")
+        return sum(camera.cache_info().frames for camera in self.cameras)
+
+    def _tasks(self) -> Iterator[tuple[Camera, Ints]]:
+        size = min(ROWS_A_TASK, len(self.rows) // (4 * default_workers()) + 1)
+        for camera in self.cameras:
+            yield from ((camera, self.rows[start : start + size]) for start in range(0, len(self.rows), size))
+
+    @staticmethod
+    def _fill(task: tuple[Camera, Ints]) -> int:
+        camera, rows = task
+        camera.fill_cache(rows)
+        return len(rows)

@@ -1,0 +1,1 @@
+"""`robowin check`: everything that is wrong with a dataset."""

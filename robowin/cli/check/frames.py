@@ -1,0 +1,190 @@
+"""Checks of the cameras' frames."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from robowin.cli.check.report import Finding, by_file
+from robowin.cli.source import action_columns, array_columns, state_columns
+from robowin.cli.text import printable
+from robowin.errors import DatasetError
+from robowin.io.system import default_workers
+from robowin.media.camera import Camera
+from robowin.media.resize import Resize
+from robowin.tables.table import Table
+from robowin.windows import Episodes
+from robowin.writing.columns import Span, spans
+
+# Of the most that the dimension travels in any episode.
+MIN_TRAVEL_SHARE = 0.1
+# Of the most that any dimension of the column travels. Less is a joint that only settles.
+MIN_COLUMN_SHARE = 1e-3
+# An encoder at rest flickers between fewer values.
+MIN_DISTINCT_VALUES = 4
+# The mean squared step over the variance. It is 2 for noise, and near 0 for a movement.
+MAX_ROUGHNESS = 0.5
+
+THUMBNAIL = Resize(16, 16)
+# Of 255. Compression moves even a frozen picture a little, and lifts a black one.
+MAX_THUMBNAIL_CHANGE = 4
+MAX_BLACK = 12
+# It moves little of a thumbnail, though, while the noise of a live camera moves it all.
+MAX_MEAN_THUMBNAIL_CHANGE = 0.4
+# A small object is lost in a thumbnail, so blocks of pixels are compared too. Compression spreads its error over
+# the picture, so a block must change by more than MAX_BLOCK_CHANGE plus this many times the mean change.
+BLOCK_SIDE = 4
+MAX_BLOCK_CHANGE = 6
+PEAK_TO_MEAN = 8
+MIN_FROZEN_FRAMES = 4
+REMEDY = "Look at it with `robowin show`. If the camera failed, leave those episodes out with `episodes`."
+
+
+class Motion:
+    """Judged by the table's state columns, or else by its actions."""
+
+    def __init__(self, table: Table) -> None:
+        dense = array_columns(table)
+        kinds = {name: table.kinds[name] for name in dense}
+        self._columns = table.open(state_columns(kinds) or action_columns(kinds))
+        self._episodes: Episodes = table.episodes
+        self._starts = dict(zip(table.episodes.ids.tolist(), table.episodes.starts.tolist(), strict=True))
+        self._min_travels = {name: self._measure_min_travel(name) for name in self._columns}
+
+    def is_known(self, episode: int | str) -> bool:
+        return bool(self._columns) and episode in self._starts
+
+    def is_moving(self, episode: int | str, position: int, count: int) -> bool:
+        """Whether any dimension clearly moves in the `count` frames from `position` of the episode."""
+        for name, min_travel in self._min_travels.items():
+            values = self._read(name, self._starts[episode] + position, count)
+            is_far = np.ptp(values, axis=0) > min_travel
+            is_smooth = np.mean(np.diff(values, axis=0) ** 2, axis=0) < MAX_ROUGHNESS * values.var(axis=0)
+            if any(len(np.unique(own)) >= MIN_DISTINCT_VALUES for own in values.T[is_far & is_smooth]):
+                return True
+        return False
+
+    def _measure_min_travel(self, name: str) -> NDArray[Any]:
+        spans = zip(self._episodes.starts.tolist(), self._episodes.lengths.tolist(), strict=True)
+        travel = np.max([np.ptp(self._read(name, start, length), axis=0) for start, length in spans], axis=0)
+        return np.maximum(MIN_TRAVEL_SHARE * travel, MIN_COLUMN_SHARE * travel.max(initial=0))
+
+    def _read(self, name: str, start: int, count: int) -> NDArray[np.float64]:
+        """`[count, dimensions]`, with zeros for values that are not finite, which are reported elsewhere."""
+        cells = np.asarray(self._columns[name].take(np.arange(start, start + count)), np.float64)
+        return np.where(np.isfinite(cells), cells, 0).reshape(count, -1)
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    """Black or frozen frames, the first of them at `row`. `extent` tells how many."""
+
+    kind: str
+    row: int
+    extent: str
+
+
+def check_sampled_frames(table: Table, name: str) -> Iterator[Finding]:
+    """Decode the middle frame of each episode."""
+    return _check_episodes(table, name, _inspect_middle)
+
+
+def check_every_frame(table: Table, name: str, motion: Motion | None) -> Iterator[Finding]:
+    return _check_episodes(table, name, partial(_inspect_all, table, motion))
+
+
+def _check_episodes(table: Table, name: str, inspect: Callable[[Camera, Span], list[_Sighting]]) -> Iterator[Finding]:
+    camera = table.open([name])[name]
+    assert isinstance(camera, Camera)
+    sightings: list[_Sighting] = []
+    with (
+        tqdm(total=len(table), desc=printable(name), unit="frame", disable=None) as progress,
+        ThreadPoolExecutor(default_workers()) as pool,
+    ):
+        futures = [(span, pool.submit(inspect, camera, span)) for span in spans(table.episodes)]
+        try:
+            for span, future in futures:
+                try:
+                    sightings += future.result()
+                except DatasetError as error:
+                    if not error.damage:
+                        raise
+                    yield from (Finding.of(damage, "corrupt_frame") for damage in error.damage)
+                progress.update(span.length)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    for kind in ("black", "frozen"):
+        yield from _findings(table, name, [seen for seen in sightings if seen.kind == kind])
+
+
+def _inspect_middle(camera: Camera, span: Span) -> list[_Sighting]:
+    row = span.start + span.length // 2
+    blocks = _average_blocks(camera.take(np.array([row])))[0]
+    return [_Sighting("black", row, "in the one frame sampled")] if _is_black(blocks) else []
+
+
+def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: Span) -> list[_Sighting]:
+    is_black, still_starts = _scan(camera, span)
+    found = []
+    if is_black.any():
+        found.append(_Sighting("black", span.start + int(is_black.argmax()), f"for {is_black.sum()} frames"))
+    episode = table.episodes.ids[table.episodes.find_owners(np.array([span.start]))].item()
+    shortest = max(min(table.fps or 30, span.length / 2), MIN_FROZEN_FRAMES)
+    for start, count in zip(still_starts, np.diff([*still_starts, span.length]).tolist(), strict=True):
+        if count < shortest or is_black[start]:
+            continue
+        if motion and motion.is_known(episode):
+            if motion.is_moving(episode, start, count):
+                return [*found, _Sighting("frozen", span.start + start, f"for {count} frames while the robot moves")]
+        elif count >= span.length / 2:
+            return [*found, _Sighting("frozen", span.start + start, f"for {count} frames")]
+    return found
+
+
+def _scan(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[int]]:
+    """Whether each of the episode's frames is black, and the positions at which the picture changes, from 0."""
+    is_black: list[bool] = []
+    starts: list[int] = []
+    reference = None
+    for rows in span.pieces(camera.layout.nbytes):
+        frames = camera.take(rows)
+        for thumbnail, blocks in zip(THUMBNAIL(frames), _average_blocks(frames), strict=True):
+            if reference is None or not _is_same_picture(reference, (thumbnail, blocks)):
+                reference = (thumbnail.copy(), blocks.copy())
+                starts.append(len(is_black))
+            is_black.append(_is_black(blocks))
+    return np.array(is_black), starts
+
+
+def _average_blocks(frames: NDArray[Any]) -> NDArray[Any]:
+    height, width = frames.shape[-2:]
+    return Resize(max(height // BLOCK_SIDE, 1), max(width // BLOCK_SIDE, 1))(frames)
+
+
+def _is_black(blocks: NDArray[Any]) -> bool:
+    return bool(blocks.max() <= (MAX_BLACK if blocks.dtype == np.uint8 else 0))
+
+
+def _is_same_picture(first: tuple[NDArray[Any], ...], second: tuple[NDArray[Any], ...]) -> bool:
+    """Each is a thumbnail and its blocks."""
+    coarse, fine = (np.abs(one.astype(np.float32) - other) for one, other in zip(first, second, strict=True))
+    if first[0].dtype != np.uint8:  # Depth is stored exactly, and needs no allowance.
+        return not fine.any()
+    return bool(
+        coarse.max() <= MAX_THUMBNAIL_CHANGE
+        and coarse.mean() <= MAX_MEAN_THUMBNAIL_CHANGE
+        and fine.max() <= MAX_BLOCK_CHANGE + PEAK_TO_MEAN * fine.mean()
+    )
+
+
+def _findings(table: Table, name: str, sightings: list[_Sighting]) -> Iterator[Finding]:
+    seen = {sighting.row: sighting for sighting in sightings}
+    for file, row, episodes in by_file(table, name, seen):
+        first = seen[row]
+        cause = f"{name!r} is {first.kind} {first.extent}, first at {table.episodes.describe(row)}"
+        yield Finding("warning", f"{first.kind}_camera", file, episodes, cause, REMEDY)

@@ -1,0 +1,154 @@
+"""What every dataset has: list-like indexing over batched reads, and windows around anchors."""
+
+import copy
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch.utils.data import Dataset, get_worker_info
+from typing_extensions import Self
+
+from robowin.checks import check_count
+from robowin.datasets.reader import Field, WindowReader
+from robowin.datasets.worker_transfer import as_parcel
+from robowin.media.camera import Camera
+from robowin.media.frame_cache import CacheInfo
+from robowin.tables.table import Table
+from robowin.transforms.base import Batch, Step, collate, run_as_batch, run_as_samples, run_each
+from robowin.types import Ints
+from robowin.windows import Anchors
+
+
+class BatchedDataset(Dataset[Any], ABC):
+    """A map-style dataset whose every access is one `read` followed by `steps`."""
+
+    def __init_subclass__(cls) -> None:
+        """Users change samples by overriding `__getitem__`, which the batched reads must then not bypass."""
+        super().__init_subclass__()
+        if _depth(cls, "__getitem__") < _depth(cls, "__getitems__"):
+            cls.__getitems__ = _one_by_one  # type: ignore[method-assign, assignment]
+        if _depth(cls, "__getitems__") < _depth(cls, "get_batch"):
+            cls.get_batch = _collated  # type: ignore[method-assign, assignment]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: Ints) -> Batch:
+        """The batch at indices in `[0, len)`, before `steps`."""
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return ()
+
+    @property
+    @abstractmethod
+    def decodes(self) -> bool:
+        """Whether reading decodes pictures, which threads speed up. Other reads are quickest inline."""
+
+    def get_batch(self, indices: Iterable[int]) -> Any:
+        """The samples at `indices`, collated: tensors gain a first axis, and anything else is a list."""
+        return run_as_batch(self.steps, self.read(checked_indices(indices, len(self))))
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        return self._samples(indices)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self._samples(range(len(self))[index])
+        return self._samples([operator.index(index)])[0]
+
+    def _samples(self, indices: Iterable[int]) -> list[Any]:
+        return _delivered(run_as_samples(self.steps, self.read(checked_indices(indices, len(self)))))
+
+
+def _delivered(samples: list[Any]) -> list[Any]:
+    return list(map(as_parcel, samples)) if get_worker_info() else samples
+
+
+def _depth(cls: type, method: str) -> int:
+    return next(depth for depth, base in enumerate(cls.__mro__) if method in vars(base))
+
+
+def _one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
+    return _delivered(run_each([dataset.__getitem__], checked_indices(indices, len(dataset)).tolist()))
+
+
+def _collated(dataset: BatchedDataset, indices: Iterable[int]) -> Any:
+    return collate(dataset.__getitems__(indices))
+
+
+def checked_indices(indices: Iterable[int], length: int) -> Ints:
+    """`indices` as int64 `[B]` in `[0, length)`. Negative ones count from the end."""
+    given = np.asarray(indices if hasattr(indices, "__getitem__") else list(indices))
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise TypeError(f"Indices must be a flat sequence of integers, not {indices!r}.")
+    found = given.astype(np.int64, copy=False)
+    # Seen as unsigned, a negative index is huge, so one comparison clears the usual batch.
+    if found.size and found.view(np.uint64).max() >= length:
+        if (outside := (given < -length) | (given >= length)).any():
+            raise IndexError(f"Index {given[outside][0]} is out of range for {length} samples.")
+        return found % length
+    return found
+
+
+class AnchoredDataset(BatchedDataset):
+    """Sample `i` is `fields` read around anchor `i`."""
+
+    def __init__(self, table: Table, fields: Sequence[Field], anchors: Anchors) -> None:
+        self.table, self.anchors = table, anchors
+        self.reader = WindowReader(table, fields)
+
+    def __len__(self) -> int:
+        return len(self.anchors)
+
+    def read(self, indices: Ints) -> Batch:
+        return self.reader.read(*self.anchors.locate(indices))
+
+    @property
+    def cameras(self) -> dict[str, Camera]:
+        return self.reader.cameras
+
+    @property
+    def decodes(self) -> bool:
+        return bool(self.cameras)
+
+    @property
+    def skipped_episodes(self) -> list[int | str]:
+        """The ids of the episodes that `on_damage="skip"` left out. `table.damage` says why."""
+        return self.table.skipped_episodes
+
+    def cache_info(self) -> CacheInfo:
+        """The size and hit rate of the cameras' decoded-frame cache, over all threads and workers."""
+        return sum((camera.cache_info() for camera in self.cameras.values()), CacheInfo())
+
+    def filter_anchors(
+        self,
+        *,
+        skip_first: int = 0,
+        skip_last: int = 0,
+        keep: ArrayLike | Callable[[Table], ArrayLike] | None = None,
+    ) -> Self:
+        """This dataset with fewer anchors. Windows stay whole, and still reach the frames left out.
+
+        `skip_first` and `skip_last` count frames at each episode's ends. `keep` is one bool for each frame of
+        the table, in order, or a function from the table to that.
+        """
+        check_count("skip_first", skip_first, least=0)
+        check_count("skip_last", skip_last, least=0)
+        lengths = self.table.episodes.lengths
+        episodes, positions = self.anchors.locate(np.arange(len(self)))
+        kept = (positions >= skip_first) & (positions < lengths[episodes] - skip_last)
+        if keep is not None:
+            mask = np.asarray(keep(self.table) if callable(keep) else keep)
+            if mask.dtype != bool or mask.shape != (len(self.table),):
+                raise ValueError(
+                    f"keep must be {len(self.table)} bools, one a frame, not {mask.dtype} of shape {mask.shape}."
+                )
+            kept &= mask[(lengths.cumsum() - lengths)[episodes] + positions]
+        filtered = copy.copy(self)
+        filtered.anchors = self.anchors.kept(kept)
+        return filtered

@@ -1,1 +1,0 @@
-"""Measuring the statistics of a table, or of what a dataset puts out."""

@@ -1,0 +1,147 @@
+"""Depth maps in metres or millimetres, with the same float32 steps as LeRobot, so that values are equal."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import override
+
+from robowin.formats.lerobot.info import Feature, feature_info
+from robowin.media.camera import Adjustment
+from robowin.media.frames import FrameSource, to_float
+from robowin.media.video_index import VideoIndex
+from robowin.media.video_source import VideoSource
+
+UNITS = ("m", "mm")
+MM_PER_METRE = 1000.0
+TOP_CODE = 4095
+CODE_SETTINGS = ("depth_min", "depth_max", "shift", "use_log")
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    """From the 12-bit codes of a depth video to float32 depth in `unit`. The other lengths are in metres."""
+
+    unit: str
+    depth_min: float = 0.01
+    depth_max: float = 10.0
+    shift: float = 3.5
+    use_log: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.depth_min < self.depth_max < math.inf or (self.use_log and self.depth_min + self.shift <= 0):
+            raise ValueError(f"{self} covers no range of depths")
+
+    def __call__(self, codes: NDArray[Any]) -> NDArray[np.float32]:
+        return self._depths.take(codes, mode="clip")
+
+    @cached_property
+    def _depths(self) -> NDArray[np.float32]:
+        import torch  # NumPy's exp rounds differently.
+
+        low, high = self.depth_min, self.depth_max
+        if self.use_log:
+            low, high = math.log(low + self.shift), math.log(high + self.shift)
+        levels = torch.arange(TOP_CODE + 1, dtype=torch.float32) * ((high - low) / TOP_CODE) + low
+        metres = (levels.exp() - self.shift if self.use_log else levels).clamp(self.depth_min, self.depth_max)
+        return (metres if self.unit == "m" else (metres * MM_PER_METRE).round().clamp(0, 65535)).numpy()
+
+
+@dataclass(frozen=True)
+class ConvertUnit:
+    """From a depth image in the unit `stored`, if that is known, to float32 depth in `unit`."""
+
+    stored: str | None
+    unit: str
+
+    def __call__(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
+        depths, factor = to_float(pixels), np.float32(MM_PER_METRE)
+        if self.stored in (None, self.unit):
+            return depths
+        return depths * factor if self.stored == "m" else depths / factor
+
+
+@dataclass(frozen=True)
+class PlainDepth:
+    """Marks a video whose pixels are the depths themselves, and changes nothing.
+
+    LeRobot takes every depth video for its code. The writer copies no video that has this adjustment, and so
+    stores the frames as images, which both read right.
+    """
+
+    def __call__(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return pixels
+
+
+class DepthVideoSource(VideoSource):
+    """Refuses a file with another pixel format than the camera's, since its values would mean something else."""
+
+    @override
+    def _aligned(self, file: int, index: VideoIndex) -> Any:
+        found = index.format.pixel_format
+        usual = self.format.pixel_format
+        if _without_byte_order(found) != _without_byte_order(usual):
+            raise self._error(file, f"the depth video has the pixel format {found}, and the camera's first {usual}")
+        return super()._aligned(file, index)
+
+
+def check_unit(unit: str) -> None:
+    if unit not in UNITS:
+        raise ValueError(f"depth_output_unit must be one of {UNITS}, not {unit!r}.")
+
+
+def is_depth(feature: Feature) -> bool:
+    info = feature_info(feature)
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
+def stored_unit(feature: Feature) -> str | None:
+    """The declared unit, if it is metres or millimetres in any spelling."""
+    declared = str(feature_info(feature).get("depth_unit")).lower()
+    if re.fullmatch(r"m|met(er|re)s?", declared):
+        return "m"
+    return "mm" if re.fullmatch(r"mm|millimet(er|re)s?", declared) else None
+
+
+def depth_adjustments(feature: Feature, source: FrameSource, unit: str) -> list[Adjustment]:
+    """What turns the frames of a depth camera into `unit`. A `ValueError` says why nothing can."""
+    if not isinstance(source, VideoSource):
+        return [_convert_unit(feature, source, unit)]
+    info = feature_info(feature)
+    settings = {name: info[f"video.{name}"] for name in CODE_SETTINGS if info.get(f"video.{name}") is not None}
+    pixel_format = source.format.pixel_format
+    pixels = _without_byte_order(pixel_format)
+    # LeRobot's defaults go with its own pixel format. In any other, only declared settings show the code.
+    if pixels == "gray12" or (settings and re.fullmatch(r"yuv4\d\dp12", pixels)):
+        try:
+            return [Dequantize(unit, **settings)]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"its depth settings are unusable ({error})") from None
+    if pixels != "gray16":
+        raise ValueError(
+            f"its video has the pixel format {pixel_format}, which holds neither LeRobot's 12-bit code nor 16-bit "
+            "depths (without is_depth_map, it reads as an ordinary picture)"
+        )
+    if settings:
+        raise ValueError(
+            f"it declares video.{next(iter(settings))}, a setting of LeRobot's 12-bit code, but its video has the "
+            f"pixel format {pixel_format} (without those settings, the pixels read as the depths themselves)"
+        )
+    return [PlainDepth(), _convert_unit(feature, source, unit)]
+
+
+def _convert_unit(feature: Feature, source: FrameSource, unit: str) -> ConvertUnit:
+    stored = stored_unit(feature)
+    if stored is None and (declared := feature_info(feature).get("depth_unit")):
+        raise ValueError(f"its depth_unit is {declared!r:.50}, and not one of {UNITS}")
+    if stored is None and unit == "m" and source.layout.dtype == np.uint16:
+        raise ValueError("it holds whole numbers and declares no depth_unit, so they cannot be given in metres")
+    return ConvertUnit(stored, unit)
+
+
+def _without_byte_order(pixel_format: str) -> str:
+    return re.sub(r"[lb]e$", "", pixel_format)

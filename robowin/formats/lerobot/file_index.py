@@ -1,0 +1,328 @@
+"""Which files hold each episode's rows and videos."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
+from string import Formatter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from typing_extensions import Self
+
+from robowin.errors import DatasetError, Problem, abridge
+from robowin.formats.lerobot.info import MEND_REMEDY, counts, floats, grouped, pin_present, unusable
+from robowin.formats.lerobot.metadata import Metadata
+from robowin.formats.parquet import opened
+from robowin.io.files import Folder, SourceFile
+from robowin.media.video_alignment import Clips
+from robowin.tables.file_map import FileMap
+from robowin.types import Ints, Mask
+from robowin.windows import Episodes, find_runs
+
+MAX_PATH_BYTES = 1024
+MAX_NAME_BYTES = 255
+
+# A placeholder means what the first of these words in its name does: `episode_chunk` is a chunk.
+# Any other is the file if it has a format, such as `03d`, and else the camera.
+MEANINGS = {"chunk": "chunk", "file": "file", "key": "camera", "cam": "camera", "ep": "episode"}
+
+# Which episode a row belongs to, and what may tell its place there, the better first.
+EPISODE_KEY, ORDER_KEYS = "episode_index", ("frame_index", "index")
+
+# `count` frames of `episode`, numbered from `step`, lie in data file `file` from its row `source`.
+RUN = np.dtype([(name, np.int64) for name in ("episode", "file", "step", "source", "count")])
+Runs = NDArray[np.void]
+
+ABSENT_REMEDY = 'Restore it, or leave out the camera with `columns` or the episodes with on_damage="skip".'
+
+
+@dataclass(frozen=True, eq=False)
+class Pointers:
+    """The catalog's episode `e` points to `names[files[e]]`.
+
+    With `named_by_episode`, a file's own name holds its episode's number, and so tells it from any other.
+    """
+
+    names: list[str]
+    files: Ints
+    named_by_episode: bool
+
+
+def pointers(description: Metadata, camera: str | None = None) -> Pointers:
+    """The episodes' video files of `camera`, or their data files."""
+    setting = "data_path" if camera is None else "video_path"
+    template = description.info[setting]
+    try:
+        names, files = _filled(template, description, camera)
+    except ValueError as error:
+        raise unusable(description.info_file.path, f"{setting} {template!r:.200} is unusable: {error}") from None
+    return Pointers(names, files, "episode" in _meanings(template.rpartition("/")[2]).values())
+
+
+def _filled(template: Any, description: Metadata, camera: str | None) -> tuple[list[str], Ints]:
+    meanings = _meanings(template)
+    _check_camera(meanings.values(), description, camera)
+    numbers = _numbers(description, "data" if camera is None else f"videos/{camera}", "chunk" in meanings.values())
+    numbered = [name for name, meaning in meanings.items() if meaning != "camera"]
+    places = np.array([numbers[meanings[name]] for name in numbered]).reshape(len(numbered), len(description.catalog))
+    distinct, files = np.unique(places.T, axis=0, return_inverse=True)
+    cameras = dict.fromkeys(meanings, camera)
+    names = [template.format_map(cameras | dict(zip(numbered, place, strict=True))) for place in distinct.tolist()]
+    if outside := next((name for name in names if not is_inside(name)), None):
+        raise ValueError(f"{outside!r:.200} is not a path inside the dataset's folder")
+    return [name.removeprefix("./") for name in names], files.ravel()
+
+
+def _meanings(template: Any) -> dict[str, str]:
+    if not isinstance(template, str) or not 0 < len(template) <= MAX_PATH_BYTES:
+        raise ValueError(f"it is not a path of 1 to {MAX_PATH_BYTES} characters")
+    fields = [(name, spec or "", how) for _, name, spec, how in Formatter().parse(template) if name is not None]
+    for name, spec, conversion in fields:
+        if conversion or not name.isidentifier() or not re.fullmatch(r"0?\d{0,2}[ds]?", spec):
+            raise ValueError(f"the placeholder {name!r:.50} is more than a name with a width below 100")
+    return {name: _meaning(name.lower(), spec) for name, spec, _ in fields}
+
+
+def _meaning(name: str, spec: str) -> str:
+    return next((meaning for word, meaning in MEANINGS.items() if word in name), "file" if spec else "camera")
+
+
+def _check_camera(meanings: Collection[str], description: Metadata, camera: str | None) -> None:
+    if camera is None and "camera" in meanings:
+        raise ValueError("it has a placeholder that is no chunk, file or episode")
+    videos = sum(feature["dtype"] == "video" for feature in description.features.values())
+    if camera is not None and videos > 1 and "camera" not in meanings:
+        raise ValueError("it has no {video_key}, so all cameras would show the same video")
+
+
+def _numbers(description: Metadata, prefix: str, is_chunked: bool) -> dict[str, Ints]:
+    """Each episode's id, chunk and file. Where no column says otherwise, it has a file of its own."""
+    catalog = description.catalog
+    chunks, files = np.divmod(catalog.ids, int(description.info.chunks_size))
+    numbers = {"episode": catalog.ids, "chunk": chunks, "file": files if is_chunked else catalog.ids}
+    for meaning, separator in product(("chunk", "file"), "_/"):
+        if (column := f"{prefix}{separator}{meaning}_index") in catalog.rows.column_names:
+            numbers[meaning] = counts(catalog.rows, column)
+    return numbers
+
+
+def is_inside(name: str) -> bool:
+    if not name.isprintable() or len(name.encode()) > MAX_PATH_BYTES or re.match(r"[/\\]|\w+:", name):
+        return False
+    return all(part != ".." and len(part.encode()) <= MAX_NAME_BYTES for part in re.split(r"[/\\]", name))
+
+
+def key_columns(schema: pa.Schema) -> list[str]:
+    return [name for name in (EPISODE_KEY, *ORDER_KEYS) if name in schema.names][:2]
+
+
+def runs_in(keys: pa.Table, file: int) -> Runs:
+    """The runs in one file's `key_columns`. Rows whose keys are no whole numbers belong to none."""
+    episodes = counts(keys, EPISODE_KEY)
+    steps = counts(keys, keys.column_names[1]) if keys.num_columns > 1 else np.arange(len(keys))
+    heads, lengths = find_runs(episodes, steps - np.arange(len(keys)), steps < 0)
+    runs = np.empty(len(heads), RUN)
+    runs["episode"], runs["file"], runs["step"], runs["source"] = episodes[heads], file, steps[heads], heads
+    runs["count"] = lengths
+    return runs[(runs["episode"] >= 0) & (runs["step"] >= 0)]
+
+
+def placement_of(files: Sequence[SourceFile], runs: Runs) -> FileMap:
+    """The table that `runs` make one after another. Those that also follow each other in a file merge."""
+    starts = runs["count"].cumsum() - runs["count"]
+    heads, _ = find_runs(runs["file"], runs["source"] - starts)
+    used, owners = np.unique(runs["file"][heads], return_inverse=True)
+    counts = np.add.reduceat(runs["count"], heads)
+    return FileMap([files[file] for file in used], owners, runs["source"][heads], starts[heads], counts)
+
+
+class RowIndex:
+    """The rows of the catalog's episodes at the positions `chosen`.
+
+    An episode is looked for in the file that it points to. Only if that is absent, or has none of its rows,
+    is it looked for in the others. `runs` has the episodes found whole, in order, and `damage` the rest.
+    """
+
+    def __init__(self, description: Metadata, chosen: Ints) -> None:
+        self.files: list[SourceFile] = []
+        self.schemas: list[pa.Schema] = []
+        self.damage: list[Problem] = []
+        self._folder, self._catalog = description.folder, description.catalog
+        self._numbers: dict[str, int] = {}
+        self._unreadable: dict[str, str] = {}
+        self._scanned: Runs = np.empty(0, RUN)
+        self.runs = self._whole(self._found(pointers(description), chosen))
+
+    def distinct_schemas(self) -> list[pa.Schema]:
+        """Those of the files in use."""
+        used = (self.schemas[file] for file in np.unique(self.runs["file"]))
+        return [schema for schema, _ in groupby(used)]
+
+    def lacking(self, columns: frozenset[str]) -> Iterator[Problem]:
+        """A finding for each file in use that lacks any of `columns`."""
+        absent = [sorted(columns.difference(schema.names)) for schema in self.schemas]
+        runs = self.runs[np.array(list(map(bool, absent)), dtype=bool)[self.runs["file"]]]
+        for file, episodes in grouped(runs["file"], runs["episode"]).items():
+            cause = f"meta/info.json declares the columns {absent[file]}, which the file does not have"
+            remedy = "Restore the file, correct the features, or leave those columns out with `columns`."
+            yield Problem(self.files[file].path, tuple(dict.fromkeys(episodes)), cause, remedy)
+
+    def _found(self, pointed: Pointers, chosen: Ints) -> Runs:
+        ids, names = self._catalog.ids[chosen], np.array(pointed.names, dtype=object)[pointed.files[chosen]]
+        self._scan(list(dict.fromkeys(names)))
+        homes = np.array([self._numbers.get(name, -1) for name in names], dtype=np.int64)
+        lost = ~np.isin(ids, self._at_home(ids, homes)["episode"]) & (self._catalog.lengths[chosen] > 0)
+        for name, episodes in grouped(names[lost], ids[lost]).items():
+            if name in self._unreadable:
+                self._report(name, episodes, self._unreadable[name])
+                lost[ids.searchsorted(episodes)] = False
+        if lost.any():
+            homes[lost] = self._search(ids[lost], names[lost])
+        return self._at_home(ids, homes)
+
+    def _scan(self, names: list[str]) -> None:
+        found = [self._scanned]
+        for name, file in pin_present(self._folder, names).items():
+            try:
+                schema, keys = _read_keys(file)
+            except DatasetError as error:
+                self._unreadable[name] = error.damage[0].cause if error.damage else str(error)
+                continue
+            self._numbers[name] = len(self.files)
+            found.append(runs_in(keys, len(self.files)))
+            self.files.append(file)
+            self.schemas.append(schema)
+        self._scanned = np.concatenate(found, dtype=RUN)
+
+    def _at_home(self, ids: Ints, homes: Ints) -> Runs:
+        """The runs of each of the episodes `ids` that lie in its file of `homes`."""
+        runs = self._scanned[np.isin(self._scanned["episode"], ids)]
+        return runs[runs["file"] == homes[ids.searchsorted(runs["episode"])]]
+
+    def _search(self, ids: Ints, pointed_names: NDArray[np.object_]) -> Ints:
+        """The one file that holds each episode whole, or -1 and a finding."""
+        seen = self._numbers.keys() | self._unreadable.keys()
+        self._scan([name for name in self._folder.names("data") if name.endswith(".parquet") and name not in seen])
+        runs, heads, is_whole = self._judged(self._scanned[np.isin(self._scanned["episode"], ids)])
+        copies = runs[heads[is_whole]]
+        holders = ids.searchsorted(copies["episode"])
+        homes, found = np.full(len(ids), -1), np.bincount(holders, minlength=len(ids))
+        homes[holders] = copies["file"]
+        for failed, places in (found == 0, "no other data file"), (found > 1, "more than one other data file"):
+            for name, episodes in grouped(pointed_names[failed], ids[failed]).items():
+                problem = "has no rows of them" if name in self._numbers else "is missing"
+                self._report(name, episodes, f"the file {problem}, and {places} holds their rows")
+        return np.where(found == 1, homes, -1)
+
+    def _judged(self, runs: Runs) -> tuple[Runs, Ints, Mask]:
+        """`runs` in order; where each episode's part in a file begins; and whether that part is whole."""
+        runs = runs[np.lexsort((runs["step"], runs["file"], runs["episode"]))]
+        heads, _ = find_runs(runs["episode"], runs["file"])
+        # Along runs that follow on, the step gains exactly the rows that lie before.
+        drift = runs["step"] - (runs["count"].cumsum() - runs["count"])
+        is_seamless = np.minimum.reduceat(drift, heads) == np.maximum.reduceat(drift, heads)
+        lengths = self._catalog.lengths[self._catalog.ids.searchsorted(runs["episode"][heads])]
+        return runs, heads, is_seamless & (np.add.reduceat(runs["count"], heads) == lengths)
+
+    def _whole(self, runs: Runs) -> Runs:
+        runs, heads, is_whole = self._judged(runs)
+        sizes = np.diff(heads, append=len(runs))
+        for head, size in zip(heads[~is_whole], sizes[~is_whole], strict=True):
+            episode, file = runs["episode"].item(head), self.files[runs["file"][head]]
+            length = self._catalog.lengths[self._catalog.ids.searchsorted(episode)]
+            self.damage.append(Problem(file.path, (episode,), _row_problem(runs[head : head + size], length)))
+        return runs[np.repeat(is_whole, sizes)]
+
+    def _report(self, name: str, episodes: list[int], cause: str) -> None:
+        self.damage.append(Problem(f"{self._folder.path}/{name}", tuple(episodes), cause))
+
+
+def _read_keys(file: SourceFile) -> tuple[pa.Schema, pa.Table]:
+    with opened(file) as parquet:
+        schema = parquet.schema_arrow.remove_metadata()
+        if EPISODE_KEY not in schema.names:
+            raise DatasetError(Problem(file.path, (), f"the file has no {EPISODE_KEY} column"))
+        return schema, parquet.read(key_columns(schema), use_threads=False).select(key_columns(schema))
+
+
+def _row_problem(runs: Runs, length: int) -> str:
+    for end, next_ in zip((runs["step"] + runs["count"])[:-1], runs["step"][1:], strict=True):
+        if next_ != end:
+            return f"frame {next_} has duplicate rows" if next_ < end else f"the row of frame {end} is missing"
+    count = runs["count"].sum()
+    problem = "missing" if count < length else "surplus"
+    return f"rows are {problem}: the episode has {count} rows where the list of episodes says {length}"
+
+
+@dataclass(frozen=True, eq=False)
+class VideoFiles:
+    """The files of `camera` that were found, by the names that its episodes point to."""
+
+    description: Metadata
+    camera: str
+    files: dict[str, SourceFile]
+
+    @classmethod
+    def find(cls, description: Metadata, camera: str, chosen: Ints) -> Self:
+        """Pin the files of the catalog's episodes at the positions `chosen`."""
+        pointed = pointers(description, camera)
+        names = [pointed.names[file] for file in np.unique(pointed.files[chosen])]
+        files = pin_present(description.folder, names)
+        if pointed.named_by_episode and (lost := [name for name in names if name not in files]):
+            files |= _in_other_chunks(description.folder, lost)
+        return cls(description, camera, files)
+
+    def damage(self, chosen: Ints) -> Iterator[Problem]:
+        """What spoils the episodes at `chosen`, as far as it shows without opening a file."""
+        catalog, pointed = self.description.catalog, pointers(self.description, self.camera)
+        is_usable = np.array([name in self.files and self.files[name].size > 0 for name in pointed.names], bool)
+        spoiled = chosen[~is_usable[pointed.files[chosen]]]
+        for file, episodes in grouped(pointed.files[spoiled], catalog.ids[spoiled]).items():
+            name = pointed.names[file]
+            cause = f"the video of {self.camera} is {'empty' if name in self.files else 'missing'}"
+            yield Problem(f"{self.description.folder.path}/{name}", tuple(episodes), cause, ABSENT_REMEDY)
+        starts_s = self._starts_s(pointed)[chosen]
+        is_unplaced = ~(starts_s > -0.5 / self.description.fps)
+        if is_unplaced.any():
+            stated = floats(catalog.rows, f"videos/{self.camera}/from_timestamp")[chosen[is_unplaced]]
+            cause = (
+                f"videos/{self.camera}/from_timestamp does not say where they start in their video: "
+                f"it is {abridge(stated.tolist(), limit=5)}"
+            )
+            yield Problem(catalog.path, tuple(catalog.ids[chosen[is_unplaced]].tolist()), cause, MEND_REMEDY)
+
+    def clips(self, episodes: Episodes) -> tuple[list[SourceFile], Clips]:
+        """The files of a table's `episodes`, and the clips of every episode in those files."""
+        catalog, pointed = self.description.catalog, pointers(self.description, self.camera)
+        chosen, starts_s = catalog.ids.searchsorted(episodes.ids), self._starts_s(pointed)
+        first_rows = np.full(len(catalog), -1)
+        first_rows[chosen] = episodes.starts
+        used = np.unique(pointed.files[chosen])
+        inside = np.isin(pointed.files, used) & (catalog.lengths != 0)
+        ends_s = floats(catalog.rows, f"videos/{self.camera}/to_timestamp")
+        files, lengths = used.searchsorted(pointed.files), catalog.lengths.clip(min=0)
+        clips = Clips(catalog.ids, files, starts_s, ends_s, lengths, first_rows, catalog.path)
+        return [self.files[pointed.names[file]] for file in used], clips.take(np.flatnonzero(inside))
+
+    def _starts_s(self, pointed: Pointers) -> NDArray[np.float64]:
+        """Where each episode starts in its file, or NaN. One that has the file to itself need not say."""
+        starts_s = floats(self.description.catalog.rows, f"videos/{self.camera}/from_timestamp")
+        is_alone = np.bincount(pointed.files)[pointed.files] == 1
+        starts_s = np.where(np.isnan(starts_s) & is_alone, 0.0, starts_s)
+        return np.where(np.isfinite(starts_s), starts_s, np.nan)
+
+
+def _in_other_chunks(folder: Folder, names: list[str]) -> dict[str, SourceFile]:
+    """For each of `names`, the one file whose path differs only in its chunk, if there is such a file."""
+    present: dict[str, list[str]] = {}
+    for name in folder.names(names[0].rpartition("/")[0].partition("/")[0]):
+        present.setdefault(_without_chunk(name), []).append(name)
+    moved = {found[0]: name for name in names if len(found := present.get(_without_chunk(name), [])) == 1}
+    return {moved[name]: file for name, file in pin_present(folder, list(moved)).items()}
+
+
+def _without_chunk(name: str) -> str:
+    return re.sub(r"/chunk[-_]?\d+/", "/", name)

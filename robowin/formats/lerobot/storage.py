@@ -1,0 +1,218 @@
+"""The columns of a LeRobot dataset, loaded from the files that opening it found."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import xxhash
+
+from robowin.errors import DatasetError, Problem
+from robowin.formats.lerobot.columns import ID_FEATURES, ImageFiles, RaggedColumn, Texts, as_declared, row_blocks
+from robowin.formats.lerobot.depth import DepthVideoSource, depth_adjustments, is_depth
+from robowin.formats.lerobot.file_index import VideoFiles
+from robowin.formats.lerobot.info import MEND_REMEDY, declared_dtype, unusable
+from robowin.formats.lerobot.metadata import Metadata, episode_tasks
+from robowin.formats.parquet import load_columns
+from robowin.media.camera import Camera, CameraOptions
+from robowin.media.frames import FrameSource
+from robowin.media.images import ImageSource
+from robowin.media.video_source import VideoSource
+from robowin.tables.column_builder import NULL_IMAGE, RAGGED, CellColumn, misfits
+from robowin.tables.columns import NO_ROWS, Column, Kind
+from robowin.tables.damage import Flaw, as_damage
+from robowin.tables.file_map import FileMap
+from robowin.tables.keys import RisingColumn
+from robowin.types import Ints, Mask
+from robowin.windows import Episodes
+
+
+@dataclass(frozen=True, eq=False)
+class LeRobotStorage:
+    """Those of `kinds` that are neither `stored` in the data files nor `videos` are derived.
+
+    `unread_features` describes, by name, the declared features of types that robowin does not read.
+    """
+
+    description: Metadata
+    episodes: Episodes
+    placement: FileMap
+    kinds: Mapping[str, Kind]
+    stored: frozenset[str]
+    videos: Mapping[str, VideoFiles]
+    cameras: CameraOptions
+    tolerance_s: float
+    depth_output_unit: str
+    unread_features: Mapping[str, str]
+
+    @property
+    def unread(self) -> Sequence[str]:
+        """What the dataset holds and the table lacks, such as "the feature 'mic', of type audio"."""
+        return list(self.unread_features.values())
+
+    @cached_property
+    def identity(self) -> str:
+        meta = self.description
+        videos = (file for footage in self.videos.values() for file in footage.files.values())
+        files = (meta.info_file, *meta.episode_files, *meta.task_files, *self.placement.files, *videos)
+        return xxhash.xxh3_128_hexdigest(ascii([file.identity for file in files]).encode())
+
+    def verify(self, row: int) -> None:
+        self.placement.verify(row)
+
+    def origin(self, row: int) -> tuple[str, str, int]:
+        return self.placement.origin(row)
+
+    def open(self, names: Sequence[str]) -> dict[str, Column]:
+        loaded, flaws = self.load([source for name in names for source in self._sources(name)])
+        damage = [as_damage(flaw, self.episodes) for flaw in flaws]
+        damage += [found for name in names if name in self.videos for found in self.videos[name].damage(self._chosen)]
+        if "task" in names and not damage:
+            damage += self._unknown_tasks(loaded["task_index"]) if self._has_task_numbers else self._unclear_tasks()
+        if damage:
+            raise DatasetError(*damage)
+        return {name: self._column(name, loaded) for name in names}
+
+    def load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Flaw]]:
+        """Those of the columns `names` that the data files hold, as they are there, and their flaws."""
+        kinds = {name: self.kinds[name] for name in names if name in self.stored}
+        columns, flaws = self._load(kinds)
+        for name, kind in kinds.items():
+            problems = {flaw.problem for flaw in flaws if flaw.column == name}
+            if kind == "camera" and (NULL_IMAGE in problems or (not problems and _holds_text(columns[name]))):
+                columns[name], found = self._load_image_files(name)
+                explained = NULL_IMAGE
+            elif RAGGED in problems and -1 in self.description.features.get(name, {}).get("shape", ()):
+                columns[name], found = self._load_ragged(name, columns[name])
+                explained = RAGGED
+            else:
+                continue
+            flaws = [flaw for flaw in flaws if (flaw.column, flaw.problem) != (name, explained)] + found
+        return columns, flaws
+
+    def _load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]:
+        features = self.description.features
+        # Timestamps keep their stored precision, which finding a frame in a long video needs.
+        narrowed = [name for name in features if features[name]["dtype"] == "float32" and name != "timestamp"]
+        parts = list(self.placement.parts())
+        return load_columns(parts, self.episodes.num_frames, kinds, dict.fromkeys(narrowed, np.float32))
+
+    def _load_cells(self, name: str) -> CellColumn:
+        return cast(CellColumn, self._load({name: "cells"})[0][name])
+
+    def _load_image_files(self, name: str) -> tuple[Column, list[Flaw]]:
+        images = ImageFiles(self._load_cells(name), self.description.folder, self.placement)
+        # Blocks are small, since other cells of the column may hold whole images.
+        return images, self._as_flaws(name, images.find_problems(row_blocks(self.episodes.num_frames, 256)))
+
+    def _load_ragged(self, name: str, numbers: Column) -> tuple[Column, list[Flaw]]:
+        feature = self.description.features[name]
+        cells = self._load_cells(name)
+        dtype = np.asarray(numbers.take(NO_ROWS)).dtype
+        if (declared := declared_dtype(feature)) is not None and declared.kind == "f":
+            dtype = declared
+        wrong = cells.rows_where(lambda chunk: misfits(chunk, feature["shape"]))
+        problem = f"has a cell that does not fit its shape {list(feature['shape'])}"
+        flaws = self._as_flaws(name, ((row, problem) for row in wrong.tolist()))
+        return RaggedColumn(cells, dtype, feature["shape"]), flaws
+
+    def _as_flaws(self, name: str, problems: Iterable[tuple[int, str]]) -> list[Flaw]:
+        """One flaw for each data file that has any of these ascending rows, named after its first problem."""
+        by_file: dict[str, tuple[str, list[int]]] = {}
+        for row, problem in problems:
+            by_file.setdefault(self.origin(row)[0], (problem, []))[1].append(row)
+        return [
+            Flaw(name, path, np.array(rows), f"column {name!r} {problem}") for path, (problem, rows) in by_file.items()
+        ]
+
+    @property
+    def _chosen(self) -> Ints:
+        return self.description.catalog.ids.searchsorted(self.episodes.ids)
+
+    @property
+    def _has_task_numbers(self) -> bool:
+        return "task_index" in self.stored and bool(self.description.stored_tasks)
+
+    def _sources(self, name: str) -> list[str]:
+        if name == "task" and self._has_task_numbers:
+            return ["task_index"]
+        return ["timestamp"] if name in self.videos else [name]
+
+    def _column(self, name: str, loaded: Mapping[str, Column]) -> Column:
+        if name in self.videos:
+            return self._camera(name, self._video_source(name, loaded.get("timestamp")))
+        if name == "task" and self._has_task_numbers:
+            return Texts.of(loaded["task_index"], self.description.tasks)
+        if name not in self.stored:
+            return self._derived(name)
+        if self.kinds[name] == "camera":
+            cells = loaded[name]
+            origins = cells if isinstance(cells, ImageFiles) else self.placement
+            return self._camera(name, ImageSource(name, cells, origins, self.episodes))
+        if isinstance(loaded[name], RaggedColumn):
+            return loaded[name]
+        if self.kinds[name] == "numeric" and (feature := self.description.features.get(name, ID_FEATURES.get(name))):
+            return as_declared(name, loaded[name], feature, self.episodes.num_frames)
+        return loaded[name]
+
+    def _derived(self, name: str) -> Column:
+        catalog = self.description.catalog
+        if name == "frame_index":
+            return RisingColumn(self.episodes, self.episodes.first_steps, 1)
+        if name == "index":
+            return RisingColumn(self.episodes, catalog.bounds[self._chosen], 1)
+        numbers, tasks = episode_tasks(catalog, self.description.tasks)
+        indices = RisingColumn(self.episodes, numbers[self._chosen], 0)
+        return Texts.of(indices, tasks) if name == "task" else indices
+
+    def _video_source(self, name: str, timestamps: Column | None) -> VideoSource:
+        has_depth = is_depth(self.description.features[name])
+        return (DepthVideoSource if has_depth else VideoSource)(
+            *self.videos[name].clips(self.episodes),
+            fps=self.description.fps,
+            tolerance_s=self.tolerance_s,
+            timestamps=timestamps,
+            is_depth=has_depth,
+        )
+
+    def _camera(self, name: str, source: FrameSource) -> Camera:
+        feature = self.description.features.get(name, {})
+        if not is_depth(feature):
+            return self.cameras.camera(name, source)
+        try:
+            adjustments = depth_adjustments(feature, source, self.depth_output_unit)
+        except DatasetError:
+            raise
+        except ValueError as error:
+            cause = f"the depth camera {name!r} cannot be read: {error}"
+            remedy = "Correct its entry, or leave the camera out with `columns`."
+            raise unusable(self.description.info_file.path, cause, remedy) from None
+        return self.cameras.camera(name, source, is_depth=True, adjustments=adjustments)
+
+    def _unknown_tasks(self, indices: Column) -> Iterator[Problem]:
+        known, blocks = np.array(list(self.description.tasks)), row_blocks(self.episodes.num_frames)
+        rows = np.concatenate([rows[~_is_one_of(known, indices.take(rows))] for rows in blocks])
+        if len(rows):
+            cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
+            flaw = Flaw("task_index", self.description.task_files[0].path, rows, cause)
+            yield replace(as_damage(flaw, self.episodes), remedy=MEND_REMEDY)
+
+    def _unclear_tasks(self) -> Iterator[Problem]:
+        """Rows that number their tasks, or are said to, may change between those that their episode lists."""
+        if "task" not in self.stored and "task_index" in {*self.stored, *self.description.features}:
+            catalog = self.description.catalog
+            has_several = np.array([len(set(tasks)) > 1 for tasks in catalog.tasks()])
+            if unclear := self.episodes.ids[has_several[self._chosen]].tolist():
+                cause = "they list several tasks, and it takes a task_index column and a list of tasks to tell which"
+                yield Problem(f"{self.description.folder.path}/meta", tuple(unclear), cause)
+
+
+def _holds_text(column: Column) -> bool:
+    return isinstance(column.cells(np.zeros(1, np.int64))[0], str)
+
+
+def _is_one_of(known: Ints, cells: Any) -> Mask:
+    """Whether each cell is a single number, and a `known` one."""
+    numbers = np.reshape(cells, (len(cells), -1))
+    return np.isin(numbers, known).all(axis=1) & (numbers.shape[1] == 1)

@@ -1,0 +1,1 @@
+"""Where bytes come from, and memory that processes share."""

@@ -1,0 +1,191 @@
+"""Files pinned at the version that a table was opened on."""
+
+import io
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+import pyarrow as pa
+from typing_extensions import Self
+
+from robowin.errors import DatasetError, Problem
+from robowin.io.system import after_fork
+
+MAX_OPEN_FILES = 64
+# A Git LFS pointer holds a version line and a SHA-256, and by its specification is under 1,024 bytes.
+LFS_POINTER_SIZES = range(100, 1024)
+LFS_SIGNATURES = (b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/spec/")
+
+
+class SourceFile(Protocol):
+    """One version of a file. It pickles, and any thread may read it."""
+
+    @property
+    def path(self) -> str:
+        """Its path or URI, for messages."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def identity(self) -> str:
+        """Text that differs between any two versions of any two files."""
+
+    def open(self) -> BinaryIO:
+        """A seekable handle for the caller to close."""
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """Announce the `(offset, size)` ranges that are about to be read."""
+
+    def verify(self) -> None:
+        """Raise `DatasetError` if the file has changed. Call it after reading, before using the bytes."""
+
+
+class Folder(Protocol):
+    """A dataset's files, by POSIX paths relative to it. It pickles."""
+
+    @property
+    def path(self) -> str: ...
+
+    def names(self, prefix: str) -> list[str]:
+        """The sorted paths of all files below the subfolder `prefix`; none if it is absent."""
+
+    def pin(self, names: Sequence[str]) -> list[SourceFile]:
+        """The files as they are now. Ask only for those needed, and together: this may download them.
+
+        A Git LFS pointer among them raises `DatasetError`.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class LocalFile:
+    path: str
+    size: int
+    modified_ns: int
+    # Only the identity uses this: it tells a rewrite that kept size and date, but a chmod moves it too.
+    changed_ns: int
+
+    @classmethod
+    def pin(cls, path: str | os.PathLike[str]) -> Self:
+        status = os.stat(path)
+        return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.path}:{self.size}:{self.modified_ns}:{self.changed_ns}"
+
+    def open(self) -> BinaryIO:
+        self.verify()
+        return Path(self.path).open("rb")
+
+    def read(self, offset: int, size: int) -> bytes:
+        return _handle(self).read_at(size, offset)
+
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """Local reads are quick enough unannounced."""
+
+    def verify(self) -> None:
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            raise changed(self.path, "removed") from None
+        if status.st_size != self.size or status.st_mtime_ns != self.modified_ns:
+            raise changed(self.path)
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    path: str
+
+    def names(self, prefix: str) -> list[str]:
+        found: list[str] = []
+        for folder, _, files in os.walk(Path(self.path, prefix), followlinks=True):
+            inside = Path(folder).relative_to(self.path).as_posix()
+            found.extend(f"{inside}/{name}".removeprefix("./") for name in files)
+        return sorted(found)
+
+    def pin(self, names: Sequence[str]) -> list[SourceFile]:
+        files: list[SourceFile] = [LocalFile.pin(f"{self.path}/{name}") for name in names]
+        refuse_lfs_pointers(files)
+        return files
+
+
+def refuse_lfs_pointers(files: Sequence[SourceFile]) -> None:
+    """Raise if Git LFS left a pointer in place of a file. Only files small enough to be one are read."""
+    for file in files:
+        if file.size in LFS_POINTER_SIZES:
+            with suppress(IsADirectoryError), file.open() as handle:
+                if handle.read().startswith(LFS_SIGNATURES):
+                    raise DatasetError(
+                        f"{file.path} is a Git LFS pointer, and not the file itself. "
+                        "Run `git lfs install` and `git lfs pull` in the clone that it comes from."
+                    )
+
+
+def changed(path: str, how: str = "changed") -> DatasetError:
+    return DatasetError(Problem(path, (), f"the file was {how} after the dataset was opened", "Open it again."))
+
+
+@lru_cache(MAX_OPEN_FILES)
+def _handle(file: LocalFile) -> pa.NativeFile:
+    # Arrow's read_at has no file position, so threads share a handle. It closes with its last user.
+    file.verify()
+    return pa.OSFile(file.path)
+
+
+after_fork(_handle.cache_clear)
+
+
+class Stream(io.RawIOBase):
+    """It holds no descriptor of its own."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readall(self) -> bytes:
+        return self.read(self._file.size) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), self._file.size - self._position)
+        data = self._file.read(self._position, size) if size > 0 else b""
+        memoryview(buffer)[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+@contextmanager
+def staging_folder(target: Path) -> Iterator[Path]:
+    """A hidden folder to fill, which becomes `target` if the block succeeds. `target` must be new or empty."""
+    _check_vacant(target)
+    nearest = next(folder for folder in target.parents if folder.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{target} cannot be made, as {nearest} is a file. Choose another target.")
+    with tempfile.TemporaryDirectory(prefix=".robowin-partial-", dir=nearest) as hidden:
+        folder = Path(hidden, target.name)  # The temporary folder itself is private to its owner.
+        folder.mkdir()
+        yield folder
+        _check_vacant(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        folder.rename(target)
+
+
+def _check_vacant(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{target} exists, and robowin overwrites nothing. Remove it, or choose another.")

@@ -1,0 +1,276 @@
+"""The datasets that LeRobot's trainer sees."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import torch
+from lerobot.utils.feature_utils import dataset_to_policy_features
+
+from robowin.datasets.base import AnchoredDataset
+from robowin.datasets.reader import Field
+from robowin.errors import abridge
+from robowin.formats.lerobot.format import readable_features
+from robowin.lerobot.dataset import ImageTransform, LeRobotDataset, RelativeIndices
+from robowin.lerobot.items import camera_steps, item_fields, ragged_names
+from robowin.lerobot.metadata import LeRobotDatasetMetadata
+from robowin.lerobot.trainer import ReadingOptions
+from robowin.stats.compute import compute_stats
+from robowin.tables.table import Table
+from robowin.transforms.base import Batch, Step
+from robowin.types import Ints
+from robowin.windows import Anchors, offsets_from_seconds
+
+LOCATION_FLAGS = ("repo_id", "root", "revision", "repo_type", "subfolder", "storage_options")
+
+NEEDED_BY_MODE = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Numbering:
+    """The trainer's episode `n` is the stored episode `ids[n]`. Its frames are numbered on from `firsts[n]`."""
+
+    ids: Ints
+    lengths: Ints
+
+    @cached_property
+    def firsts(self) -> Ints:
+        return self.lengths.cumsum() - self.lengths
+
+    def numbers(self, ids: Ints) -> Ints:
+        return self.ids.searchsorted(ids)
+
+
+class TrainerDataset(AnchoredDataset):
+    """LeRobot's items, whose `episode_index` and `index` follow `numbering`, as `meta` and `episodes` do."""
+
+    def __init__(
+        self,
+        table: Table,
+        fields: Sequence[Field],
+        meta: LeRobotDatasetMetadata,
+        numbering: Numbering,
+        episodes: list[int],
+        image_transforms: ImageTransform | None,
+    ) -> None:
+        super().__init__(table, fields, Anchors.scheduled(table.episodes.lengths))
+        self.meta, self.episodes, self.image_transforms = meta, episodes, image_transforms
+        self.repo_id, self.root, self.revision = meta.repo_id, meta.root, meta.revision
+        self.num_frames, self.num_episodes = len(table), len(table.episodes)
+        self._numbers = numbering.numbers(table.episodes.ids)
+        self._firsts = numbering.firsts[self._numbers]
+        self._steps = camera_steps(image_transforms, self.cameras)
+        self.absolute_to_relative_idx = RelativeIndices(self._firsts, table.episodes.lengths)
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self._steps
+
+    def read(self, indices: Ints) -> Batch:
+        episodes, positions = self.anchors.locate(indices)
+        return self.reader.read(episodes, positions) | {
+            "episode_index": torch.from_numpy(self._numbers[episodes]),
+            "index": torch.from_numpy(self._firsts[episodes] + positions),
+        }
+
+    @property
+    def hf_dataset(self) -> Any:
+        """Only `task_index`, by which the trainer shares out `max_eval_samples`."""
+        from robowin.lerobot.hf_dataset import as_hf_dataset
+
+        return as_hf_dataset(self.table, ["task_index"])
+
+
+class TrainingSource:
+    """Stands in for the two names that LeRobot's factory reads with. Its datasets share one table and one cache."""
+
+    def __init__(self, config: Any, options: ReadingOptions) -> None:
+        location = {name: getattr(config.dataset, name) for name in LOCATION_FLAGS}
+        stored = LeRobotDatasetMetadata(**location)
+        catalog = stored.description.catalog
+        self._config, self._chosen = config, _chosen_episodes(config.dataset, catalog.ids.tolist())
+        self._opened = opened = LeRobotDataset(
+            **location,
+            episodes=self._chosen,
+            tolerance_s=config.tolerance_s,
+            depth_output_unit=config.dataset.depth_output_unit,
+            columns=_chosen_columns(stored, options),
+            image_size=options.image_size,
+            cache=options.cache_option,
+            on_damage=options.on_damage,
+        )
+        is_sound = ~np.isin(catalog.ids, opened.skipped_episodes)
+        self._numbering = Numbering(catalog.ids[is_sound], catalog.lengths[is_sound].clip(min=0))
+        _check_action(config, stored, opened.meta)
+        _check_scores(config, self._numbering)
+        _check_shapes(opened)
+        _show_episodes(opened.meta, opened.meta.description.episodes.filter(is_sound), self._numbering)
+        _show_cameras(opened)
+        opened.meta.stats = opened.meta.stats or {}
+        self._stored_cameras = stored.camera_keys
+
+    def update_policy_cameras(self, given: Collection[str]) -> None:
+        """Make a policy's config state the cameras that it is trained on. `given` names the flags of this run.
+
+        LeRobot fills in the inputs of a new policy, but leaves those of a loaded one as they were.
+        """
+        from lerobot.configs.types import FeatureType, PolicyFeature
+
+        inputs = self._config.trainable_config.input_features
+        if not inputs:
+            return
+        is_chosen = "cameras" in given or "columns" in given
+        for name in self._stored_cameras:
+            key = self._config.rename_map.get(name, name)
+            if name not in self._opened.cameras:
+                if is_chosen:
+                    inputs.pop(key, None)
+            elif key in inputs or "cameras" in given:
+                shape = self._opened.cameras[name].layout.shape
+                if key in inputs and tuple(inputs[key].shape) != shape and "image_size" not in given:
+                    warnings.warn(
+                        f"The policy states the shape {list(inputs[key].shape)} for {key!r}, and is trained on "
+                        f"{list(shape)}, which its new config will state. To resize the frames, give --image-size.",
+                        stacklevel=2,
+                    )
+                inputs[key] = PolicyFeature(FeatureType.VISUAL, shape)
+
+    def renumbered_config(self) -> Any:
+        """A copy for the factory alone, so that checkpoints keep the user's own episode numbers."""
+        config = copy.copy(self._config)
+        config.dataset = copy.copy(config.dataset)
+        # The order stays the user's, since the evaluation split takes the last episodes of the list.
+        kept = np.array(self._chosen)[np.isin(self._chosen, self._opened.table.episodes.ids)]
+        config.dataset.episodes, config.dataset.exclude_episodes = self._numbering.numbers(kept).tolist(), None
+        return config
+
+    def metadata(self, repo_id: str, **_location: Any) -> LeRobotDatasetMetadata:
+        return self._opened.meta
+
+    def dataset(
+        self,
+        repo_id: str,
+        *,
+        episodes: Sequence[int],
+        delta_timestamps: Mapping[str, Sequence[float]] | None,
+        image_transforms: ImageTransform | None,
+        return_uint8: bool,
+        **_applied_on_opening: Any,
+    ) -> TrainerDataset:
+        meta, tolerance_s = self._opened.meta, self._config.tolerance_s
+        table = self._opened.table.select(self._numbering.ids[list(episodes)])
+        windows = {
+            name: offsets_from_seconds(name, times, meta.fps, tolerance_s)
+            for name, times in (delta_timestamps or {}).items()
+        }
+        fields = item_fields(table, meta.features, windows, return_uint8)
+        return TrainerDataset(table, fields, meta, self._numbering, list(episodes), image_transforms)
+
+
+def _chosen_episodes(flags: Any, ids: list[int]) -> list[int]:
+    known, excluded = set(ids), set(flags.exclude_episodes or ())
+    if absent := sorted(excluded - known):
+        warnings.warn(f"--dataset.exclude_episodes names episodes that do not exist: {abridge(absent)}.", stacklevel=2)
+    chosen = [id_ for id_ in dict.fromkeys(ids if flags.episodes is None else flags.episodes) if id_ not in excluded]
+    if absent := [id_ for id_ in chosen if id_ not in known]:
+        raise ValueError(f"--dataset.episodes names unknown episodes [{abridge(absent)}]. Choose from {abridge(ids)}.")
+    if not chosen:
+        raise ValueError(f"--dataset.episodes and --dataset.exclude_episodes leave none of {abridge(ids)}.")
+    return chosen
+
+
+def _chosen_columns(meta: LeRobotDatasetMetadata, options: ReadingOptions) -> list[str] | None:
+    if options.cameras is None:
+        return options.columns
+    others = [name for name in options.columns or readable_features(meta.description) if name not in meta.camera_keys]
+    return others + [_full_name(camera, meta.camera_keys) for camera in options.cameras]
+
+
+def _full_name(camera: str, cameras: list[str]) -> str:
+    matches = [camera] if camera in cameras else [name for name in cameras if name.endswith(f".{camera}")]
+    if len(matches) != 1:
+        raise ValueError(f"--cameras names {camera!r}, which matches {len(matches)} cameras. Choose from {cameras}.")
+    return matches[0]
+
+
+def _check_action(config: Any, stored: LeRobotDatasetMetadata, served: LeRobotDatasetMetadata) -> None:
+    for name in stored.features.keys() - served.features.keys():
+        if config.policy and config.rename_map.get(name, name) == "action":
+            raise ValueError(f"--columns leaves out {name!r}, which the policy learns from. Add it to the list.")
+
+
+def _check_shapes(dataset: LeRobotDataset) -> None:
+    if ragged := ragged_names(dataset.reader.columns):
+        raise ValueError(
+            f"The cells of {ragged} differ in shape, and LeRobot's trainer stacks every feature. "
+            "Name the other features with --columns."
+        )
+
+
+def _check_scores(config: Any, numbering: Numbering) -> None:
+    is_renumbered = not np.array_equal(numbering.ids, np.arange(len(numbering.ids)))
+    if is_renumbered and getattr(config.sample_weighting, "type", None) == "rabc":
+        raise ValueError(
+            "--sample_weighting.type=rabc finds scores by episode number, and this dataset has gaps or skipped "
+            "episodes. Renumber it with robowin convert, and score the result."
+        )
+
+
+def _show_episodes(meta: LeRobotDatasetMetadata, rows: pa.Table, numbering: Numbering) -> None:
+    renumbered = {
+        "episode_index": np.arange(len(rows)),
+        "dataset_from_index": numbering.firsts,
+        "dataset_to_index": numbering.firsts + numbering.lengths,
+    }
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    vars(meta)["episodes"] = datasets.Dataset(pa.table(columns | renumbered))
+    meta.info.total_episodes, meta.info.total_frames = len(rows), int(numbering.lengths.sum())
+
+
+def _show_cameras(dataset: LeRobotDataset) -> None:
+    """Policies size their layers by these entries, and tell the channel axis by a name that datasets often lack."""
+    for name in dataset.meta.camera_keys:
+        channels, height, width = dataset.cameras[name].layout.shape
+        dataset.meta.features[name].update(shape=(height, width, channels), names=["height", "width", "channels"])
+
+
+def complete_stats(train: TrainerDataset, policy_config: Any) -> None:
+    """Add what is lacking to `train.meta.stats`, from the training episodes alone.
+
+    Without statistics for a feature, LeRobot leaves it unnormalized and says nothing.
+    """
+    stats = train.meta.stats
+    assert stats is not None
+    if not (lacking := _lacking(train, stats, getattr(policy_config, "normalization_mapping", {}))):
+        return
+    logging.info("Measuring %s on the training episodes, as the dataset has no usable statistics for them", lacking)
+    for name, measured in compute_stats(train.table, columns=lacking).to_lerobot().items():
+        arrays = {statistic: np.array(values) for statistic, values in measured.items()}
+        stats[name] = arrays | _usable(stats.get(name, {}), arrays["mean"].size)
+
+
+def _lacking(train: TrainerDataset, stats: Mapping[str, Any], modes: Mapping[str, str]) -> list[str]:
+    lacking = []
+    for name, feature in dataset_to_policy_features(train.meta.features).items():
+        size = feature.shape[0] if name in train.cameras else int(np.prod(feature.shape))
+        needed = NEEDED_BY_MODE.get(modes.get(feature.type, "IDENTITY"), ())
+        if train.table.kinds[name] != "cells" and set(needed) - set(_usable(stats.get(name, {}), size)):
+            lacking.append(name)
+    return lacking
+
+
+def _usable(stored: Mapping[str, Any], size: int) -> dict[str, Any]:
+    arrays = {statistic: np.asarray(values, np.float64) for statistic, values in stored.items()}
+    return {name: stored[name] for name, values in arrays.items() if values.size == size and np.isfinite(values).all()}

@@ -1,1 +1,0 @@
-"""The cache of decoded frames, in memory or on disk."""

@@ -1,0 +1,269 @@
+"""Windows over frames that arrive one at a time."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain, count, groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from robowin.checks import FixedArguments, argument_names, check_callable, check_count, check_flag
+from robowin.datasets.fields import Recipe, Transform, WindowSpec
+from robowin.datasets.reader import Field, as_stored
+from robowin.datasets.window_dataset import WindowDataset
+from robowin.errors import DatasetError
+from robowin.formats.base import GROUP_KEY, ORDER_KEY, check_keys
+from robowin.loading.streams import Passes, is_one_shot
+from robowin.media.camera import CameraOptions, ImageSize
+from robowin.online.frames import Frame, Ring, Schema, TrackStorage, check_frame, key_of
+from robowin.transforms import rng
+from robowin.transforms.base import collate
+from robowin.types import Ints
+from robowin.windows import Anchors, Episodes, plan_windows
+
+_ZERO = np.zeros(1, dtype=np.int64)
+_ONE_FRAME = Episodes.packed(_ZERO, [1])
+
+
+class LiveWindows:
+    """Keeps the frames from `before` an anchor to `after` it, of columns like those of the `first` frame."""
+
+    def __init__(self, first: Frame, keys: tuple[str, str], cameras: CameraOptions, options: Mapping[str, Any]) -> None:
+        columns = options.get("columns")
+        columns = [columns] if isinstance(columns, str) else columns
+        self._schema = Schema(first, cameras, None if columns is None else {*columns, *keys})
+        self._rings: dict[str, Ring] = {}
+        self._storage = TrackStorage(self._rings, self._schema.kinds, _ONE_FRAME, keys, cameras, "live")
+        self._recipe = Recipe(self._storage.as_table(), **options)
+        self.spec = self._recipe.spec
+        low, high = self.spec.bounds
+        self.before, self.after = max(-low, 0), max(high, 0)
+        self._size, self.length = self.before + self.after + 1, 0
+        for name, cell in self._schema.cells(first).items():
+            self._rings[name] = Ring(self._size, *self._schema.layout(name, cell))
+            self._rings[name].write(0, cell)
+        self._bind()
+
+    def add(self, frame: Frame, *, is_first: bool = False) -> None:
+        """Copy in the episode's next frame, or the first of a new one. If it is refused, nothing changes."""
+        cells, position = self._schema.cells(frame), 0 if is_first else self.length
+        if True in [ring.write(position % self._size, cells[name]) for name, ring in self._rings.items()]:
+            self._bind()
+        self.length = position + 1
+
+    def sample(self, position: int) -> Any:
+        """The sample around that frame, as if the episode ended with the newest."""
+        rows, is_pad = plan_windows(np.array([position]), np.array([self.length]), _ZERO, self._offsets)
+        rows %= self._size
+        sample: Any = {}
+        for field, column, part in self._reads:
+            if field.offsets is None:
+                sample[field.column] = field.gather(column, rows[0, part], None)[0]
+            elif field.gather is as_stored:
+                # The usual column needs no batch axis, which takes time to remove.
+                sample[field.column] = as_stored(column, rows[0, part], None)
+            elif (values := field.gather(column, rows[:, part], is_pad[:, part])) is not None:
+                sample[field.column] = values[0]
+            if field.mask:
+                sample[field.mask] = torch.from_numpy(is_pad[0, part])
+        for step in self._steps:
+            sample = step(sample)
+        return sample
+
+    def _bind(self) -> None:
+        """Join all the fields' offsets, so that one call of the planner serves them."""
+        table, fields, self._steps = self._recipe.bind(self._storage.as_table())
+        fields = [field for field in fields if field.column in self._rings]
+        columns = table.open(field.column for field in fields)
+        ends = np.cumsum([len(_offsets(field)) for field in fields]).tolist()
+        parts = map(slice, [0, *ends], ends)
+        self._offsets = np.concatenate([*map(_offsets, fields)])
+        self._reads = [(field, columns[field.column], next(parts)) for field in fields]
+
+
+def _offsets(field: Field) -> Ints:
+    return _ZERO if field.offsets is None else field.offsets
+
+
+class History(FixedArguments):
+    """`push(frame)` returns what `WindowDataset(..., boundary="pad")` gives for that frame of the episode.
+
+    The arguments are `WindowDataset`'s, and `open_table`'s `image_size`. Offsets are 0 or less.
+    """
+
+    def __init__(
+        self,
+        frame_offsets: Mapping[str, Iterable[int]] | None = None,
+        *,
+        delta_timestamps: Mapping[str, Iterable[float]] | None = None,
+        fps: float | None = None,
+        tolerance_s: float | None = None,
+        columns: Sequence[str] | None = None,
+        pad_values: Mapping[str, Any] | None = None,
+        column_transforms: Mapping[str, Transform] | None = None,
+        adapter: Callable[[dict[str, Any]], Any] | None = None,
+        return_uint8: bool = False,
+        image_size: ImageSize = None,
+    ) -> None:
+        check_flag("return_uint8", return_uint8)
+        check_callable("adapter", adapter)
+        self._cameras = CameraOptions(image_size, cache=False)
+        self._options = {
+            "frame_offsets": _past_offsets(frame_offsets, delta_timestamps, fps, tolerance_s),
+            "boundary": "pad",
+            "columns": columns,
+            "pad_values": pad_values,
+            "column_transforms": column_transforms,
+            "adapter": adapter,
+            "return_uint8": return_uint8,
+        }
+        self._windows: LiveWindows | None = None
+        self._episode: int | str | None = None
+        self._fix_arguments(History)
+
+    def push(self, frame: Frame) -> Any:
+        """Copy in the newest frame, and return each column as `[T, ...]` with a bool `<column>_is_pad [T]`.
+
+        Values are arrays, tensors, numbers or other cells. A uint8 picture `[H, W, C]` or `[C, H, W]` becomes
+        `[T, C, H, W]`, float32 in [0, 1] unless `return_uint8`. So does a depth map, and under `image_size` any
+        other picture, as float32 in its own units. A new `episode_index` acts as `reset`.
+        """
+        check_frame(frame)
+        episode = key_of(frame, GROUP_KEY)
+        windows = self._windows or LiveWindows(frame, (GROUP_KEY, ORDER_KEY), self._cameras, self._options)
+        windows.add(frame, is_first=episode != self._episode)
+        self._windows, self._episode = windows, episode
+        return windows.sample(windows.length - 1)
+
+    def reset(self) -> None:
+        """Make the next frame the first of an episode."""
+        if self._windows:
+            self._windows.length = 0
+
+
+def _past_offsets(frames: Any, seconds: Any, fps: float | None, tolerance_s: float | None) -> dict[str, Any]:
+    names = [*(frames or ()), *(seconds or ())]
+    spec = WindowSpec.parse(
+        names, None, frame_offsets=frames, delta_timestamps=seconds, fps=fps, tolerance_s=tolerance_s
+    )
+    for name, offsets in spec.offsets.items():
+        if offsets.max() > 0:
+            raise ValueError(
+                f"The offsets of {name!r} reach {offsets.max()} frames into the future, which a History cannot "
+                "know. Give only the observations' offsets, of 0 or less."
+            )
+    return spec.offsets
+
+
+class WindowStream(FixedArguments):
+    """Yields the samples of `WindowDataset(table, **options)`, from `frames`: dicts with a `group_key`.
+
+    An episode's frames come together and in order; without an `order_key` they are numbered from 0. It holds one
+    window's span of frames, and yields each sample as soon as its last frame is read. It can be iterated as
+    often as `frames` can. If that is an iterator, a loop after a `break` goes on at the next sample.
+    """
+
+    # A Loader then batches text and other cells as it does for a WindowDataset.
+    collate = staticmethod(collate)
+
+    def __init__(
+        self,
+        frames: Iterable[Frame],
+        *,
+        group_key: str = GROUP_KEY,
+        order_key: str = ORDER_KEY,
+        image_size: ImageSize = None,
+        stride: int = 1,
+        **options: Any,
+    ) -> None:
+        inspect.signature(WindowDataset).bind(frames, **options)
+        check_count("stride", stride)
+        check_keys(group_key, order_key)
+        self._frames, self._keys, self._stride = frames, (group_key, order_key), int(stride)
+        self._cameras, self._options = CameraOptions(image_size, cache=False), options
+        self._passes, self.is_one_shot = Passes("frames"), is_one_shot(frames)
+        self._unfinished: Iterator[Any] | None = None
+        self._fix_arguments(WindowStream, also=argument_names(WindowDataset.__init__))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iter_seeded(None)
+
+    def iter_seeded(self, key: tuple[int, ...] | None) -> Iterator[Any]:
+        """The samples, with the augmentations that `key` fixes. A `Loader` passes its seed and epoch."""
+        if not self.is_one_shot:
+            return self._samples(key)
+        # Starting afresh would take the middle of an episode for its start.
+        self._unfinished = self._unfinished or self._samples(key)
+        return self._unfinished
+
+    def _samples(self, key: tuple[int, ...] | None) -> Iterator[Any]:
+        windows, indices = None, count()
+        for episode, first_step, frames in self._episodes():
+            first = next(frames)
+            windows = windows or LiveWindows(first, self._keys, self._cameras, self._options)
+            for position in self._ready_anchors(windows, episode, first_step, chain([first], frames)):
+                with rng.seeded(key, [next(indices)]) if key else nullcontext():
+                    sample = windows.sample(position)
+                yield sample
+        self._unfinished = None
+
+    def _ready_anchors(
+        self, windows: LiveWindows, episode: Any, first_step: int, frames: Iterable[Frame]
+    ) -> Iterator[int]:
+        """Add an episode's `frames` to `windows`, and yield each anchor as soon as its window is there."""
+        windows.length, position = 0, self._first_anchor(windows)
+        for frame in frames:
+            windows.add(frame)
+            if windows.spec.boundary == "error" and windows.before:
+                self._refuse_incomplete(windows, episode, first_step)
+            if position + windows.after < windows.length:
+                yield position
+                position += self._stride
+        if windows.spec.boundary == "error":
+            self._refuse_incomplete(windows, episode, first_step)
+        if windows.spec.boundary == "pad":
+            yield from range(position, windows.length, self._stride)
+
+    def _first_anchor(self, windows: LiveWindows) -> int:
+        before = windows.before if windows.spec.boundary == "drop" else 0
+        anchors = Anchors.scheduled(np.array([before + self._stride]), self._stride, before)
+        return anchors.locate(np.array([0]))[1].item()
+
+    def _refuse_incomplete(self, windows: LiveWindows, episode: Any, first_step: int) -> None:
+        so_far = Episodes.packed(np.array([episode]), [windows.length], np.array([first_step]))
+        windows.spec.anchors(so_far, self._stride)
+
+    def _episodes(self) -> Iterator[tuple[int | str, int, Iterator[Frame]]]:
+        """Each episode's id, the number of its first frame, and its frames."""
+        first_steps: dict[int | str, Any] = {}
+        for episode, frames in groupby(self._passes.over(iter(self._frames)), self._episode_of):
+            first = next(frames)
+            step = key_of(first, self._keys[1])
+            if isinstance(step, str):
+                raise DatasetError(f"The order_key {self._keys[1]!r} must hold integers, not {step!r}.")
+            # An episode may be played again from its start, but not taken up where it left off.
+            if episode in first_steps and (step is None or step != first_steps[episode]):
+                raise DatasetError(
+                    f"Episode {episode!r} comes back after another. Give each episode's frames together, or use a "
+                    "stream for each robot."
+                )
+            first_steps[episode] = step
+            yield episode, step or 0, self._numbered(episode, step or 0, chain([first], frames))  # noqa: B031
+
+    def _episode_of(self, frame: Frame) -> int | str:
+        check_frame(frame)
+        if (episode := key_of(frame, self._keys[0])) is None:
+            raise DatasetError(f"A frame has no {self._keys[0]!r}, only {list(frame)}. Add it, or pass group_key.")
+        return episode
+
+    def _numbered(self, episode: int | str, first_step: int, frames: Iterable[Frame]) -> Iterator[Frame]:
+        group_key, order_key = self._keys
+        for step, frame in enumerate(frames, first_step):
+            if (found := key_of(frame, order_key)) not in (None, step):
+                raise DatasetError(
+                    f"Episode {episode!r} is not contiguous: its {order_key} goes from {step - 1} to {found}. "
+                    "Give frames in order, and a new episode id after a gap."
+                )
+            yield {**frame, group_key: episode, order_key: step}

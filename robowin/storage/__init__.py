@@ -1,1 +1,0 @@
-"""Where bytes come from, and memory that worker processes share."""

@@ -1,1 +1,0 @@
-"""Datasets on the Hub and behind fsspec URIs."""

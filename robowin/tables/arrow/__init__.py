@@ -1,1 +1,0 @@
-"""Arrow data, from Parquet files or from memory, as columns."""

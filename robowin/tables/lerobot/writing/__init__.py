@@ -1,1 +1,0 @@
-"""A frame table written as LeRobot v3.0."""

@@ -1,1 +1,0 @@
-"""`robowin check`: everything that is wrong with a dataset, at once."""

@@ -1,0 +1,205 @@
+"""Window arithmetic: a window is a list of offsets from an anchor frame, bounded by its episode."""
+
+import math
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from itertools import islice
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Self
+
+from robowin.types import Ints, Mask
+
+Rows = range | Ints
+
+DEFAULT_TOLERANCE_S = 1e-4
+MAX_WINDOW = 1_000_000
+MAX_OFFSET = 2**31
+
+
+class Window(NamedTuple):
+    """The rows to read, `[B, T]`, and which of them stand in for a frame outside the episode."""
+
+    rows: Ints
+    is_pad: Mask
+
+
+def plan_windows(positions: Ints, lengths: Ints, starts: Ints, offsets: Ints) -> Window:
+    """Windows of `offsets [T]` around anchors at `positions [B]` in their episodes.
+
+    Each anchor's episode has `lengths [B]` rows from row `starts [B]`. Outside it, the nearest end repeats.
+    """
+    first = starts[:, None]
+    wanted = (starts + positions)[:, None] + offsets
+    rows = np.maximum(wanted, first)
+    np.minimum(rows, first + (lengths[:, None] - 1), out=rows)
+    return Window(rows, rows != wanted)
+
+
+def find_runs(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
+    """The first positions and the lengths of the runs in which none of the equally long `keys` changes."""
+    is_head = np.zeros(len(keys[0]), dtype=bool)
+    is_head[:1] = True
+    for key in keys:
+        is_head[1:] |= key[1:] != key[:-1]
+    heads = np.flatnonzero(is_head)
+    return heads, np.diff(heads, append=len(is_head))
+
+
+def concatenate_ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`range(start, start + length)` for each pair, as one array."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+
+
+def as_array(rows: Rows) -> Ints:
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+
+
+def compact(rows: Ints) -> Rows:
+    """`rows` as a range, if they are consecutive."""
+    return range(int(rows[0]), int(rows[-1]) + 1) if len(rows) and (np.diff(rows) == 1).all() else rows
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """Episode `ids[e]` owns `lengths[e]` consecutive rows from `starts[e]`, which ascend.
+
+    Ids are int64, or strings in an object array. Its frames are numbered from `first_steps[e]`.
+    """
+
+    ids: NDArray[Any]
+    starts: Ints
+    lengths: Ints
+    first_steps: Ints
+
+    @classmethod
+    def packed(cls, ids: NDArray[Any], lengths: ArrayLike, first_steps: Ints | None = None) -> Self:
+        """Episodes that follow each other from row 0."""
+        sizes = np.asarray(lengths, dtype=np.int64)
+        steps = np.zeros_like(sizes) if first_steps is None else first_steps
+        return cls(ids, sizes.cumsum() - sizes, sizes, steps)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def num_frames(self) -> int:
+        return int(self.lengths.sum())
+
+    def take(self, chosen: NDArray[Any]) -> Self:
+        """The episodes at a mask or at ascending positions. They keep their rows."""
+        return type(self)(self.ids[chosen], self.starts[chosen], self.lengths[chosen], self.first_steps[chosen])
+
+    def rows(self) -> Ints:
+        """Every row of every episode, in order."""
+        return concatenate_ranges(self.starts, self.lengths)
+
+    def find_owners(self, rows: ArrayLike) -> Ints:
+        """The position among these episodes of the one that owns each row."""
+        return self.starts.searchsorted(np.asarray(rows), side="right") - 1
+
+    def describe(self, row: int) -> str:
+        """Where a row is, for a message: `episode 3, frame 17`."""
+        episode = self.find_owners(row)
+        return f"episode {self.ids[episode]}, frame {self.first_steps[episode] + row - self.starts[episode]}"
+
+
+class Anchors:
+    """Runs of anchors: run `r` has `counts[r]` of them in `episodes[r]`, `stride` apart from `firsts[r]`.
+
+    An unfiltered episode is one run, so memory grows with episodes and not with windows.
+    """
+
+    def __init__(self, episodes: Ints, firsts: Ints, counts: Ints, stride: int) -> None:
+        used = counts > 0
+        self.episodes, self.stride = episodes[used], stride
+        self._ends = counts[used].cumsum()
+        self._shifts = firsts[used] - (self._ends - counts[used]) * stride
+        self._total = int(counts[used].sum())
+
+    @classmethod
+    def scheduled(cls, lengths: Ints, stride: int = 1, before: int = 0, after: int = 0) -> Self:
+        """Every `stride`-th frame from each episode's first, where `before` and `after` frames fit beside it."""
+        stride = min(stride, int(lengths.max(initial=1)))  # A longer one gives the same anchors, or overflows.
+        first = -(-before // stride) * stride
+        counts = -((first + after - lengths) // stride)
+        return cls(np.arange(len(lengths)), np.full_like(lengths, first), counts, stride)
+
+    def __len__(self) -> int:
+        return self._total
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """For indices in `[0, len)`: each anchor's episode, and its position in that episode."""
+        runs = self._ends.searchsorted(indices, side="right")
+        return self.episodes[runs], indices * self.stride + self._shifts[runs]
+
+    def kept(self, keep: Mask) -> Self:
+        """The anchors whose entry in `keep [len]` is true."""
+        episodes, positions = self.locate(np.flatnonzero(keep))
+        heads, counts = find_runs(episodes, positions - np.arange(len(positions)) * self.stride)
+        return type(self)(episodes[heads], positions[heads], counts, self.stride)
+
+
+def offsets_from_frames(column: str, frames: Iterable[int]) -> Ints:
+    """`frames` as int64 `[T]`, in the order given."""
+    label = f"frame_offsets[{column!r}]"
+    values = _numbers(label, frames)
+    for value in values:
+        if not isinstance(value, Integral):
+            raise ValueError(f"{label} holds {value!r}; use integers, or delta_timestamps for seconds.")
+    return _bounded(label, values)
+
+
+def offsets_from_seconds(column: str, seconds: Iterable[float], fps: float, tolerance_s: float) -> Ints:
+    """The frame offsets, int64 `[T]`, that lie within `tolerance_s` of `seconds`."""
+    label = f"delta_timestamps[{column!r}]"
+    check_fps(fps)
+    check_tolerance(tolerance_s)
+    values = _numbers(label, seconds)
+    offsets = _bounded(label, np.rint([float(value) * float(fps) for value in values]).tolist())
+    for value, offset in zip(values, offsets.tolist(), strict=True):
+        if abs(value * fps - offset) / fps > tolerance_s:
+            before = math.floor(value * fps)
+            raise ValueError(
+                f"{label} holds {value!r}, which is not within tolerance_s={tolerance_s:g} of a frame at "
+                f"{fps:g} fps. Use a multiple of 1/{fps:g}, such as {before / fps:.6g} or "
+                f"{(before + 1) / fps:.6g}."
+            )
+    return offsets
+
+
+def check_fps(fps: float) -> None:
+    if not _is_finite_number(fps) or fps <= 0:
+        raise ValueError(f"fps must be a finite number above 0, not {fps!r}.")
+
+
+def check_tolerance(tolerance_s: float) -> None:
+    if not _is_finite_number(tolerance_s) or tolerance_s < 0:
+        raise ValueError(f"tolerance_s must be a finite number, 0 or more, not {tolerance_s!r}.")
+
+
+def _numbers(label: str, given: Any) -> list[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
+        raise ValueError(f"{label} must be a list of offsets, in order, not {given!r}.")
+    values = list(islice(given, MAX_WINDOW + 1))
+    if not 0 < len(values) <= MAX_WINDOW:
+        problem = "has too many offsets" if values else "is empty"
+        raise ValueError(f"{label} {problem}; a window has 1 to {MAX_WINDOW:,} offsets.")
+    for value in values:
+        if not _is_finite_number(value):
+            raise ValueError(f"{label} holds {value!r}, which is not a finite number.")
+    return values
+
+
+def _bounded(label: str, offsets: list[Any]) -> Ints:
+    if max(map(abs, offsets)) > MAX_OFFSET:
+        raise ValueError(f"{label} reaches more than {MAX_OFFSET:,} frames from its anchor.")
+    return np.array(offsets, dtype=np.int64)
+
+
+def _is_finite_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

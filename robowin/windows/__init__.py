@@ -1,1 +1,0 @@
-"""Window arithmetic: a window is a list of offsets from an anchor frame, bounded by its episode."""

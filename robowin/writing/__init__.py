@@ -1,0 +1,1 @@
+"""Tables written as LeRobot v3.0."""

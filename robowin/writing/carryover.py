@@ -1,0 +1,235 @@
+"""What a LeRobot source holds besides its frames: other files, and extra entries of its metadata."""
+
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from robowin.errors import DatasetError, abridge
+from robowin.formats.lerobot.info import Feature, Info, feature_info, pin_present, read_json
+from robowin.formats.lerobot.metadata import Metadata
+from robowin.io.files import LocalFile, SourceFile
+from robowin.windows import Episodes
+
+MODALITY_NAME = "meta/modality.json"
+# The column that an entry of modality.json means if it has no `original_key`.
+_DEFAULT_KEYS = {
+    "state": "observation.state",
+    "action": "action",
+    "video": "observation.images.{}",
+    "annotation": "annotation.{}",
+}
+_REWRITTEN_FILES = re.compile(r"meta/(info|stats|modality|tasks|episodes|episodes_stats)(\.(jsonl?|parquet)|/.*)")
+# These hold however the frames are chosen and numbered.
+_LASTING_FILES = re.compile(r"meta/subtasks\.\w+|(.*/)?(readme|licen[cs]e|copying|notice|citation)[^/]*", re.IGNORECASE)
+_REWRITTEN_COLUMNS = re.compile(
+    r"episode_index|tasks|length|dataset_(from|to)_index|source_episode|(data|videos|meta/episodes|stats)/.*"
+)
+_REWRITTEN_KEYS = {*(entry.name for entry in fields(Info)), "total_videos", "total_chunks"}
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How the written dataset differs from its source. `names` gives each written column's new name by its old."""
+
+    names: Mapping[str, str]
+    features: Mapping[str, Feature]
+    tasks: Mapping[int, str]
+    fps: float
+
+
+@dataclass
+class Carryover:
+    """Takes along what still holds once `episodes` of `source` are written. `left_behind` describes the rest."""
+
+    source: Metadata
+    episodes: Episodes
+    left_behind: list[str] = field(default_factory=list)
+
+    def annotation_columns(self) -> set[str]:
+        """The columns that `modality.json` declares to be numbers in the list of tasks."""
+        entries = (self._modality or {}).get("annotation", {})
+        return {_column_of("annotation", key, entry) for key, entry in entries.items()}
+
+    def copy_files(self, folder: Path, changes: Changes) -> None:
+        """Copy the source's other files. One of unknown meaning may refer to anything that has changed."""
+        names = [name for name in self.source.folder.names("") if not self._is_rewritten(name)]
+        beside_frames = [name for name in names if name.partition("/")[0] in self._frame_folders]
+        self._leave(beside_frames, "among the data and video files, but of no column")
+        names = sorted(set(names).difference(beside_frames))
+        if change := self._find_change(changes):
+            self._leave([name for name in names if not _LASTING_FILES.fullmatch(name)], f"may not hold, as {change}")
+            names = list(filter(_LASTING_FILES.fullmatch, names))
+        files = pin_present(self.source.folder, names) if names else {}
+        files = {name: file for name, file in files.items() if self._is_own(file)}
+        self._leave([name for name in names if name not in files], "no file inside the dataset")
+        for name, file in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with file.open() as original, (folder / name).open("xb") as copy:
+                shutil.copyfileobj(original, copy)
+        with_sound = [name for name in changes.names if feature_info(self._features.get(name, {})).get("has_audio")]
+        self._leave(with_sound, "the sound track only")
+
+    def rewrite_modality(self, names: Mapping[str, str]) -> dict[str, Any] | None:
+        """The content of `modality.json` for the written columns, under their new `names`."""
+        if self._modality is None:
+            return None
+        rewritten = dict(self._modality)
+        for section, entries in self._modality.items():
+            if not _is_section(entries):
+                continue
+            rewritten[section] = {}
+            for key, entry in entries.items():
+                column = _column_of(section, key, entry)
+                if not column or names.get(column) == column:
+                    rewritten[section][key] = entry
+                elif column in names:
+                    rewritten[section][key] = entry | {"original_key": names[column]}
+                else:
+                    self._leave([f"{section}.{key} of {MODALITY_NAME}"], f"{column!r} is not written")
+        return rewritten
+
+    def episode_columns(self, changes: Changes) -> dict[str, pa.ChunkedArray]:
+        """The further columns of the list of episodes."""
+        catalog = self.source.catalog
+        rows = catalog.rows.take(catalog.ids.searchsorted(self.episodes.ids))
+        is_json = catalog.path.endswith(".jsonl")
+        columns = {}
+        for name in rows.column_names:
+            if _REWRITTEN_COLUMNS.fullmatch(name):
+                continue
+            label = f"{name!r} of the list of episodes"
+            if name in ("task", "task_index") and changes.tasks != self.source.tasks:
+                self._leave([label], "the tasks have changed")
+            elif (is_json and pa.types.is_null(rows[name].type)) or not _fits_parquet(rows.select([name])):
+                self._leave([label], "its values have no Parquet type in common")
+            else:
+                columns[name] = rows[name]
+        return columns
+
+    def info_entries(self) -> dict[str, Any]:
+        """The further keys of `info.json`, and its splits in the new numbering."""
+        entries = {key: value for key, value in self._info.items() if key not in _REWRITTEN_KEYS}
+        if not self._has_all_episodes:
+            stale = [key for key in entries if re.search("episode|^total_|^num_frames", key)]
+            self._leave([f"{key!r} of info.json" for key in stale], "may not hold, as the episodes have changed")
+            entries = {key: value for key, value in entries.items() if key not in stale}
+        splits = self._renumber_splits()
+        return entries | {"splits": splits} if splits else entries
+
+    def _renumber_splits(self) -> dict[str, str]:
+        given = self._info.get("splits")
+        # A lone training split means all episodes, and its range is often stale.
+        if not isinstance(given, dict) or list(given) == ["train"]:
+            return {}
+        splits = {}
+        for name, text in given.items():
+            if not (bounds := re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text))):
+                self._leave([f"the split {name!r}"], "it is no range of episodes")
+                continue
+            start, stop = self.episodes.ids.searchsorted(list(map(int, bounds.groups())))
+            if start < stop:
+                splits[name] = f"{start}:{stop}"
+        return splits
+
+    @cached_property
+    def _info(self) -> dict[str, Any]:
+        return read_json(self.source.info_file)
+
+    @property
+    def _features(self) -> dict[str, Feature]:
+        """As in the file: a `LeRobotDataset` changes those of its description to what it serves."""
+        return self._info["features"]
+
+    @cached_property
+    def _modality(self) -> dict[str, Any] | None:
+        if not (file := pin_present(self.source.folder, [MODALITY_NAME]).get(MODALITY_NAME)):
+            return None
+        try:
+            content = read_json(file)
+        except DatasetError:
+            content = None
+        if content is None or not all(_is_section(content.get(section, {})) for section in _DEFAULT_KEYS):
+            self._leave([MODALITY_NAME], "it is not JSON in GR00T's form")
+            return None
+        return content
+
+    @cached_property
+    def _has_all_episodes(self) -> bool:
+        """Whether every episode is written whole, and under its old number."""
+        catalog = self.source.catalog
+        is_in_order = np.array_equal(self.episodes.ids, np.arange(len(catalog)))
+        return is_in_order and np.array_equal(self.episodes.lengths, catalog.lengths)
+
+    @cached_property
+    def _frame_folders(self) -> set[str]:
+        templates = (self.source.info.data_path, self.source.info.video_path or "")
+        return {"data", "videos", "images", *(template.partition("/")[0] for template in templates)}
+
+    def _find_change(self, changes: Changes) -> str | None:
+        if not self._has_all_episodes:
+            return "the episodes have changed"
+        if changes.fps != self.source.fps:
+            return "the frame rate has changed"
+        if changes.tasks != self.source.tasks:
+            return "the tasks have changed"
+        for old, new in changes.names.items():
+            if old != new:
+                return f"{old!r} is renamed"
+            if new in changes.features and is_resized(self._features.get(old, {}), changes.features[new]):
+                return f"{old!r} is resized"
+        return None
+
+    def _is_rewritten(self, name: str) -> bool:
+        """Whether the file is written afresh, or is hidden, as those of Git and of the Hub's cache are."""
+        path = PurePosixPath(name)
+        if _REWRITTEN_FILES.fullmatch(name) or any(part.startswith((".", "/")) for part in path.parts):
+            return True
+        if path.suffix == ".parquet":
+            pattern = re.sub(r"\\\{.*?\\\}", ".*", re.escape(self.source.info.data_path))
+            return path.parts[0] == "data" or bool(re.fullmatch(pattern, name))
+        cameras = [key for key, feature in self._features.items() if feature["dtype"] in ("video", "image")]
+        return path.parts[0] in self._frame_folders and any(key in name for key in cameras)
+
+    def _is_own(self, file: SourceFile) -> bool:
+        """A link must not bring a private file into a dataset. The Hub's cache links all files into one folder."""
+        if not isinstance(file, LocalFile):
+            return True
+        path = Path(file.path).resolve()
+        is_inside = path.is_relative_to(Path(self.source.folder.path).resolve())
+        is_blob = path.parent.name == "blobs" and path.parent == Path(self.source.info_file.path).resolve().parent
+        return path.is_file() and (is_inside or is_blob)
+
+    def _leave(self, what: Iterable[str], reason: str) -> None:
+        if listed := list(what):
+            self.left_behind.append(f"{abridge(listed)} ({reason})")
+
+
+def is_resized(source: Feature, new: Feature) -> bool:
+    """Whether a camera's pictures have another size. Sources declare their channels first, last or not at all."""
+    if new["dtype"] not in ("video", "image") or not isinstance(source.get("shape"), list | tuple):
+        return False
+    return new["shape"][:2] not in (list(source["shape"][:2]), list(source["shape"][-2:]))
+
+
+def _column_of(section: str, key: str, entry: Mapping[str, Any]) -> str:
+    return str(entry.get("original_key") or _DEFAULT_KEYS.get(section, "").format(key))
+
+
+def _is_section(entries: Any) -> bool:
+    return isinstance(entries, dict) and all(isinstance(entry, dict) for entry in entries.values())
+
+
+def _fits_parquet(rows: pa.Table) -> bool:
+    try:
+        pq.write_table(rows, pa.BufferOutputStream())
+    except pa.ArrowException:
+        return False
+    return True

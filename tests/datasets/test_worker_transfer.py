@@ -1,0 +1,146 @@
+"""Batches on their way out of worker processes, whose large tensors lie in memory that is used again."""
+
+import copy
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from robowin import Loader, WindowDataset, open_table
+from robowin.io import buffers
+from robowin.io.buffers import can_lend
+
+ROWS, WIDTH = np.arange(48), 150_000
+
+pytestmark = pytest.mark.skipif(not can_lend(), reason="needs Linux's nameless files")
+
+
+@pytest.fixture(scope="module")
+def dataset():
+    wide = ROWS.astype(np.float32)[:, None].repeat(WIDTH, axis=1)
+    return WindowDataset(open_table({"episode_index": 0 * ROWS, "frame_index": ROWS, "wide": wide, "text": ["a"] * 48}))
+
+
+def forked(dataset, batch_size=2, **options):
+    return DataLoader(dataset, batch_size, num_workers=1, multiprocessing_context="fork", **options)
+
+
+def is_intact(batch):
+    return bool((batch["wide"].reshape(-1, WIDTH) == batch["frame_index"].reshape(-1, 1)).all())
+
+
+def file_behind(tensor):
+    with open("/proc/self/maps") as maps:
+        return next(line.split()[4] for line in maps if int(line.split("-")[0], 16) == tensor.data_ptr())
+
+
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_workers_deliver_plain_dicts_of_writable_tensors(dataset, batch_size):
+    inline, sent = next(iter(DataLoader(dataset, batch_size))), next(iter(forked(dataset, batch_size)))
+    assert type(sent) is dict and list(sent) == list(inline)
+    assert sent.pop("text") == inline.pop("text")
+    torch.testing.assert_close(sent, inline, rtol=0, atol=0)
+    assert all(sent[key].add_(1).sum() > inline[key].sum() for key in ("frame_index", "wide"))
+
+
+def test_memory_is_used_again_once_a_batch_is_dropped(dataset):
+    assert len({file_behind(batch["wide"]) for batch in forked(dataset)}) <= 6
+
+
+@pytest.mark.parametrize("open_loader", [forked, lambda data: Loader(data, 2, num_workers=1, workers="process")])
+def test_a_view_that_is_kept_is_never_overwritten(dataset, open_loader):
+    kept = [batch["wide"].numpy()[1, 0, -1:] for batch in open_loader(dataset)]
+    assert np.concatenate(kept).tolist() == ROWS[1::2].tolist()
+
+
+def test_a_batch_that_only_a_forked_child_keeps_is_never_overwritten(dataset):
+    context, batches = multiprocessing.get_context("fork"), iter(forked(dataset))
+    batch, finished = next(batches), context.Event()
+    child = context.Process(
+        target=lambda: os._exit(int(not (finished.wait(60) and not batch["wide"].numpy()[0].any())))
+    )
+    child.start()
+    batch = None
+    assert all(map(is_intact, batches))
+    finished.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+def two_views(samples):
+    first = default_collate(samples)
+    first["wide"].zero_()
+    second = default_collate(samples)
+    return second, pickle.loads(pickle.dumps(second)), copy.deepcopy(second), second["wide"].zero_().sum()
+
+
+def test_collating_and_copying_in_a_worker_alias_nothing(dataset):
+    for _, unpickled, copied, _ in islice(forked(dataset, collate_fn=two_views), 3):
+        assert is_intact(unpickled) and is_intact(copied)
+
+
+def transposed(samples):
+    batch = default_collate(samples)
+    batch["wide"] = batch["wide"].mT.transpose(0, 1)
+    return batch
+
+
+def test_a_rearranged_batch_arrives_rearranged(dataset):
+    assert next(iter(forked(dataset, collate_fn=transposed)))["wide"][-1].tolist() == [[0], [1]]
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_lends_too(dataset):
+    loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn")
+    assert all(map(is_intact, list(loader)))
+
+
+def test_single_samples_take_the_quick_way_too(dataset):
+    assert not next(iter(forked(dataset, None)))["frame_index"].is_shared()
+
+
+def channels_last(samples):
+    batch = default_collate(samples)
+    batch["wide"] = batch["wide"].reshape(2, 3, 200, 250).contiguous(memory_format=torch.channels_last)
+    return batch
+
+
+def test_a_chosen_memory_format_is_kept(dataset):
+    batch = next(iter(forked(dataset, collate_fn=channels_last)))
+    assert batch["wide"].is_contiguous(memory_format=torch.channels_last) and is_intact(batch)
+
+
+def test_blocks_that_a_burst_needed_are_freed():
+    burst = [buffers.lendable((1000,), np.uint8) for _ in range(20)]
+    burst.clear()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for _ in range(buffers.REMEMBERED_LOANS):
+        buffers.lendable((1000,), np.uint8)
+    assert len(os.listdir("/proc/self/fd")) <= descriptors - 19
+
+
+WITHOUT_PRIVATE_NAMES = """
+import sys, torch.utils.data
+table = torch.utils.data._utils.collate.default_collate_fn_map
+before = dict(table)
+if sys.argv[1] == "gone":
+    sys.modules["torch.utils.data._utils.collate"] = None
+import robowin
+dataset = robowin.WindowDataset(robowin.open_table({"episode_index": [0, 0], "frame_index": [0, 1], "x": [5, 6]}))
+for loader in torch.utils.data.DataLoader(dataset, 2, num_workers=1), robowin.Loader(dataset, 2, workers="process"):
+    assert next(iter(loader))["x"].tolist() == [[5], [6]]
+assert table == before
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["there", "gone"])
+def test_torchs_private_collate_module_is_neither_needed_nor_changed(module):
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES, module], check=True, timeout=120)
