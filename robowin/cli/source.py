@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from robowin.errors import DatasetError, Problem, SkippedDamageWarning
-from robowin.formats.discovery import as_folder
 from robowin.formats.lerobot.columns import BOOKKEEPING, column_kinds
 from robowin.formats.lerobot.metadata import Metadata, description_of, is_lerobot, read_metadata
 from robowin.formats.open import open_table
+from robowin.io.locations import find_folder
 from robowin.io.remote import redact
 from robowin.tables.columns import Kind, is_dense
 from robowin.tables.table import Table, find_image_columns
@@ -94,7 +94,7 @@ class Source:
     @cached_property
     def description(self) -> Metadata | None:
         """The metadata, if this is a LeRobot dataset."""
-        folder = as_folder(self.location, self.options.get("storage_options"))
+        folder = find_folder(self.location, self.options.get("storage_options"))
         return read_metadata(folder) if folder and is_lerobot(folder) else None
 
     @cached_property

@@ -13,11 +13,11 @@ from robowin.io.files import Folder, SourceFile
 from robowin.io.locations import (
     DATA_SUFFIXES,
     INFO_NAME,
+    SIGNED_URL,
     Location,
-    is_hub_id,
+    find_folder,
     is_uri,
     open_folder,
-    open_repository,
     split_chain,
 )
 from robowin.io.remote import redact
@@ -67,8 +67,6 @@ SIGNATURES = (
 )
 ZARR_NAMES = (".zgroup", ".zarray", "zarr.json")
 
-# A query can hold slashes, and nothing can follow it.
-SIGNED_URL = re.compile(r"(https?://[^?]*)/([^/?]*\?.*)")
 
 Options = Mapping[str, Any] | None
 
@@ -164,25 +162,6 @@ def find_files(locations: Sequence[Location], storage_options: Options) -> dict[
     return dict(found.values())
 
 
-def as_folder(location: Location, storage_options: Options) -> Folder | None:
-    """The folder that `location` may be. For a Hub id, `storage_options` may give `revision` and `token`."""
-    if is_hub_id(location) and not os.path.exists(location):
-        options = dict(storage_options or {})
-        if unknown := sorted(options.keys() - {"revision", "token"}):
-            raise ValueError(
-                f"For the Hub dataset {location}, storage_options takes revision and token, not {unknown}."
-            )
-        return open_repository(str(location), **options)
-    text, _ = split_chain(os.fspath(location))
-    # A server may refuse to say what lies below a file.
-    if is_uri(text) and (text.lower().endswith(DATA_SUFFIXES) or SIGNED_URL.fullmatch(text)):
-        return None
-    try:
-        return open_folder(location, storage_options)
-    except FileNotFoundError:
-        return None
-
-
 def describe_contents(folder: Folder) -> str | None:
     """A message that says what a folder holds in place of a LeRobot dataset, if that can be told."""
     names = folder.names("")
@@ -200,7 +179,7 @@ def numeric_order(name: str) -> list[Any]:
 
 def _find(location: Location, storage_options: Options) -> dict[str, SourceFile]:
     text = os.fspath(location)
-    if not is_uri(text) and (folder := as_folder(location, storage_options)):
+    if not is_uri(text) and (folder := find_folder(location, storage_options)):
         return _data_files(folder, folder.names(""))
     if found := _single_file(text, storage_options):
         return found

@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from robowin.formats.arrow import open_in_memory
 from robowin.formats.base import GROUP_KEY, ORDER_KEY, OpenOptions
-from robowin.formats.discovery import HDF5, Location, Options, as_folder, find_files, identify_table_file
+from robowin.formats.discovery import HDF5, Location, Options, find_files, identify_table_file
 from robowin.formats.lerobot.metadata import is_lerobot
 from robowin.formats.parquet import open_parquet
 from robowin.io.files import Folder
+from robowin.io.locations import find_folder
 from robowin.io.remote import redact
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.media.frame_cache import CacheOption
@@ -78,7 +79,7 @@ def _open(source: Any, request: OpenOptions, storage_options: Options) -> Table:
         request.refuse_swap()
         return open_in_memory(source, request)
     is_one = isinstance(source, str | os.PathLike)
-    if is_one and (folder := as_folder(source, storage_options)) and is_lerobot(folder):
+    if is_one and (folder := find_folder(source, storage_options)) and is_lerobot(folder):
         return _open_lerobot(folder, request)
     locations = list(source) if isinstance(source, Iterable) and not is_one else [source]
     if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):

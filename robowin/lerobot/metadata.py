@@ -1,8 +1,8 @@
 """A drop-in for the read side of LeRobot's `LeRobotDatasetMetadata`."""
 
 import copy
-import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import xxhash
 
 from robowin.checks import check_flag
+from robowin.formats.discovery import describe_contents
 from robowin.formats.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
 from robowin.formats.lerobot.file_index import Pointers, pointers
-from robowin.formats.lerobot.info import VERSIONS, Info
+from robowin.formats.lerobot.info import Info
 from robowin.formats.lerobot.metadata import StoredStats, read_metadata
-from robowin.io.files import Folder
-from robowin.io.hub import lerobot_home
-from robowin.io.locations import INFO_NAME, Location, is_hub_id, is_uri, open_folder, open_repository, split_chain
+from robowin.io.locations import INFO_NAME, Location, find_lerobot_folder, is_uri, open_folder
 from robowin.io.remote import redact
 
 if TYPE_CHECKING:
@@ -26,52 +25,6 @@ if TYPE_CHECKING:
     import pandas
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
-
-
-def find_folder(
-    repo_id: Location,
-    root: Location | None = None,
-    revision: str | None = None,
-    *,
-    force_cache_sync: bool = False,
-    repo_type: str = "dataset",
-    token: str | bool | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    subfolder: str | None = None,
-) -> Folder:
-    """`root`; or else the folder or URI `repo_id`; or else `$HF_LEROBOT_HOME/<repo_id>`; or else the Hub's."""
-    place, inside = root or repo_id, subfolder or ""
-    _check(str(place), repo_type, subfolder)
-    if "://" in str(place):
-        if is_uri(place) and (revision or token):
-            raise ValueError(
-                "revision and token apply to a Hub id, and not to a URI. Give the id, or else write "
-                "hf://datasets/owner/name@revision and put the token in storage_options."
-            )
-        path, holder = split_chain(str(place))
-        return open_folder(posixpath.join(path, inside) + holder, storage_options)
-    if is_hub_id(repo_id) and (root or not Path(repo_id, inside, INFO_NAME).is_file()):
-        return open_repository(
-            str(repo_id), root, revision=revision, token=token, subfolder=inside, sync=force_cache_sync
-        )
-    folders = [Path(each, inside).expanduser() for each in ([root] if root else [repo_id, lerobot_home() / repo_id])]
-    for folder in folders:
-        if (folder / INFO_NAME).is_file():
-            # Programs pass a format's version, such as v3.0, as the revision of any copy.
-            if revision and revision not in VERSIONS:
-                raise ValueError(f"revision applies to a Hub id, and {folder} is a local folder. Leave it out.")
-            return open_folder(folder)
-    looked_in = " or ".join(dict.fromkeys(map(str, folders)))
-    raise FileNotFoundError(f"There is no LeRobot dataset (no {INFO_NAME}) at {looked_in}.")
-
-
-def _check(location: str, repo_type: str, subfolder: str | None) -> None:
-    if repo_type == "bucket" or location.startswith("hf://buckets/"):
-        raise ValueError("Hugging Face bucket storage is not supported. Copy the dataset to a folder, and pass root.")
-    if repo_type != "dataset":
-        raise ValueError(f'repo_type must be "dataset", not {repo_type!r}.')
-    if subfolder is not None and ("\\" in subfolder or {"", ".", ".."} & set(subfolder.split("/"))):
-        raise ValueError(f"subfolder must be a relative path such as 'a/b', not {subfolder!r}.")
 
 
 class Refused:
@@ -148,16 +101,21 @@ class LeRobotDatasetMetadata:
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         check_flag("force_cache_sync", force_cache_sync)
-        folder = find_folder(
-            repo_id,
-            root,
-            revision,
-            force_cache_sync=force_cache_sync,
-            repo_type=repo_type,
-            token=token,
-            storage_options=storage_options,
-            subfolder=subfolder,
-        )
+        try:
+            folder = find_lerobot_folder(
+                repo_id,
+                root,
+                revision,
+                force_cache_sync=force_cache_sync,
+                repo_type=repo_type,
+                token=token,
+                storage_options=storage_options,
+                subfolder=subfolder,
+            )
+        except FileNotFoundError as error:
+            if contents := _describe_other_folder(Path(root or repo_id, subfolder or "").expanduser()):
+                raise FileNotFoundError(f"{error} {contents}") from None
+            raise
         self.description = description = read_metadata(folder)
         self.repo_id, self.repo_type, self.subfolder = redact(str(repo_id)), repo_type, subfolder
         self.root = folder.path if is_uri(folder.path) else Path(folder.path)
@@ -327,3 +285,11 @@ class LeRobotDatasetMetadata:
                 stats[name] = {
                     stat: value if stat == "count" else value * factor for stat, value in stats[name].items()
                 }
+
+
+def _describe_other_folder(path: Path) -> str | None:
+    """Say what `path` holds, if it is a readable folder that is no LeRobot dataset."""
+    with suppress(OSError):
+        if not (path / INFO_NAME).is_file():
+            return describe_contents(open_folder(path))
+    return None

@@ -125,6 +125,16 @@ def test_recording_is_refused_by_name(root):
             attempt()
 
 
+@pytest.mark.parametrize("arguments", [["all"], ["all/of"], ["acme/toy", "all"]])
+def test_a_folder_of_several_datasets_is_described(tmp_path, monkeypatch, arguments):
+    for name in ("one", "two"):
+        (tmp_path / "all/of" / name / "meta").mkdir(parents=True)
+        (tmp_path / "all/of" / name / "meta/info.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"holds 2 LeRobot datasets: '.*one', '.*two'"):
+        LeRobotDataset(*arguments)
+
+
 def test_where_a_dataset_is_looked_for(root, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_LEROBOT_HOME", str(root.parent.parent))
     assert LeRobotDataset(f"{root.parent.name}/{root.name}").root == root
