@@ -12,6 +12,7 @@ import xxhash
 
 from robowin.errors import DatasetError, Problem
 from robowin.formats.base import GROUP_KEY, ORDER_KEY, OpenOptions
+from robowin.io.files import SourceFile
 from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource
 from robowin.tables.arrow_types import (
@@ -48,6 +49,12 @@ class ArrowRows(Protocol):
     @property
     def identity(self) -> str: ...
 
+    @property
+    def format_name(self) -> str: ...
+
+    @property
+    def files(self) -> Sequence[SourceFile]: ...
+
     def load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]: ...
 
     def origin(self, row: int) -> tuple[str, str, int]: ...
@@ -64,7 +71,18 @@ class ArrowStorage:
     keys: tuple[str, str]
     kinds: Mapping[str, Kind]
     pictures: Collection[str]
-    cameras: CameraOptions
+    camera_options: CameraOptions
+
+    unread = ()
+    description = None
+
+    @property
+    def format_name(self) -> str:
+        return self.rows.format_name
+
+    @property
+    def files(self) -> Sequence[SourceFile]:
+        return self.rows.files
 
     @property
     def identity(self) -> str:
@@ -113,7 +131,7 @@ class ArrowStorage:
         if self.kinds[name] != "camera":
             return column
         stored = column if is_encoded else RawFrames(column)
-        return ImageSource(name, stored, self.rows, self.episodes, is_encoded).camera(self.cameras)
+        return ImageSource(name, stored, self.rows, self.episodes, is_encoded).camera(self.camera_options)
 
 
 @dataclass(frozen=True)
@@ -255,6 +273,9 @@ class MemoryRows:
 
     frames: pa.Table
     targets: Rows
+
+    format_name = "Arrow"
+    files = ()
 
     @cached_property
     def identity(self) -> str:

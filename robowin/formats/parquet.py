@@ -196,8 +196,11 @@ def open_parquet(files: Mapping[str, SourceFile], request: OpenOptions) -> Table
 
 
 class ParquetRows:
+    format_name = "Parquet"
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts, self._placement = parts, FileMap.of(parts)
+        self.files = self._placement.files
 
     @property
     def identity(self) -> str:

@@ -17,7 +17,7 @@ from robowin.media.camera import CameraOptions, looks_like_depth
 from robowin.media.images import ImageSource
 from robowin.media.resize import Resize
 from robowin.tables.arrow_types import as_frame, channels_first, check_resizes, is_camera, is_picture, sized_by_name
-from robowin.tables.columns import Column, Kind, nest_like
+from robowin.tables.columns import Column, Kind, copy_into, nest_like
 from robowin.tables.keys import key_columns
 from robowin.tables.table import Table, with_cameras
 from robowin.types import Ints
@@ -150,7 +150,7 @@ class Track(ABC):
         """The stored cell itself."""
 
     @abstractmethod
-    def take(self, rows: Ints) -> NDArray[Any]: ...
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows).tolist()
@@ -172,8 +172,8 @@ class Ring(Track):
     def __getitem__(self, row: int) -> Any:
         return self._values[row]
 
-    def take(self, rows: Ints) -> NDArray[Any]:
-        return self._values.take(rows, axis=0)
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        return copy_into(out, self._values.take(rows, axis=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,16 +209,16 @@ class Pages(Track):
     def __getitem__(self, row: int) -> Any:
         return self.pages[row // self.page_rows - self.first][row % self.page_rows]
 
-    def take(self, rows: Ints) -> NDArray[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]:
         rows = rows - self.first * self.page_rows
         if len(self.pages) == 1:
-            return self.pages[0].take(rows, axis=0)
+            return copy_into(out, self.pages[0].take(rows, axis=0))
         numbers = rows // self.page_rows
         values = np.empty((*rows.shape, *self.shape), self.dtype)
         for number in np.bincount(numbers.ravel()).nonzero()[0].tolist():
             here = numbers == number
             values[here] = self.pages[number].take(rows[here] - number * self.page_rows, axis=0)
-        return values
+        return copy_into(out, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,6 +231,15 @@ class TrackStorage:
     keys: tuple[str, str]
     cameras: CameraOptions
     identity: str
+
+    format_name = "recorded frames"
+    files = ()
+    unread = ()
+    description = None
+
+    @property
+    def camera_options(self) -> CameraOptions:
+        return self.cameras
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -272,7 +281,7 @@ class _Pictures:
 class _Objects:
     track: Track
 
-    def take(self, rows: Ints) -> list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> list[Any]:
         return nest_like(rows, self.cells(rows.ravel()))
 
     def cells(self, rows: Ints) -> list[Any]:

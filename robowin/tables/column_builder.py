@@ -37,7 +37,7 @@ class CellColumn:
         self._chunks = [pa.nulls(1), *(_mapped(chunks) if isinstance(chunks, SharedFile) else chunks)]
         self._starts = np.cumsum([0, *map(len, self._chunks)])
 
-    def take(self, rows: Ints) -> list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> list[Any]:
         return nest_like(rows, self.cells(rows.ravel()))
 
     def cells(self, rows: Ints) -> list[Any]:

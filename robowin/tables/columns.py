@@ -25,10 +25,11 @@ _ZEROS_BYTES = 1 << 20
 class Column(Protocol):
     """Random access to one column, from any thread. No result shares memory with storage."""
 
-    def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any] | list[Any]:
         """The values at `rows`, which is `[B]` or `[B, T]`.
 
         Numbers and cameras give an array `[*rows.shape, *cell shape]`. Other cells give lists nested like `rows`.
+        An array is written into the contiguous `out [rows.size, *cell shape]`, if that is given. Lists ignore it.
         """
 
     def cells(self, rows: Ints) -> list[Any]:
@@ -41,11 +42,21 @@ class ArrayColumn:
 
     values: NDArray[Any]
 
-    def take(self, rows: Ints) -> NDArray[Any]:
-        return self.values.take(rows, axis=0)
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        values = self.values.take(rows, axis=0)
+        return values if out is None else copy_into(out, values)
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows).tolist()
+
+
+def copy_into(out: NDArray[Any] | None, values: NDArray[Any]) -> NDArray[Any]:
+    """Copy the result of a `take` into its `out`, if there is one, and return it from there."""
+    if out is None:
+        return values
+    shaped = out.reshape(values.shape)
+    shaped[...] = values
+    return shaped
 
 
 def is_dense(column: Column) -> bool:

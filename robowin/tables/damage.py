@@ -46,9 +46,9 @@ class FlawedColumn:
     flaws: Sequence[Flaw]
     episodes: Episodes
 
-    def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any] | list[Any]:
         self.check(rows)
-        return self.numbers.take(rows)
+        return self.numbers.take(rows, out)
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.raw.cells(rows)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from robowin.errors import DatasetError
 from robowin.tables.arrow_types import plain_type
-from robowin.tables.columns import Column
+from robowin.tables.columns import Column, copy_into
 from robowin.types import Ints, Mask
 from robowin.windows import Episodes, find_runs
 
@@ -39,9 +39,9 @@ class Arrangement(NamedTuple):
 class GroupColumn:
     episodes: Episodes
 
-    def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any] | list[Any]:
         ids = self.episodes.ids[self.episodes.find_owners(rows)]
-        return ids.tolist() if ids.dtype == object else ids
+        return ids.tolist() if ids.dtype == object else copy_into(out, ids)
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.episodes.ids[self.episodes.find_owners(rows)].tolist()
@@ -55,9 +55,9 @@ class RisingColumn:
     firsts: Ints
     step: int
 
-    def take(self, rows: Ints) -> Ints:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> Ints:
         owners = self.episodes.find_owners(rows)
-        return self.firsts[owners] + (rows - self.episodes.starts[owners]) * self.step
+        return copy_into(out, self.firsts[owners] + (rows - self.episodes.starts[owners]) * self.step)
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows).tolist()

@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from robowin.checks import check_count
 from robowin.errors import Problem, abridge
+from robowin.io.files import SourceFile
 from robowin.io.system import after_fork, is_pickling_for_worker
 from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource, are_like_images
@@ -35,6 +36,26 @@ class Storage(Protocol):
     @property
     def identity(self) -> str:
         """Text that changes with the stored data."""
+
+    @property
+    def format_name(self) -> str:
+        """The format as `robowin info` prints it, such as "HDF5" or "LeRobot v3.0"."""
+
+    @property
+    def files(self) -> Sequence[SourceFile]:
+        """The data files that hold the rows. Videos and metadata are not among them."""
+
+    @property
+    def unread(self) -> Sequence[str]:
+        """What the dataset holds and the table lacks, such as "the feature 'mic', of type audio"."""
+
+    @property
+    def camera_options(self) -> CameraOptions:
+        """How the cameras are resized and cached."""
+
+    @property
+    def description(self) -> Any:
+        """The `Metadata` of a LeRobot dataset, or else None. `description_of` gives it with its type."""
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         """Load and check these columns, in one pass. Cameras are made ready but not decoded."""
@@ -207,13 +228,29 @@ class _CameraView:
         return self.table.storage.identity
 
     @property
-    def cameras(self) -> CameraOptions:
-        return getattr(self.table.storage, "cameras", None) or CameraOptions()
+    def format_name(self) -> str:
+        return self.table.storage.format_name
+
+    @property
+    def files(self) -> Sequence[SourceFile]:
+        return self.table.storage.files
+
+    @property
+    def unread(self) -> Sequence[str]:
+        return self.table.storage.unread
+
+    @property
+    def camera_options(self) -> CameraOptions:
+        return self.table.storage.camera_options
+
+    @property
+    def description(self) -> Any:
+        return self.table.storage.description
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         columns = self.table.open(names)
         for name in set(names).intersection(self.names):
-            columns[name] = ImageSource(name, columns[name], self, self.table.episodes).camera(self.cameras)
+            columns[name] = ImageSource(name, columns[name], self, self.table.episodes).camera(self.camera_options)
         return columns
 
     def verify(self, row: int) -> None:

@@ -18,6 +18,7 @@ from robowin.formats.base import OpenOptions
 from robowin.formats.hdf5.arrays import CALIBRATION_PATH, CAMERA_PATH, Array, Form, Unread, holds_blobs
 from robowin.formats.hdf5.layouts import Recording, may_be_frames
 from robowin.formats.hdf5.reading import Hdf5Frames, Stretch, opened
+from robowin.io.files import SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.images import ImageSource
 from robowin.tables.arrow_types import from_numpy, is_picture
@@ -155,9 +156,16 @@ class Hdf5Storage:
     episodes: Episodes
     keys: tuple[str, str]
     kinds: Mapping[str, Kind]
-    cameras: CameraOptions
+    camera_options: CameraOptions
     swap_red_blue: bool | None
     unread: Sequence[str] = ()
+
+    format_name = "HDF5"
+    description = None
+
+    @property
+    def files(self) -> Sequence[SourceFile]:
+        return list(dict.fromkeys(recording.file for recording in self.recordings))
 
     @property
     def identity(self) -> str:
@@ -233,11 +241,11 @@ class Hdf5Storage:
 
     def _camera(self, name: str) -> Camera:
         source = self._source(name)
-        resize = self.cameras.resize(name)
+        resize = self.camera_options.resize(name)
         if resize and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
             # A blend of two labels would be a third, so each pixel copies the nearest one.
-            return self.cameras.camera(name, source, adjustments=[replace(resize, depth=True)])
-        return source.camera(self.cameras)
+            return self.camera_options.camera(name, source, adjustments=[replace(resize, depth=True)])
+        return source.camera(self.camera_options)
 
     def _source(self, name: str) -> ImageSource:
         stretches = [self._stretch(recording, name) for recording in self.recordings]

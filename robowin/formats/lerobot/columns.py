@@ -17,7 +17,7 @@ from robowin.formats.lerobot.info import Feature, declared_dtype, pin_present
 from robowin.io.files import Folder, SourceFile
 from robowin.tables.arrow_types import kind_of
 from robowin.tables.column_builder import NULL_IMAGE
-from robowin.tables.columns import Column, Kind, nest_like
+from robowin.tables.columns import Column, Kind, copy_into, nest_like
 from robowin.tables.file_map import FileMap
 from robowin.types import Ints
 
@@ -111,7 +111,7 @@ class Texts:
     def of(cls, indices: Column, texts: dict[int, str]) -> Self:
         return cls(indices, np.array(list(texts)), np.array(list(texts.values()), dtype=object))
 
-    def take(self, rows: Ints) -> list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> list[Any]:
         return self.texts.take(self.numbers.searchsorted(self.indices.take(rows)).reshape(rows.shape)).tolist()
 
     def cells(self, rows: Ints) -> list[Any]:
@@ -126,8 +126,8 @@ class Recast:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
-    def take(self, rows: Ints) -> NDArray[Any]:
-        return np.asarray(self.stored.take(rows), self.dtype).reshape(*rows.shape, *self.shape)
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        return copy_into(out, np.asarray(self.stored.take(rows), self.dtype).reshape(*rows.shape, *self.shape))
 
     def cells(self, rows: Ints) -> list[Any]:
         return self.take(rows).tolist()
@@ -141,7 +141,7 @@ class RaggedColumn:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
-    def take(self, rows: Ints) -> NDArray[Any] | list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any] | list[Any]:
         return self.stored.take(rows)
 
     def cells(self, rows: Ints) -> list[Any]:
@@ -201,7 +201,7 @@ class ImageFiles:
     folder: Folder
     placement: FileMap
 
-    def take(self, rows: Ints) -> list[Any]:
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> list[Any]:
         return nest_like(rows, self.cells(rows.ravel()))
 
     def cells(self, rows: Ints) -> list[Any]:

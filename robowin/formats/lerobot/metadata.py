@@ -293,4 +293,5 @@ def _first_found(folder: Folder, names: list[str], patterns: tuple[str, ...]) ->
 
 def description_of(table: Table) -> Metadata | None:
     """The metadata, if the table is a LeRobot dataset."""
-    return getattr(table.storage, "description", None)
+    description: Metadata | None = table.storage.description
+    return description

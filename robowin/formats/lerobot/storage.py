@@ -15,6 +15,7 @@ from robowin.formats.lerobot.file_index import VideoFiles
 from robowin.formats.lerobot.info import MEND_REMEDY, declared_dtype, unusable
 from robowin.formats.lerobot.metadata import Metadata, episode_tasks
 from robowin.formats.parquet import load_columns
+from robowin.io.files import SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.frames import FrameSource
 from robowin.media.images import ImageSource
@@ -41,10 +42,18 @@ class LeRobotStorage:
     kinds: Mapping[str, Kind]
     stored: frozenset[str]
     videos: Mapping[str, VideoFiles]
-    cameras: CameraOptions
+    camera_options: CameraOptions
     tolerance_s: float
     depth_output_unit: str
     unread_features: Mapping[str, str]
+
+    @property
+    def format_name(self) -> str:
+        return f"LeRobot {self.description.version}"
+
+    @property
+    def files(self) -> Sequence[SourceFile]:
+        return self.placement.files
 
     @property
     def unread(self) -> Sequence[str]:
@@ -179,7 +188,7 @@ class LeRobotStorage:
     def _camera(self, name: str, source: FrameSource) -> Camera:
         feature = self.description.features.get(name, {})
         if not is_depth(feature):
-            return self.cameras.camera(name, source)
+            return self.camera_options.camera(name, source)
         try:
             adjustments = depth_adjustments(feature, source, self.depth_output_unit)
         except DatasetError:
@@ -188,7 +197,7 @@ class LeRobotStorage:
             cause = f"the depth camera {name!r} cannot be read: {error}"
             remedy = "Correct its entry, or leave the camera out with `columns`."
             raise unusable(self.description.info_file.path, cause, remedy) from None
-        return self.cameras.camera(name, source, is_depth=True, adjustments=adjustments)
+        return self.camera_options.camera(name, source, is_depth=True, adjustments=adjustments)
 
     def _unknown_tasks(self, indices: Column) -> Iterator[Problem]:
         known, blocks = np.array(list(self.description.tasks)), row_blocks(self.episodes.num_frames)
