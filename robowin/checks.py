@@ -1,7 +1,7 @@
 """Checks of the arguments that many classes take."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from numbers import Integral
 from typing import Any
@@ -50,6 +50,13 @@ def check_index(name: str, value: int | None) -> None:
 def check_callable(name: str, value: Any) -> None:
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be callable, not {value!r}.")
+
+
+def as_column_dict(name: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Copy an optional argument that maps column names to values, and refuse anything else."""
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a mapping from column names, not {value!r}.")
+    return dict(value or {})
 
 
 def check_on_damage(on_damage: str) -> None:

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Self
 
+from robowin.checks import as_column_dict
+from robowin.errors import Message, Option
 from robowin.types import Ints, Mask
 
 Rows = range | Ints
@@ -18,6 +20,9 @@ Rows = range | Ints
 DEFAULT_TOLERANCE_S = 1e-4
 MAX_WINDOW = 1_000_000
 MAX_OFFSET = 2**31
+
+# The offsets of a window that holds only its anchor.
+ANCHOR_ONLY = np.zeros(1, np.int64)
 
 
 class Window(NamedTuple):
@@ -97,6 +102,10 @@ class Episodes:
         """Every row of every episode, in order."""
         return concatenate_ranges(self.starts, self.lengths)
 
+    def plan(self, episodes: Ints, positions: Ints, offsets: Ints) -> Window:
+        """Plan windows of `offsets [T]` around the frames at `positions [B]` of `episodes [B]`, also by position."""
+        return plan_windows(positions, self.lengths[episodes], self.starts[episodes], offsets)
+
     def find_owners(self, rows: ArrayLike) -> Ints:
         """The position among these episodes of the one that owns each row."""
         return self.starts.searchsorted(np.asarray(rows), side="right") - 1
@@ -141,6 +150,29 @@ class Anchors:
         episodes, positions = self.locate(np.flatnonzero(keep))
         heads, counts = find_runs(episodes, positions - np.arange(len(positions)) * self.stride)
         return type(self)(episodes[heads], positions[heads], counts, self.stride)
+
+
+def parse_offsets(
+    frame_offsets: Mapping[str, Iterable[int]] | None,
+    delta_timestamps: Mapping[str, Iterable[float]] | None,
+    fps: float | None,
+    tolerance_s: float = DEFAULT_TOLERANCE_S,
+) -> dict[str, Ints]:
+    """Check windows given in frames and in seconds, and return each column's offsets in frames, int64 `[T]`."""
+    frames = as_column_dict("frame_offsets", frame_offsets)
+    seconds = as_column_dict("delta_timestamps", delta_timestamps)
+    if both := sorted(frames.keys() & seconds.keys()):
+        raise ValueError(f"frame_offsets and delta_timestamps both give a window for {both}. Keep one of them.")
+    offsets = {name: offsets_from_frames(name, given) for name, given in frames.items()}
+    if delta_timestamps is None:
+        return offsets
+    if fps is None:
+        raise ValueError(
+            Message("delta_timestamps needs a frame rate, and the table knows none. Pass ", Option("fps"), ".")
+        )
+    check_fps(fps)
+    check_tolerance(tolerance_s)
+    return offsets | {name: offsets_from_seconds(name, given, fps, tolerance_s) for name, given in seconds.items()}
 
 
 def offsets_from_frames(column: str, frames: Iterable[int]) -> Ints:

@@ -3,7 +3,7 @@
 import copy
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,9 @@ class BatchedDataset(Dataset[Any], ABC):
     def __init_subclass__(cls) -> None:
         """Users change samples by overriding `__getitem__`, which the batched reads must then not bypass."""
         super().__init_subclass__()
-        if _depth(cls, "__getitem__") < _depth(cls, "__getitems__"):
+        if not reads_batches(cls):
             cls.__getitems__ = _one_by_one  # type: ignore[method-assign, assignment]
-        if _depth(cls, "__getitems__") < _depth(cls, "get_batch"):
+        if "get_batch" not in vars(_find_owner(cls, "__getitems__", "get_batch")):
             cls.get_batch = _collated  # type: ignore[method-assign, assignment]
 
     @abstractmethod
@@ -69,8 +69,20 @@ def _delivered(samples: list[Any]) -> list[Any]:
     return list(map(as_parcel, samples)) if get_worker_info() else samples
 
 
-def _depth(cls: type, method: str) -> int:
-    return next(depth for depth, base in enumerate(cls.__mro__) if method in vars(base))
+def reads_batches(kind: type) -> bool:
+    """Whether a dataset class has a `__getitems__` that bypasses no subclass's `__getitem__`."""
+    return bool(vars(_find_owner(kind, "__getitem__", "__getitems__")).get("__getitems__"))
+
+
+def has_own_samples(dataset: BatchedDataset) -> bool:
+    """Whether a user's subclass changes the samples, so that `read` and `steps` are not all that makes them."""
+    # A subclass that overrides any way of indexing is given a `get_batch` of its own.
+    return not _find_owner(type(dataset), "get_batch").__module__.startswith("robowin.")
+
+
+def _find_owner(kind: type, *methods: str) -> type:
+    """Return the nearest class in the MRO of `kind` that defines one of `methods`, or else `object`."""
+    return next((base for base in kind.__mro__ if not vars(base).keys().isdisjoint(methods)), object)
 
 
 def _one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
@@ -107,6 +119,13 @@ class AnchoredDataset(BatchedDataset):
 
     def read(self, indices: Ints) -> Batch:
         return self.reader.read(*self.anchors.locate(indices))
+
+    def camera_rows(self, indices: Iterable[int]) -> Iterator[tuple[Camera, Ints]]:
+        """Yield each camera that the samples at `indices [B]` decode, with its rows `[B, T]`. Nothing is read.
+
+        T is 1 for a camera without a window. Padding shows as the episode's nearest row.
+        """
+        return self.reader.plan_cameras(*self.anchors.locate(checked_indices(indices, len(self))))
 
     @property
     def cameras(self) -> dict[str, Camera]:

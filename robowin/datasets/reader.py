@@ -3,7 +3,7 @@
 import copy
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,11 +18,11 @@ from robowin.io.buffers import empty
 from robowin.io.system import count_cores
 from robowin.media.camera import Camera
 from robowin.media.frames import to_float
-from robowin.tables.columns import Column, nest_like
+from robowin.tables.columns import NO_ROWS, Column, nest_like
 from robowin.tables.table import Table
 from robowin.transforms.base import Batch
 from robowin.types import Ints, Mask
-from robowin.windows import Window, plan_windows
+from robowin.windows import ANCHOR_ONLY, Window, plan_windows
 
 Gather = Callable[[Column, Ints, Mask | None], Any]
 
@@ -166,6 +166,14 @@ class WindowReader:
                 batch[field.mask] = torch.from_numpy(is_pad.copy())
         return batch | _side_by_side(put_off, threads) if put_off else batch
 
+    def plan_cameras(self, episodes: Ints, positions: Ints) -> Iterator[tuple[Camera, Ints]]:
+        """Yield each camera that `read` would decode for these anchors, with its rows `[B, T]`."""
+        for field in self.fields:
+            camera = self.cameras.get(field.column)
+            if camera is not None and _decodes(field.gather, camera):
+                offsets = ANCHOR_ONLY if field.offsets is None else field.offsets
+                yield camera, self.table.episodes.plan(episodes, positions, offsets).rows
+
     def _verify(self, rows: Ints) -> None:
         """Loaded columns cannot mix versions, so this only reports a change, and need not look at every file."""
         if len(rows) == 1 or (began := time.perf_counter()) < self._next_full_look:
@@ -187,6 +195,12 @@ class WindowReader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {"table": self.table, "fields": self.fields}
+
+
+def _decodes(gather: Gather, camera: Camera) -> bool:
+    """Whether `gather` decodes the frames of `camera`. Raw cells stay encoded where they are stored that way."""
+    is_raw = gather is as_cells or isinstance(gather, PaddedCells)
+    return not is_raw or camera.source.cells(NO_ROWS) is None
 
 
 def _side_by_side(reads: dict[str, Callable[[], Any]], threads: int) -> Batch:

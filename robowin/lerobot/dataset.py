@@ -25,7 +25,7 @@ from robowin.media.frame_cache import CacheOption
 from robowin.tables.table import Table
 from robowin.transforms.base import Step, run_as_batch
 from robowin.types import Ints
-from robowin.windows import DEFAULT_TOLERANCE_S, Anchors, concatenate_ranges, offsets_from_frames, offsets_from_seconds
+from robowin.windows import DEFAULT_TOLERANCE_S, Anchors, concatenate_ranges, parse_offsets
 
 if TYPE_CHECKING:
     import datasets
@@ -131,7 +131,7 @@ class LeRobotDataset(AnchoredDataset):
         self._return_uint8 = return_uint8
         self.depth_output_unit = depth_output_unit
         self._seconds = _listed(delta_timestamps)
-        self._windows = _windows(frame_offsets or {}, self._seconds or {}, meta.fps, tolerance_s)
+        self._windows = parse_offsets(frame_offsets or None, self._seconds or None, meta.fps, tolerance_s)
         self._episodes = _selected(meta, episodes, episode_filter)
         if columns is None and not download_videos and isinstance(meta.description.folder, HubFolder):
             columns = [name for name in readable_features(meta.description) if name not in meta.video_keys]
@@ -201,7 +201,7 @@ class LeRobotDataset(AnchoredDataset):
 
     @delta_indices.setter
     def delta_indices(self, frames: Mapping[str, Iterable[int]] | None) -> None:
-        self._set_windows("delta_indices", _windows(frames or {}, {}, self.fps, self.tolerance_s))
+        self._set_windows("delta_indices", parse_offsets(frames or None, None, self.fps))
         self._seconds = {name: (offsets / self.fps).tolist() for name, offsets in self._windows.items()} or None
 
     @property
@@ -214,7 +214,7 @@ class LeRobotDataset(AnchoredDataset):
         listed = _listed(seconds)
         if vars(self).get("_is_open"):  # A subclass may store its argument before it passes that on.
             kept = {name: offsets for name, offsets in self._windows.items() if name not in (self._seconds or ())}
-            self._set_windows("delta_timestamps", kept | _windows({}, listed or {}, self.fps, self.tolerance_s))
+            self._set_windows("delta_timestamps", kept | parse_offsets(None, listed, self.fps, self.tolerance_s))
         self._seconds = listed
 
     def _set_windows(self, attribute: str, windows: dict[str, Ints]) -> None:
@@ -310,18 +310,6 @@ def _frozen(windows: Mapping[str, list[Any]] | None) -> FrozenDict | None:
 def _check_windows(table: Table, argument: str, names: Iterable[str]) -> None:
     refuse_unread(argument, names, cast(LeRobotStorage, table.storage).unread_features)
     table.check_names(argument, names)
-
-
-def _windows(
-    frames: Mapping[str, Iterable[int]],
-    seconds: Mapping[str, Iterable[float]],
-    fps: float,
-    tolerance_s: float,
-) -> dict[str, Ints]:
-    if both := sorted(frames.keys() & seconds.keys()):
-        raise ValueError(f"frame_offsets and delta_timestamps both give a window for {both}. Keep one of them.")
-    windows = {name: offsets_from_frames(name, offsets) for name, offsets in frames.items()}
-    return windows | {name: offsets_from_seconds(name, times, fps, tolerance_s) for name, times in seconds.items()}
 
 
 def _selected(

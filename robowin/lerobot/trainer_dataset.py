@@ -26,7 +26,7 @@ from robowin.stats.compute import compute_stats
 from robowin.tables.table import Table
 from robowin.transforms.base import Batch, Step
 from robowin.types import Ints
-from robowin.windows import Anchors, offsets_from_seconds
+from robowin.windows import Anchors, parse_offsets
 
 LOCATION_FLAGS = ("repo_id", "root", "revision", "repo_type", "subfolder", "storage_options")
 
@@ -171,10 +171,7 @@ class TrainingSource:
     ) -> TrainerDataset:
         meta, tolerance_s = self._opened.meta, self._config.tolerance_s
         table = self._opened.table.select(self._numbering.ids[list(episodes)])
-        windows = {
-            name: offsets_from_seconds(name, times, meta.fps, tolerance_s)
-            for name, times in (delta_timestamps or {}).items()
-        }
+        windows = parse_offsets(None, delta_timestamps, meta.fps, tolerance_s)
         fields = item_fields(table, meta.features, windows, return_uint8)
         return TrainerDataset(table, fields, meta, self._numbering, list(episodes), image_transforms)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.datasets.base import AnchoredDataset, BatchedDataset
+from robowin.datasets.base import AnchoredDataset, BatchedDataset, has_own_samples
 from robowin.datasets.fields import TransformColumns
 from robowin.datasets.mixture import Mixture
 from robowin.datasets.reader import WindowReader
@@ -24,13 +24,6 @@ LARGE_SIDE = 4096
 SIZE_TRIALS = 16
 
 DECODED_AT_ONCE = 16
-
-
-def has_own_samples(dataset: BatchedDataset) -> bool:
-    """Whether a user's subclass changes the samples, so that `read` and `steps` are not all that makes them."""
-    methods = {"__getitem__", "__getitems__", "get_batch"}
-    foreign = [base for base in type(dataset).__mro__ if not base.__module__.startswith(("robowin.", "torch."))]
-    return any(methods & vars(base).keys() for base in foreign)
 
 
 def outputs(dataset: BatchedDataset, indices: Ints, read: Batch) -> dict[str, torch.Tensor]:

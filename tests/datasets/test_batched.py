@@ -56,3 +56,15 @@ def test_a_wrapper_may_read_a_batch_for_each_sample():
             return torch.cat(inner[index : index + 2])
 
     assert next(iter(Loader(Pairs(), 2))).tolist() == [[0, 1], [1, 2]]
+
+
+def test_camera_rows_are_those_that_a_batch_decodes():
+    shades = np.arange(7, dtype=np.uint8)[:, None, None, None] + np.zeros((8, 8, 3), np.uint8)
+    table = open_table(
+        {"episode_index": [0] * 3 + [1] * 4, "frame_index": [0, 1, 2, 0, 1, 2, 3], "top": shades, "side": shades}
+    )
+    dataset = WindowDataset(table, frame_offsets={"top": [-1, 1]}, boundary="pad", return_uint8=True)
+    planned = {camera: rows.tolist() for camera, rows in dataset.camera_rows([3, 2, -1])}
+    assert planned == {dataset.cameras["top"]: [[3, 4], [1, 2], [5, 6]], dataset.cameras["side"]: [[3], [2], [6]]}
+    batch = dataset.get_batch([3, 2, -1])
+    assert all(batch[name][..., 0, 0, 0].tolist() == planned[camera] for name, camera in dataset.cameras.items())
