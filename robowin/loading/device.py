@@ -1,4 +1,4 @@
-"""Batches in pinned memory or on a device: a worker calls `send`, and the training thread `receive`."""
+"""Moving batches to pinned memory or to a device, ahead of their use."""
 
 import copy
 import dataclasses
@@ -13,12 +13,17 @@ from robowin.transforms.base import fits_numpy
 
 
 class Transfer(Protocol):
-    def send(self, batch: Any) -> Any: ...
+    """A way to move batches, in two halves."""
 
-    def receive(self, sent: Any) -> Any: ...
+    def send(self, batch: Any) -> Any:
+        """Start to move `batch`. A worker calls this."""
+
+    def receive(self, sent: Any) -> Any:
+        """The batch, ready for use, from what `send` returned. The training thread calls this."""
 
 
 def check_device(device: torch.device | str | int | None) -> torch.device | None:
+    """Resolve `device`, with its index, or raise if no tensor can be made there."""
     if device is None:
         return None
     try:
@@ -28,83 +33,10 @@ def check_device(device: torch.device | str | int | None) -> torch.device | None
 
 
 def open_transfer(device: torch.device | None, pin_memory: bool) -> Transfer | None:
-    """None if batches are to stay as they are. Without CUDA there is nothing to pin memory for."""
+    """Choose the transfer, or None if batches stay as they are. Without CUDA, nothing is pinned."""
     if device is not None and device.type != "cpu":
         return _CudaCopy(device) if device.type == "cuda" else _PlainCopy(device)
     return _Pinning(torch.cuda.current_device()) if pin_memory and torch.cuda.is_available() else None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pinning:
-    gpu: int | torch.device
-
-    def send(self, batch: Any) -> Any:
-        # A new thread would otherwise make a context on GPU 0, whichever GPU this rank has.
-        with torch.cuda.device(self.gpu):
-            return map_leaves(_pinned, batch)
-
-    def receive(self, sent: Any) -> Any:
-        return sent
-
-
-@dataclasses.dataclass(frozen=True)
-class _PlainCopy:
-    device: torch.device
-
-    def send(self, batch: Any) -> Any:
-        return batch
-
-    def receive(self, sent: Any) -> Any:
-        # Other backends, such as MPS, do not promise to be thread-safe.
-        return map_leaves(lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf, sent)
-
-
-class _CudaCopy:
-    """Copies on a stream of its own, beside the training step."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, _copy_stream(device)
-        self._training_stream = torch.cuda.current_stream(device)
-
-    def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:
-        pinned = _Pinning(self._device).send(batch)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            batch, copied = map_leaves(self._start_copy, pinned), self._stream.record_event()
-            with torch.cuda.stream(self._training_stream):
-                return map_leaves(self._hand_over, batch), copied
-
-    def receive(self, sent: tuple[Any, torch.cuda.Event]) -> Any:
-        batch, copied = sent
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(copied)
-        return batch if stream == self._training_stream else map_leaves(self._hand_over, batch)
-
-    def _start_copy(self, leaf: Any) -> Any:
-        on_host = isinstance(leaf, torch.Tensor) and leaf.is_cpu
-        return leaf.to(self._device, non_blocking=True) if on_host else leaf
-
-    def _hand_over(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.device == self._device:
-            # Otherwise the next copy could reuse this memory while queued kernels still read it.
-            leaf.record_stream(torch.cuda.current_stream(self._device))
-            return leaf
-        return leaf.to(self._device) if hasattr(leaf, "to") else leaf
-
-
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    # torch keeps freed memory for the stream that used it, so a new stream each epoch would hoard memory.
-    return torch.cuda.Stream(device)
-
-
-def _pinned(leaf: Any) -> Any:
-    if fits_numpy(leaf) and not leaf.is_pinned():
-        # `pin_memory` would copy on a team of intra-op threads, which then spin beside the training thread. It also
-        # keeps the gaps of a view, such as one camera of several, whose copy to the GPU is then not asynchronous.
-        pinned = torch.empty_like(leaf, pin_memory=True)
-        np.copyto(pinned.numpy(), leaf.numpy())
-        return pinned
-    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
@@ -121,3 +53,83 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
         names = [field.name for field in dataclasses.fields(value) if field.init]
         return dataclasses.replace(value, **{name: map_leaves(change, getattr(value, name)) for name in names})
     return change(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pinning:
+    """Pins batches on the worker, and leaves them on the CPU."""
+
+    gpu: int | torch.device
+
+    def send(self, batch: Any) -> Any:
+        # A new thread would otherwise make a context on GPU 0, whichever GPU this rank has.
+        with torch.cuda.device(self.gpu):
+            return map_leaves(_pin, batch)
+
+    def receive(self, sent: Any) -> Any:
+        return sent
+
+
+@dataclasses.dataclass(frozen=True)
+class _PlainCopy:
+    """Copies on the training thread, since backends such as MPS do not promise to be thread-safe."""
+
+    device: torch.device
+
+    def send(self, batch: Any) -> Any:
+        return batch
+
+    def receive(self, sent: Any) -> Any:
+        return map_leaves(lambda leaf: leaf.to(self.device) if hasattr(leaf, "to") else leaf, sent)
+
+
+class _CudaCopy:
+    """Pins batches and copies them on a CUDA stream of its own, beside the training step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = _get_copy_stream(device)
+        self._training_stream = torch.cuda.current_stream(device)
+
+    def send(self, batch: Any) -> tuple[Any, torch.cuda.Event]:
+        pinned = _Pinning(self._device).send(batch)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            batch = map_leaves(self._start_copy, pinned)
+            copied = self._stream.record_event()
+            with torch.cuda.stream(self._training_stream):
+                return map_leaves(self._record_use, batch), copied
+
+    def receive(self, sent: tuple[Any, torch.cuda.Event]) -> Any:
+        batch, copied = sent
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(copied)
+        return batch if stream == self._training_stream else map_leaves(self._record_use, batch)
+
+    def _start_copy(self, leaf: Any) -> Any:
+        on_host = isinstance(leaf, torch.Tensor) and leaf.is_cpu
+        return leaf.to(self._device, non_blocking=True) if on_host else leaf
+
+    def _record_use(self, leaf: Any) -> Any:
+        """Mark a tensor as used by the current stream. Any other object with a `to` is moved by that."""
+        if isinstance(leaf, torch.Tensor) and leaf.device == self._device:
+            # Otherwise the next copy could reuse this memory while queued kernels still read it.
+            leaf.record_stream(torch.cuda.current_stream(self._device))
+            return leaf
+        return leaf.to(self._device) if hasattr(leaf, "to") else leaf
+
+
+@cache
+def _get_copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for each device. torch keeps freed memory by stream, so a new one each epoch would hoard it."""
+    return torch.cuda.Stream(device)
+
+
+def _pin(leaf: Any) -> Any:
+    """`leaf` in pinned memory, if it can be pinned."""
+    if fits_numpy(leaf) and not leaf.is_pinned():
+        # `pin_memory` would copy on a team of intra-op threads, which then spin beside the training thread. It also
+        # keeps the gaps of a view, such as one camera of several, whose copy to the GPU is then not asynchronous.
+        pinned = torch.empty_like(leaf, pin_memory=True)
+        np.copyto(pinned.numpy(), leaf.numpy())
+        return pinned
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf

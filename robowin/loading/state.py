@@ -1,4 +1,7 @@
-"""Where a loader stands, and that as a plain dict."""
+"""A loader's saved state: its position, and a fingerprint of the data that it was reading.
+
+Users store these states, so their keys and the value of each fingerprint must never change.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +19,9 @@ from robowin.datasets.mixture import Mixture
 from robowin.types import Ints
 
 VERSION = 1
-_COUNTS = "epoch", "step", "loops", "opened_on"
+_COUNTERS = "epoch", "step", "loops", "opened_on"
 
+# A fingerprint looks at this many samples, at this many items of each container in them, and this deep.
 PROBES = 64
 NESTED_PROBES = 8
 MAX_DEPTH = 4
@@ -27,8 +31,11 @@ MAX_DEPTH = 4
 class Position:
     """The next batch to deliver. Each loop over a loader advances a position of its own.
 
-    `loops` counts the loops before this one, which `set_epoch` may make differ from `epoch`. `opening` names the
-    first indices that a user's sampler gave in this epoch, on the rank `opened_on`.
+    Attributes:
+        loops: The number of earlier loops, which `set_epoch` may make differ from `epoch`.
+        opening: A digest of the first indices that a user's sampler gave in this epoch.
+        opened_on: The rank on which `opening` was taken.
+        in_use: Whether a loop has started from this position. It is not saved.
     """
 
     epoch: int = 0
@@ -39,18 +46,20 @@ class Position:
     in_use: bool = False
 
     def start_of(self, epoch: int) -> "Position":
+        """The position at the start of `epoch`, for the loop after this one."""
         return Position(epoch, loops=self.loops + (self.in_use or self.step > 0))
 
 
 def to_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
-    counts = {name: getattr(position, name) for name in _COUNTS}
+    """`position` and the loader's `settings` as a dict of plain values."""
+    counts = {name: getattr(position, name) for name in _COUNTERS}
     return {"version": VERSION, **counts, "opening": position.opening, **settings}
 
 
 def from_state(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
     """The position in `state`, which must have been saved with `settings`."""
-    check_state(state, VERSION, settings, _COUNTS, "Or begin a fresh epoch with set_epoch.")
-    return Position(opening=state.get("opening"), **{name: state[name] for name in _COUNTS})
+    check_state(state, VERSION, settings, _COUNTERS, "Or begin a fresh epoch with set_epoch.")
+    return Position(opening=state.get("opening"), **{name: state[name] for name in _COUNTERS})
 
 
 def check_state(state: Any, version: int, settings: Mapping[str, Any], counts: Sequence[str], remedy: str = "") -> None:
@@ -63,27 +72,30 @@ def check_state(state: Any, version: int, settings: Mapping[str, Any], counts: S
         raise ValueError(f"state lacks {missing}. Pass a dict from this class's state_dict().")
     for name in counts:
         check_count(f"state[{name!r}]", state[name], least=0)
-    if changed := [
-        f"{name} was {state[name]!r} and is now {now!r}" for name, now in settings.items() if state[name] != now
-    ]:
-        raise ValueError(
-            f"The state does not fit: {'; '.join(changed)}. Use the same data and arguments. {remedy}".strip()
-        )
+    changes = [f"{name} was {state[name]!r} and is now {now!r}" for name, now in settings.items() if state[name] != now]
+    if changes:
+        message = f"The state does not fit: {'; '.join(changes)}. Use the same data and arguments. {remedy}"
+        raise ValueError(message.strip())
 
 
 def fingerprint(data: Any) -> str | None:
-    """None for a dataset that could only be known by reading samples, which may be slow or random."""
-    summary = _summary(data)
-    return None if summary is None else digest(summary)
+    """Hash a few of the values in `data`, to tell it from other data of the same length.
+
+    It is None for a dataset that could only be known by reading samples, which may be slow or random.
+    """
+    probes = _probe_dataset(data)
+    return None if probes is None else digest(probes)
 
 
 def digest(values: list[Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(repr([_plain(value, MAX_DEPTH) for value in values]).encode())
+    """Hash a few of the numbers and texts in each of `values`, the same way in every process."""
+    return xxhash.xxh3_64_hexdigest(repr([_probe_value(value, MAX_DEPTH) for value in values]).encode())
 
 
-def _summary(data: Any) -> list[Any] | None:
+def _probe_dataset(data: Any) -> list[Any] | None:
+    """The values that identify `data`, or None if its type is unknown."""
     if isinstance(data, AnchoredDataset):
-        return list(_describe_windows(data))
+        return list(_probe_windows(data))
     if isinstance(data, Mixture):
         return [*(fingerprint(part.dataset) for part in data.parts), *data.counts]
     if isinstance(data, Subset):
@@ -93,13 +105,14 @@ def _summary(data: Any) -> list[Any] | None:
     if isinstance(data, TensorDataset):
         return list(map(fingerprint, data.tensors))
     if type(data) in (list, tuple, range) or isinstance(data, np.ndarray | torch.Tensor):
-        return [data[at] for at in _spread(len(data), PROBES).tolist()]
+        return [data[at] for at in _space_evenly(len(data), PROBES).tolist()]
     return None
 
 
-def _describe_windows(data: AnchoredDataset) -> Iterator[Any]:
+def _probe_windows(data: AnchoredDataset) -> Iterator[Any]:
+    """Yield the episodes, some anchors, each column's offsets, and its numbers at those anchors."""
     episodes = data.table.episodes
-    chosen, positions = data.anchors.locate(_spread(len(data), PROBES))
+    chosen, positions = data.anchors.locate(_space_evenly(len(data), PROBES))
     yield repr([episodes.ids.tolist(), episodes.lengths.tolist(), chosen.tolist(), positions.tolist()])
     for field in sorted(data.reader.fields, key=lambda field: field.column):
         yield repr([field.column, None if field.offsets is None else field.offsets.tolist()])
@@ -107,19 +120,19 @@ def _describe_windows(data: AnchoredDataset) -> Iterator[Any]:
             yield from data.reader.columns[field.column].take(episodes.starts[chosen] + positions)
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """A few of the numbers and texts in `value`. Another object's repr might hold an address."""
+def _probe_value(value: Any, depth: int) -> Any:
+    """A few of the numbers and texts in `value`. Other objects become None, as a repr might hold an address."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         flat = value.reshape(-1)
-        value = flat[_spread(len(flat), NESTED_PROBES)].tolist() if value.ndim else value.item()
+        value = flat[_space_evenly(len(flat), NESTED_PROBES)].tolist() if value.ndim else value.item()
     if isinstance(value, Mapping):
         value = list(value.items())
     if isinstance(value, list | tuple) and depth:
-        return [_plain(value[at], depth - 1) for at in _spread(len(value), NESTED_PROBES)]
+        return [_probe_value(value[at], depth - 1) for at in _space_evenly(len(value), NESTED_PROBES)]
     return value if isinstance(value, str | bytes | Number) else None
 
 
-def _spread(length: int, most: int) -> Ints:
+def _space_evenly(length: int, most: int) -> Ints:
     """Up to `most` positions, evenly spaced from the first to the last."""
     count = min(length, most)
     return np.arange(count) * (length - 1) // max(count - 1, 1)

@@ -12,17 +12,87 @@ from typing_extensions import Self
 
 from robowin.checks import FixedArguments
 from robowin.stats.values import ColumnStats, Floats, Statistics, as_statistics
-from robowin.transforms.base import compute
+from robowin.transforms.base import apply_numeric
 from robowin.types import MissingKey, Names, as_names, value_at
 
 # A spread this small, as a share of the values' size, is what rounding to float32 leaves of a constant.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
 # The same for values at zero, which have no size: what is left of sin(pi), say.
 NEGLIGIBLE = 1e-13
-# Quantiles are too narrow if they would put a value further out than this, and it is no stray reading.
+# Quantiles are too narrow if they would put a value further out than this, and it is no outlier.
 MAX_NORMALIZED = 100
-STRAY_SHARE, STRAY_COUNT = 1e-4, 4
+# Values are outliers while they are no more than this share of all, or this many.
+OUTLIER_SHARE = 1e-4
+OUTLIER_COUNT = 4
+# Constants are tiled to the shape of a sample that has at most this many values.
 MAX_TILED = 1 << 14
+
+
+class Normalize(FixedArguments):
+    """Scale the keys that `modes` names, each dimension on its own. Other keys pass through.
+
+    Values are tensors on any device, or arrays, `[..., *shape of the statistics]`, so a sample and a batch
+    are alike. Floats keep their dtype, and the rest become float32. uint8 images count as [0, 1].
+
+    Args:
+        stats: Each key's statistics, such as those of `compute_stats`.
+        modes: Each key's mode. `"mean_std"` gives mean 0 and std 1. `"min_max"` maps the extremes to -1 and 1, and
+            `"quantiles"` does so for `q01` and `q99`; neither clips. A constant dimension is only centred. Where
+            the quantiles miss a dimension's movement, as they do a rarely used gripper's, the extremes stand in.
+    """
+
+    def __init__(self, stats: Mapping[str, Mapping[str, Any]], modes: Mapping[str, str]) -> None:
+        if not isinstance(modes, Mapping):
+            raise TypeError(f'modes must map keys to modes, as in {{"action": "mean_std"}}, not be {modes!r}.')
+        known = as_statistics(stats)
+        self.modes = dict(modes)
+        self.stats = Statistics({key: ColumnStats(known[key].count, **known[key]) for key in modes})
+        self._scalings = {key: _make_scaling(key, self.stats[key], mode) for key, mode in modes.items()}
+        self._fix_arguments(Normalize)
+
+    def __repr__(self) -> str:
+        return f"Normalize({self.modes})"
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return self._scale_keys(Scaling.forward, sample, self.modes)
+        except MissingKey as error:
+            if present := [key for key in self.modes if key in sample]:
+                raise MissingKey(f"{error} To normalize just what it has, use .only({present}).") from None
+            raise
+
+    apply_batch = __call__
+
+    def inverse(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Restore the original units. One of the keys is enough, as a policy puts out only its action.
+
+        float16 and bfloat16 become float32, as they are too coarse for a robot's commands.
+        """
+        present = [key for key in self.modes if isinstance(sample, Mapping) and key in sample]
+        return self._scale_keys(Scaling.inverse, sample, present or self.modes)
+
+    def only(self, *keys: Names) -> Self:
+        """A `Normalize` for some of the keys, as on a robot, which has a state to normalize and no action yet."""
+        chosen = [key for given in keys for key in as_names("keys", given)]
+        if unknown := [key for key in chosen if key not in self.modes]:
+            raise MissingKey(f"{self} does not normalize {unknown}.")
+        return type(self)(self.stats, {key: self.modes[key] for key in chosen})
+
+    def state_dict(self) -> dict[str, Any]:
+        """The statistics and modes as plain values, which `torch.load(weights_only=True)` accepts."""
+        return self.stats.to_dict() | {"modes": dict(self.modes)}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        """Rebuild the step that `state_dict` described."""
+        return cls(Statistics.from_dict(state), state["modes"])
+
+    def _scale_keys(self, direction: Callable[..., Any], sample: Mapping[str, Any], keys: Any) -> dict[str, Any]:
+        scaled = {}
+        for key in keys:
+            scale = partial(_scale, key, self._scalings[key], direction)
+            scaled[key] = apply_numeric(scale, value_at(sample, key, self))
+        return {**sample, **scaled}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +103,7 @@ class Scaling:
     scale: Floats
 
     def forward(self, values: Any) -> Any:
-        centre, scale, *remainder = self._constants_for(values)
+        centre, scale, *remainder = self._get_constants(values)
         result = values - centre
         if remainder:
             result -= remainder[0]
@@ -41,7 +111,7 @@ class Scaling:
         return result
 
     def inverse(self, values: Any) -> Any:
-        centre, scale, *remainder = self._constants_for(values)
+        centre, scale, *remainder = self._get_constants(values)
         result = values * scale
         if remainder:
             result += remainder[0]
@@ -50,28 +120,24 @@ class Scaling:
 
     @property
     def is_constant(self) -> Any:
+        """For each dimension, whether its scale is no more than rounding error."""
         return self.scale <= np.maximum(ROUNDING * np.abs(self.centre), NEGLIGIBLE)
 
-    def unscaled_where(self, constant: Any) -> Self:
+    def drop_scale_where(self, constant: Any) -> Self:
+        """The same scaling, but one that only centres the `constant` dimensions."""
         return replace(self, scale=np.where(constant, 1.0, self.scale))
 
-    def _constants_for(self, values: Any) -> tuple[Any, ...]:
+    def _get_constants(self, values: Any) -> tuple[Any, ...]:
+        """The cached result of `_round_constants`, in the type and on the device of `values`."""
         if isinstance(values, torch.Tensor):
-            return _on_device(self, values.dtype, values.device)
+            return _move_constants(self, values.dtype, values.device)
         # NumPy is several times slower over rows as short as a robot's joints than over whole windows.
         is_tiled = values.ndim > self.centre.ndim + 1 and 0 < values.size <= MAX_TILED * len(values)
-        return _rounded(self, values.dtype, values.shape[1:] if is_tiled else self.centre.shape)
-
-
-def widen_half(values: Any) -> Any:
-    """A tensor or array of floats narrower than float32 as float32. Any other is returned as it is."""
-    if isinstance(values, torch.Tensor):
-        return values.float() if values.is_floating_point() and values.itemsize < 4 else values
-    return values.astype(np.float32) if values.dtype == np.float16 else values
+        return _round_constants(self, values.dtype, values.shape[1:] if is_tiled else self.centre.shape)
 
 
 @lru_cache(256)
-def _rounded(scaling: Scaling, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+def _round_constants(scaling: Scaling, dtype: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
     """The centre and scale in `dtype`; then what rounding took from the centre, if that would show."""
     constants = [scaling.centre, scaling.scale]
     remainder = scaling.centre - scaling.centre.astype(dtype)
@@ -81,143 +147,14 @@ def _rounded(scaling: Scaling, dtype: Any, shape: tuple[int, ...]) -> tuple[Any,
 
 
 @lru_cache(256)
-def _on_device(scaling: Scaling, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
-    arrays = _rounded(scaling, np.float64 if dtype == torch.float64 else np.float32, scaling.centre.shape)
+def _move_constants(scaling: Scaling, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
+    arrays = _round_constants(scaling, np.float64 if dtype == torch.float64 else np.float32, scaling.centre.shape)
     # Kept from inference mode, they could not serve a later call that needs gradients.
     with torch.inference_mode(False):
         return tuple(torch.from_numpy(array).to(device) for array in arrays)
 
 
-def _mean_std(stats: ColumnStats) -> Scaling:
-    mean, std = _finite(stats, "mean", "std")
-    if (std < 0).any():
-        raise ValueError(f"std is negative: {std.tolist()}")
-    scaling = Scaling(mean, std)
-    # Statistics summed in float32 can give a constant a sizeable std, but never a range.
-    extremes = _extremes(stats)
-    return scaling.unscaled_where(scaling.is_constant | (extremes.is_constant if extremes else False))
-
-
-def _min_max(stats: ColumnStats) -> Scaling:
-    scaling = _between(stats, "min", "max")
-    return scaling.unscaled_where(scaling.is_constant)
-
-
-def _quantiles(stats: ColumnStats) -> Scaling:
-    inner = _between(stats, "q01", "q99")
-    outer = _extremes(stats) or inner
-    # A rarely used gripper's quantiles coincide, and only its extremes tell how far it moves.
-    coincide = inner.is_constant | outer.is_constant | (2 * inner.scale <= stats.get("quantile_error", 0))
-    if (narrow := _too_narrow(inner, outer, stats) & ~coincide).any():
-        warnings.warn(
-            f"The quantiles of dimensions {np.flatnonzero(narrow).tolist()} cover a sliver of their range, as a rarely "
-            "used gripper's do, so min and max scale them. If their extremes are faults, repair those frames.",
-            stacklevel=4,
-        )
-    outer, widened = outer.unscaled_where(outer.is_constant), coincide | narrow
-    return Scaling(np.where(widened, outer.centre, inner.centre), np.where(widened, outer.scale, inner.scale))
-
-
-def _too_narrow(inner: Scaling, outer: Scaling, stats: ColumnStats) -> Any:
-    """Where the quantiles span only the jitter of something at rest, whose movement is rare but real."""
-    reach = np.abs(outer.centre - inner.centre) + outer.scale
-    # If a share of the values lies out at `reach`, the variance is about that share of its square.
-    stray_share = max(STRAY_SHARE, STRAY_COUNT / stats.count if stats.count else 0)
-    return (reach > MAX_NORMALIZED * inner.scale) & (stats.get("std", reach) ** 2 > stray_share * reach**2)
-
-
-MODES: dict[str, Callable[[ColumnStats], Scaling]] = {
-    "mean_std": _mean_std,
-    "min_max": _min_max,
-    "quantiles": _quantiles,
-}
-
-
-def _extremes(stats: ColumnStats) -> Scaling | None:
-    return _between(stats, "min", "max") if "min" in stats and "max" in stats else None
-
-
-def _between(stats: ColumnStats, lower: str, upper: str) -> Scaling:
-    low, high = _finite(stats, lower, upper)
-    if (low - high > np.maximum(ROUNDING * np.abs(low), NEGLIGIBLE)).any():
-        raise ValueError(f"{lower} {low.tolist()} lies above {upper} {high.tolist()}")
-    return Scaling(np.asarray((high + low) / 2), np.asarray((high - low) / 2))
-
-
-def _finite(stats: ColumnStats, *names: str) -> list[Floats]:
-    for name in names:
-        if name not in stats:
-            raise ValueError(f"there is no {name}, only {list(stats)}")
-        if not np.isfinite(stats[name]).all():
-            raise ValueError(f"{name} is not finite: {stats[name].tolist()}")
-    return [stats[name] for name in names]
-
-
-class Normalize(FixedArguments):
-    """Scale the keys that `modes` names, each dimension on its own. Other keys pass through.
-
-    The mode `"mean_std"` gives mean 0 and std 1. `"min_max"` maps the extremes to -1 and 1, and `"quantiles"`
-    does so for `q01` and `q99`; neither clips. A constant dimension is only centred. Where the quantiles
-    miss a dimension's movement, as they do a rarely used gripper's, the extremes stand in.
-
-    Values are tensors on any device, or arrays, `[..., *shape of the statistics]`, so a sample and a batch
-    are alike. Floats keep their dtype, and the rest become float32. uint8 pictures count as [0, 1].
-    """
-
-    def __init__(self, stats: Mapping[str, Mapping[str, Any]], modes: Mapping[str, str]) -> None:
-        if not isinstance(modes, Mapping):
-            raise TypeError(f'modes must map keys to modes, as in {{"action": "mean_std"}}, not be {modes!r}.')
-        known = as_statistics(stats)
-        self.modes = dict(modes)
-        self.stats = Statistics({key: ColumnStats(known[key].count, **known[key]) for key in modes})
-        self._scalings = {key: _scaling(key, self.stats[key], mode) for key, mode in modes.items()}
-        self._fix_arguments(Normalize)
-
-    def __repr__(self) -> str:
-        return f"Normalize({self.modes})"
-
-    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            return self._mapped(Scaling.forward, sample, self.modes)
-        except MissingKey as error:
-            if present := [key for key in self.modes if key in sample]:
-                raise MissingKey(f"{error} To normalize just what it has, use .only({present}).") from None
-            raise
-
-    apply_batch = __call__
-
-    def inverse(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """Back to the original units. One of the keys is enough, as a policy puts out only its action.
-
-        float16 and bfloat16 become float32, as they are too coarse for a robot's commands.
-        """
-        present = [key for key in self.modes if isinstance(sample, Mapping) and key in sample]
-        return self._mapped(Scaling.inverse, sample, present or self.modes)
-
-    def only(self, *keys: Names) -> Self:
-        """The same for some of the keys, as on a robot, which has a state to normalize and no action yet."""
-        chosen = [key for given in keys for key in as_names("keys", given)]
-        if unknown := [key for key in chosen if key not in self.modes]:
-            raise MissingKey(f"{self} does not normalize {unknown}.")
-        return type(self)(self.stats, {key: self.modes[key] for key in chosen})
-
-    def state_dict(self) -> dict[str, Any]:
-        """Plain lists, numbers and text, which `torch.load(weights_only=True)` accepts."""
-        return self.stats.to_dict() | {"modes": dict(self.modes)}
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        return cls(Statistics.from_dict(state), state["modes"])
-
-    def _mapped(self, direction: Callable[..., Any], sample: Mapping[str, Any], keys: Any) -> dict[str, Any]:
-        scaled = {
-            key: compute(partial(_scaled, key, self._scalings[key], direction), value_at(sample, key, self))
-            for key in keys
-        }
-        return {**sample, **scaled}
-
-
-def _scaling(key: str, stats: ColumnStats, mode: str) -> Scaling:
+def _make_scaling(key: str, stats: ColumnStats, mode: str) -> Scaling:
     if mode not in list(MODES):
         raise ValueError(f"modes[{key!r}] is {mode!r}. Choose from {list(MODES)}.")
     try:
@@ -228,11 +165,80 @@ def _scaling(key: str, stats: ColumnStats, mode: str) -> Scaling:
         ) from None
 
 
-def _scaled(key: str, scaling: Scaling, direction: Callable[..., Any], values: Any) -> Any:
+def _scale_by_mean_std(stats: ColumnStats) -> Scaling:
+    mean, std = _get_finite(stats, "mean", "std")
+    if (std < 0).any():
+        raise ValueError(f"std is negative: {std.tolist()}")
+    scaling = Scaling(mean, std)
+    # Statistics summed in float32 can give a constant a sizeable std, but never a range.
+    extremes = _scale_by_extremes(stats)
+    return scaling.drop_scale_where(scaling.is_constant | (extremes.is_constant if extremes else False))
+
+
+def _scale_by_min_max(stats: ColumnStats) -> Scaling:
+    scaling = _scale_between(stats, "min", "max")
+    return scaling.drop_scale_where(scaling.is_constant)
+
+
+def _scale_by_quantiles(stats: ColumnStats) -> Scaling:
+    inner = _scale_between(stats, "q01", "q99")
+    outer = _scale_by_extremes(stats) or inner
+    # A rarely used gripper's quantiles coincide, and only its extremes tell how far it moves.
+    coincide = inner.is_constant | outer.is_constant | (2 * inner.scale <= stats.get("quantile_error", 0))
+    narrow = _is_too_narrow(inner, outer, stats) & ~coincide
+    if narrow.any():
+        warnings.warn(
+            f"The quantiles of dimensions {np.flatnonzero(narrow).tolist()} cover a sliver of their range, as a rarely "
+            "used gripper's do, so min and max scale them. If their extremes are faults, repair those frames.",
+            stacklevel=4,
+        )
+    outer = outer.drop_scale_where(outer.is_constant)
+    widened = coincide | narrow
+    return Scaling(np.where(widened, outer.centre, inner.centre), np.where(widened, outer.scale, inner.scale))
+
+
+def _is_too_narrow(inner: Scaling, outer: Scaling, stats: ColumnStats) -> Any:
+    """For each dimension, whether the quantiles span only the jitter of something that moves rarely."""
+    reach = np.abs(outer.centre - inner.centre) + outer.scale
+    # If a share of the values lies out at `reach`, the variance is about that share of its square.
+    outlier_share = max(OUTLIER_SHARE, OUTLIER_COUNT / stats.count if stats.count else 0)
+    return (reach > MAX_NORMALIZED * inner.scale) & (stats.get("std", reach) ** 2 > outlier_share * reach**2)
+
+
+MODES: dict[str, Callable[[ColumnStats], Scaling]] = {
+    "mean_std": _scale_by_mean_std,
+    "min_max": _scale_by_min_max,
+    "quantiles": _scale_by_quantiles,
+}
+
+
+def _scale_by_extremes(stats: ColumnStats) -> Scaling | None:
+    return _scale_between(stats, "min", "max") if "min" in stats and "max" in stats else None
+
+
+def _scale_between(stats: ColumnStats, lower: str, upper: str) -> Scaling:
+    """The scaling that maps the statistics called `lower` and `upper` to -1 and 1."""
+    low, high = _get_finite(stats, lower, upper)
+    if (low - high > np.maximum(ROUNDING * np.abs(low), NEGLIGIBLE)).any():
+        raise ValueError(f"{lower} {low.tolist()} lies above {upper} {high.tolist()}")
+    return Scaling(np.asarray((high + low) / 2), np.asarray((high - low) / 2))
+
+
+def _get_finite(stats: ColumnStats, *names: str) -> list[Floats]:
+    for name in names:
+        if name not in stats:
+            raise ValueError(f"there is no {name}, only {list(stats)}")
+        if not np.isfinite(stats[name]).all():
+            raise ValueError(f"{name} is not finite: {stats[name].tolist()}")
+    return [stats[name] for name in names]
+
+
+def _scale(key: str, scaling: Scaling, direction: Callable[..., Any], values: Any) -> Any:
+    """Check the shape of `values`, and scale them in `direction`, in float32 or wider."""
     shape = scaling.centre.shape
-    is_picture = len(shape) == 3 and shape[1:] == (1, 1)
+    is_image = len(shape) == 3 and shape[1:] == (1, 1)
     found = tuple(values.shape[-len(shape) :]) if shape else ()
-    if found != shape and not (is_picture and len(found) == 3 and found[0] == shape[0]):
+    if found != shape and not (is_image and len(found) == 3 and found[0] == shape[0]):
         raise ValueError(
             f"{key!r} has shape {list(values.shape)}, and its statistics are for [..., "
             f"{', '.join(map(str, shape))}]. Use statistics measured on the same dimensions."
@@ -243,9 +249,16 @@ def _scaled(key: str, scaling: Scaling, direction: Callable[..., Any], values: A
     # Wide integers, such as times or encoder counts, would lose their digits if they were rounded before centring.
     is_wide = stored.endswith(("64", "int32")) and not getattr(values, "is_mps", False)
     floats = _cast(values, "float64" if is_wide else "float32")
-    if is_picture and stored == "uint8" and scaling.centre.max() <= 1:
+    if is_image and stored == "uint8" and scaling.centre.max() <= 1:
         floats /= 255
     return _cast(direction(scaling, floats), stored if "float" in stored else "float32")
+
+
+def widen_half(values: Any) -> Any:
+    """Cast a tensor or array of floats narrower than float32 to float32. Any other is returned as it is."""
+    if isinstance(values, torch.Tensor):
+        return values.float() if values.is_floating_point() and values.itemsize < 4 else values
+    return values.astype(np.float32) if values.dtype == np.float16 else values
 
 
 @cache

@@ -1,4 +1,7 @@
-"""Private random streams for augmentation, one a sample, that no worker or thread can disturb."""
+"""A random generator for each sample, so that augmentation does not depend on workers, threads or batching.
+
+Whoever reads a batch does so inside `seeded`, and a random step asks for its samples' generators.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,30 +11,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 
-@dataclass(slots=True)
-class _Streams:
-    key: tuple[int, ...]
-    indices: Sequence[int]
-    in_view: Sequence[int]
-    started: dict[int, np.random.Generator] = field(default_factory=dict)
-
-    def stream(self, position: int) -> np.random.Generator:
-        if position not in self.started:
-            self.started[position] = np.random.default_rng([*self.key, int(self.indices[position])])
-        return self.started[position]
-
-
-_current: ContextVar[_Streams | None] = ContextVar("robowin_draws", default=None)
-
-
 class seeded:
-    """While a batch is read inside this context, sample `i` draws from the stream of `(*key, indices[i])`."""
+    """A context in which the generator of a batch's sample `i` is seeded by `(*key, indices[i])`."""
 
     def __init__(self, key: tuple[int, ...], indices: Sequence[int]) -> None:
-        self._streams = _Streams(key, indices, range(len(indices)))
+        self._batch = _BatchRng(key, indices, range(len(indices)))
 
     def __enter__(self) -> None:
-        self._token = _current.set(self._streams)
+        self._token = _current.set(self._batch)
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
@@ -39,12 +26,13 @@ class seeded:
 
 @contextmanager
 def only(positions: Iterable[int]) -> Iterator[None]:
-    """Narrow the batch in view to the samples at `positions`, while they are worked on alone."""
-    streams = _current.get()
-    if streams:
-        # A wrapper may read a whole batch to make one sample. That batch shares the sample's stream.
-        streams = replace(streams, in_view=[streams.in_view[at % len(streams.in_view)] for at in positions])
-    token = _current.set(streams)
+    """Select the samples at `positions` among those selected now, while they are worked on alone."""
+    batch = _current.get()
+    if batch:
+        # A wrapper may read a whole batch to make one sample. That batch shares the sample's generator.
+        selected = [batch.selected[position % len(batch.selected)] for position in positions]
+        batch = replace(batch, selected=selected)
+    token = _current.set(batch)
     try:
         yield
     finally:
@@ -52,10 +40,28 @@ def only(positions: Iterable[int]) -> Iterator[None]:
 
 
 def generators(count: int) -> list[np.random.Generator]:
-    """A generator for each of the `count` samples in view. Outside `seeded`, they differ on every call."""
-    streams = _current.get()
-    if streams is None:
+    """A generator for each of the `count` selected samples. Outside `seeded`, they differ on every call."""
+    batch = _current.get()
+    if batch is None:
         return np.random.default_rng().spawn(count)
-    if len(streams.in_view) != count:
-        return streams.stream(streams.in_view[0]).spawn(count)
-    return [streams.stream(position) for position in streams.in_view]
+    if len(batch.selected) != count:
+        return batch.get_generator(batch.selected[0]).spawn(count)
+    return [batch.get_generator(position) for position in batch.selected]
+
+
+@dataclass(slots=True)
+class _BatchRng:
+    """The generators of a batch, made on first use. `selected` has the positions of the samples being worked on."""
+
+    key: tuple[int, ...]
+    indices: Sequence[int]
+    selected: Sequence[int]
+    by_position: dict[int, np.random.Generator] = field(default_factory=dict)
+
+    def get_generator(self, position: int) -> np.random.Generator:
+        if position not in self.by_position:
+            self.by_position[position] = np.random.default_rng([*self.key, int(self.indices[position])])
+        return self.by_position[position]
+
+
+_current: ContextVar[_BatchRng | None] = ContextVar("robowin_rng", default=None)

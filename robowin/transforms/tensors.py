@@ -16,7 +16,7 @@ def to_tensor(values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
 
     Without `dtype`, it is what `torch.as_tensor` infers: float32, int64 or bool for a list.
     """
-    tensor = torch.as_tensor(_stacked(values), dtype=dtype)
+    tensor = torch.as_tensor(_stack_cells(values), dtype=dtype)
     if tensor.ndim == 0:
         raise ValueError(f"to_tensor takes a window with a time axis, not the scalar {values!r}. Wrap it in a list.")
     return tensor
@@ -35,14 +35,15 @@ def images_to_tensor(values: Iterable[bytes], return_uint8: bool = False) -> tor
     frames = [decode_image(_as_bytes(value)) for value in values]
     if not frames:
         raise ValueError("The image window is empty; it must hold at least one frame.")
-    if len(shapes := sorted({frame.shape for frame in frames})) > 1:
+    shapes = sorted({frame.shape for frame in frames})
+    if len(shapes) > 1:
         raise ValueError(f"The frames of a window must have the same shape, and these have {shapes}.")
     keeps_uint8 = return_uint8 and all(frame.dtype == np.uint8 for frame in frames)
     return torch.from_numpy(np.array(frames if keeps_uint8 else [to_float(frame) for frame in frames]))
 
 
-def _stacked(values: Any) -> Any:
-    """A list of like arrays or tensors as one. Torch converts the first slowly, and refuses the second."""
+def _stack_cells(values: Any) -> Any:
+    """Stack a list of like arrays or tensors. `as_tensor` converts the first slowly, and refuses the second."""
     if isinstance(values, list | tuple) and len({getattr(value, "shape", None) for value in values}) == 1:
         if all(isinstance(value, torch.Tensor) for value in values):
             return torch.stack(tuple(values))

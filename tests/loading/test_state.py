@@ -150,7 +150,9 @@ def test_the_same_dataset_in_another_folder_is_accepted(tmp_path):
 
 
 def test_a_sampler_with_a_generator_gives_its_own_passes_whatever_the_epochs_are_called():
-    twin, (loader, later) = seeded_sampler(9, 0), (Loader(range(9), 9, sampler=seeded_sampler(9, 0)) for _ in "ab")
+    twin = seeded_sampler(9, 0)
+    loader = Loader(range(9), 9, sampler=seeded_sampler(9, 0))
+    later = Loader(range(9), 9, sampler=seeded_sampler(9, 0))
     for epoch in (100, 200):
         loader.set_epoch(epoch)
         assert plain(loader) == [list(twin)]

@@ -16,7 +16,8 @@ def test_each_item_comes_once_and_in_order(options):
 
 def test_the_shuffle_is_seeded_and_new_each_epoch():
     loader = Loader(Counting(100), 7, stream_shuffle_size=10)
-    first, second = flat(loader), flat(loader)
+    first = flat(loader)
+    second = flat(loader)
     assert sorted(first) == sorted(second) == list(range(100)) != first != second
     assert flat(Loader(Counting(100), 7, stream_shuffle_size=10, num_workers=2)) == first
 
@@ -39,7 +40,9 @@ def test_a_break_loses_nothing_of_a_generator_and_keeps_its_state_true(options):
     def make():
         return Loader((item for item in range(20)), 2, **options)
 
-    whole, loader, resumed = plain(make()), make(), make()
+    whole = plain(make())
+    loader = make()
+    resumed = make()
     for epoch in range(3):
         loader.set_epoch(epoch)
         assert plain(next(iter(loader))) == whole[epoch]

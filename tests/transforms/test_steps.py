@@ -40,7 +40,8 @@ def assert_same(found, expected):
     ids=repr,
 )
 def test_a_batch_equals_its_samples_and_the_input_is_untouched(step, batch):
-    before, step = copy.deepcopy(batch), pickle.loads(pickle.dumps(step))
+    before = copy.deepcopy(batch)
+    step = pickle.loads(pickle.dumps(step))
     assert_same(step.apply_batch(batch), collate([step(sample) for sample in uncollate(batch)]))
     assert_same(batch, before)
 
@@ -57,7 +58,8 @@ def test_rename_takes_masks_along_and_never_overwrites(batch):
 
 
 def test_drop_time_never_picks_a_frame_unasked(batch):
-    sample, drop = uncollate(batch)[2], DropTime(["state", "task"])
+    sample = uncollate(batch)[2]
+    drop = DropTime(["state", "task"])
     dropped = drop(sample)
     assert (dropped["state"].shape, dropped["state_is_pad"].shape, dropped["task"]) == ((3,), (), "task 2")
     assert_same(drop.inverse(dropped), sample)
@@ -122,3 +124,16 @@ def test_leading_steps_run_once_a_batch_beside_a_users_callable(batch):
     samples = run_as_samples([Compose([Compose([Ours({})]), Ours({}), theirs])], batch)
     assert seen == ["batch"] * 2 + ["sample"] * 5
     assert [len(sample["ragged"]) for sample in samples] == [3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("other", [torch.ones(3), [torch.ones(1), torch.ones(2)], None])
+def test_collate_lists_what_has_no_common_shape(other):
+    first = torch.zeros(2)
+    batch = collate([{"ragged": first, "even": first}, {"ragged": other, "even": first + 1}])
+    assert batch["ragged"][0] is first and batch["ragged"][1] is other
+    assert batch["even"].tolist() == [[0, 0], [1, 1]]
+
+
+def test_collate_does_not_hide_another_failure_to_stack():
+    with pytest.raises(RuntimeError):
+        collate([torch.zeros(2), torch.zeros(2).to_sparse()])
