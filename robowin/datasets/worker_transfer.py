@@ -1,4 +1,4 @@
-"""A quicker way out of a `DataLoader` worker for samples and batches."""
+"""Sends samples and batches from a `DataLoader` worker to its parent, more quickly than torch does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import get_sharing_strategy
 
-from robowin.io.buffers import Loan, can_lend, lendable
+from robowin.io.buffers import SharedArray, can_share, empty_shared
 from robowin.transforms.base import fits_numpy
 
 MAX_PIPED_BYTES = 1 << 19
@@ -17,78 +17,82 @@ MAX_PIPED_BYTES = 1 << 19
 Collators = Mapping[Any, Callable[..., Any]]
 
 
-class Parcel(dict[str, Any]):
-    """A sample or batch inside a worker. It arrives as a plain dict.
+class WorkerDict(dict[str, Any]):
+    """A sample or batch inside a worker. It arrives in the parent as a plain dict.
 
     Torch hands over each tensor in new shared memory and through a socket connection of its own, which takes
-    longer than reading it. Here small tensors travel inside the pickle, and large ones are lent.
+    longer than reading it. Here small tensors travel inside the pickle, and large ones in pooled shared memory.
     """
 
-    def __copy__(self) -> "Parcel":
-        """A `DataLoader` that makes no batches copies each sample."""
-        return Parcel(self)
+    def __copy__(self) -> "WorkerDict":
+        """Keep the type, as a `DataLoader` that makes no batches copies each sample."""
+        return WorkerDict(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a user's own pickles. A worker's queue takes `_sent`."""
+        """Pickle as a plain dict in a user's own pickles. A worker's queue uses `_reduce_for_queue`."""
         return dict, (dict(self),)
 
 
 def as_parcel(value: Any) -> Any:
-    """A dict as a `Parcel`, and anything else as it is. Call it only inside a worker."""
-    _register()
-    return Parcel(value) if type(value) is dict else value
+    """Turn a plain dict into a `WorkerDict`, and leave anything else as it is. Call it only inside a worker."""
+    _register_handlers()
+    return WorkerDict(value) if type(value) is dict else value
 
 
 @cache
-def _register() -> None:
-    """Teach this worker's queue and its `default_collate` about parcels. The parent process is left alone."""
-    ForkingPickler.register(Parcel, _sent)
+def _register_handlers() -> None:
+    """Teach this worker's queue and `default_collate` about `WorkerDict`. The parent process is left alone."""
+    ForkingPickler.register(WorkerDict, _reduce_for_queue)
     # torch documents this table, but keeps it in a private module. Without it, collating is only slower.
     with suppress(ImportError):
         from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
-        default_collate_fn_map[Parcel] = partial(_collated, collate, collate_tensor_fn)
+        default_collate_fn_map[WorkerDict] = partial(_collate_dicts, collate, collate_tensor_fn)
 
 
-def _collated(
+def _collate_dicts(
     collate: Callable[..., Any],
-    stock_stack: Callable[..., Any],
-    samples: Sequence[Parcel],
+    torch_stack: Callable[..., Any],
+    samples: Sequence[WorkerDict],
     *,
     collate_fn_map: Collators,
-) -> Parcel:
+) -> WorkerDict:
+    """Collate as torch does, but stack tensors with `_stack_tensors`, unless the user has replaced torch's way."""
     collators = dict(collate_fn_map)
-    if collators[torch.Tensor] is stock_stack:
-        collators[torch.Tensor] = partial(_stacked, stock_stack)
-    return Parcel({key: collate([each[key] for each in samples], collate_fn_map=collators) for key in samples[0]})
+    if collators[torch.Tensor] is torch_stack:
+        collators[torch.Tensor] = partial(_stack_tensors, torch_stack)
+    return WorkerDict({key: collate([each[key] for each in samples], collate_fn_map=collators) for key in samples[0]})
 
 
-def _stacked(
-    stock_stack: Callable[..., Any], tensors: list[torch.Tensor], *, collate_fn_map: Collators
+def _stack_tensors(
+    torch_stack: Callable[..., Any], tensors: list[torch.Tensor], *, collate_fn_map: Collators
 ) -> torch.Tensor:
+    """Stack `tensors` straight into the memory from which they will be sent."""
     first = tensors[0]
     if fits_numpy(first) and first.nbytes * len(tensors) <= MAX_PIPED_BYTES:
         return torch.stack(tensors)
-    if fits_numpy(first) and _lends():
-        return torch.stack(tensors, out=torch.from_numpy(lendable((len(tensors), *first.shape), first.numpy().dtype)))
-    return stock_stack(tensors)
+    if fits_numpy(first) and _uses_shared_pool():
+        batch = empty_shared((len(tensors), *first.shape), first.numpy().dtype)
+        return torch.stack(tensors, out=torch.from_numpy(batch))
+    return torch_stack(tensors)
 
 
-def _sent(parcel: Parcel) -> tuple[Any, ...]:
-    return dict, ([(key, _for_sending(value)) for key, value in parcel.items()],)
+def _reduce_for_queue(values: WorkerDict) -> tuple[Any, ...]:
+    return dict, ([(key, _pack_value(value)) for key, value in values.items()],)
 
 
-def _for_sending(value: Any) -> Any:
+def _pack_value(value: Any) -> Any:
+    """Wrap a tensor for the quickest way to the parent. Other values are left to torch."""
     if not fits_numpy(value):
         return value
     if value.nbytes <= MAX_PIPED_BYTES:
-        return _Tensor(value.numpy())
-    # A loan is contiguous, and a layout such as channels last was someone's choice.
+        return _PickledTensor(value.numpy())
+    # A SharedArray is contiguous, and a layout such as channels last was someone's choice.
     is_reordered = value.ndim > 1 and value.stride(-1) != 1 and not value.is_contiguous()
-    return _Tensor(Loan(value.numpy())) if _lends() and not is_reordered else value
+    return _PickledTensor(SharedArray(value.numpy())) if _uses_shared_pool() and not is_reordered else value
 
 
-class _Tensor:
+class _PickledTensor:
     """Unpickles as a tensor, from what unpickles as an array."""
 
     def __init__(self, array: Any) -> None:
@@ -98,6 +102,6 @@ class _Tensor:
         return torch.from_numpy, (self._array,)
 
 
-def _lends() -> bool:
-    """People choose torch's other strategy to spare descriptors, and a loan takes one."""
-    return can_lend() and get_sharing_strategy() == "file_descriptor"
+def _uses_shared_pool() -> bool:
+    """Whether to send through the pool. It takes descriptors, which torch's other strategy is chosen to spare."""
+    return can_share() and get_sharing_strategy() == "file_descriptor"

@@ -1,6 +1,7 @@
-"""Memory for large batches, reused once nothing refers to it.
+"""A pool of memory for large arrays, which reuses a buffer once nothing refers to it.
 
-Fresh memory must be faulted in and zeroed by the system, which takes longer than copying a cached frame.
+The system must fault in and zero fresh memory, which takes longer than copying a cached frame. Fresh shared memory,
+which torch takes for every batch that leaves a worker, costs several times as much.
 """
 
 import math
@@ -8,138 +9,146 @@ import os
 import weakref
 from collections import deque
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from typing_extensions import Self
 
 from robowin.io.shared_memory import SharedFile
-from robowin.io.system import after_fork
+from robowin.io.system import after_fork, explain_descriptor_limit
 
 MIN_POOLED_BYTES = 1 << 20
 MAX_IDLE_BYTES = 1 << 30
-MAX_IDLE_BLOCKS = 16
-
-# Finalizers run on any thread at any moment, so this uses only the deque's atomic operations, and no lock.
-_idle: deque[NDArray[np.uint8]] = deque(maxlen=MAX_IDLE_BLOCKS)
-
-REMEMBERED_LOANS = 32
+MAX_IDLE_BUFFERS = 16
+MAX_SHARED_BUFFERS = 32
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Like `np.empty`."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < MIN_POOLED_BYTES:
+    """Allocate like `np.empty`, from the pool if the array is large."""
+    if math.prod(shape) * np.dtype(dtype).itemsize < MIN_POOLED_BYTES:
         return np.empty(shape, dtype)
-    block = _idle_block(size)
-    # Made through a memoryview, `lease` is the base of every later view, and so outlives them all.
-    lease = np.frombuffer(block.data, dtype, math.prod(shape))
-    weakref.finalize(lease, _release, block).atexit = False
-    return lease.reshape(shape)
+    return _allocate(_HeapBuffer, shape, dtype)
 
 
-def _idle_block(size: int) -> NDArray[np.uint8]:
-    for _ in range(len(_idle)):
-        try:
-            block = _idle.pop()
-        except IndexError:
-            break
-        if size <= len(block) <= 2 * size:  # A mixture's datasets take another share of each batch.
-            return block
-        _idle.appendleft(block)
-    return np.empty(size, np.uint8)
-
-
-def _release(block: NDArray[np.uint8]) -> None:
-    if sum(map(len, _idle.copy())) + len(block) > MAX_IDLE_BYTES:
-        _idle.clear()
-    if len(block) <= MAX_IDLE_BYTES:
-        _idle.append(block)
-
-
-# Arrays that a worker lends to its parent, in shared memory that it fills again once they are dropped.
-#
-# Fresh shared memory, which torch takes for every batch, costs several times as much as reading cached frames.
-#
-# A loan is a lock on a nameless file. The kernel holds it until the last descriptor and mapping of that opening are
-# gone, in any process, so no message has to come back and a killed process blocks nothing.
-
-
-class _Block(NamedTuple):
-    file: SharedFile
-    memory: memoryview
-
-    @classmethod
-    def of(cls, size: int) -> Self:
-        file = SharedFile.in_memory()
-        os.ftruncate(file.descriptor, size)
-        return cls(file, memoryview(file.map(writable=True)))
-
-    def lock(self) -> SharedFile | None:
-        """A new opening of the file, unless an earlier one still exists."""
-        import fcntl
-
-        opening = SharedFile(os.open(f"/proc/self/fd/{self.file.descriptor}", os.O_RDWR))
-        try:
-            fcntl.flock(opening.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return None
-        return opening
-
-
-# The block of each recent loan, so that one which is no longer needed drops out and is freed.
-_blocks: deque[_Block] = deque(maxlen=REMEMBERED_LOANS)
-# The lock of each array from `lendable` that this process still uses, by the array's address.
-_locks: dict[int, SharedFile] = {}
-
-after_fork(_blocks.clear)
+def empty_shared(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Allocate like `np.empty`, in shared memory, so that `SharedArray` need not copy. Check `can_share` first."""
+    with explain_descriptor_limit():
+        return _allocate(_SharedBuffer, shape, dtype)
 
 
 @cache
-def can_lend() -> bool:
-    """Whether locks work as on Linux. A sandbox that imitates it might otherwise let a batch be overwritten."""
+def can_share() -> bool:
+    """Whether memfds and their locks work as on Linux. A sandbox that imitates it might let a batch be overwritten."""
     if not hasattr(os, "memfd_create"):
         return False
     try:
-        block = _Block.of(1)
-        loan = block.lock()
-        return loan is not None and block.lock() is None
+        buffer = _SharedBuffer(1)
+        first = buffer.try_lock()
+        return first is not None and buffer.try_lock() is None
     except OSError:
         return False
 
 
-def lendable(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Like `np.empty`, for an array that `Loan` need not copy."""
+class SharedArray:
+    """Wraps `array` so that a related process unpickles it as an array on the same shared memory.
+
+    An array that does not come from `empty_shared` is first copied into one that does.
+    """
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        if array.ctypes.data in _SharedBuffer.locks and array.flags.c_contiguous:
+            self._array = array
+        else:
+            self._array = empty_shared(array.shape, array.dtype)
+            np.copyto(self._array, array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map_array, (_SharedBuffer.locks[self._array.ctypes.data], self._array.shape, self._array.dtype)
+
+
+def _map_array(lock: SharedFile, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    with explain_descriptor_limit():
+        return np.ndarray(shape, dtype, lock.map(writable=True))
+
+
+def _allocate(kind: "type[_HeapBuffer | _SharedBuffer]", shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Make an array on the latest released buffer of that `kind` which fits and is free, or else on a new one."""
     count = math.prod(shape)
-    block, lock = _free_block(count * np.dtype(dtype).itemsize)
-    _blocks.append(block)
-    flat = np.frombuffer(block.memory, dtype, count)
-    _locks[flat.ctypes.data] = lock
-    weakref.finalize(flat, _locks.pop, flat.ctypes.data).atexit = False
+    size = count * np.dtype(dtype).itemsize
+    buffer: _HeapBuffer | _SharedBuffer
+    for buffer in reversed(kind.released.copy()):
+        # Sizes need not be equal: a mixture's datasets take another share of each batch.
+        if size <= len(buffer.memory) <= 2 * size and buffer.claim():
+            break
+    else:
+        buffer = kind(size)
+        buffer.claim()
+    # Made through a memoryview, `flat` is the base of every later view, and so outlives them all.
+    flat = np.frombuffer(buffer.memory, dtype, count)
+    weakref.finalize(flat, buffer.release).atexit = False
     return flat.reshape(shape)
 
 
-class Loan:
-    """Another process, which must be related to this one, unpickles it as `array`."""
+class _HeapBuffer:
+    """Private memory, which is free while it is in `released`."""
 
-    def __init__(self, array: NDArray[Any]) -> None:
-        if array.ctypes.data not in _locks or not array.flags.c_contiguous:
-            array, original = lendable(array.shape, array.dtype), array
-            np.copyto(array, original)
-        self._array = array
+    # Finalizers run on any thread at any moment, so the pool uses only a deque's atomic operations, and no mutex.
+    released: ClassVar[deque["_HeapBuffer"]] = deque(maxlen=MAX_IDLE_BUFFERS)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _borrowed, (_locks[self._array.ctypes.data], self._array.shape, self._array.dtype)
+    def __init__(self, size: int) -> None:
+        self.memory = np.empty(size, np.uint8).data
+
+    def claim(self) -> bool:
+        try:
+            self.released.remove(self)
+        except ValueError:
+            return False
+        return True
+
+    def release(self) -> None:
+        if sum(len(idle.memory) for idle in self.released.copy()) + len(self.memory) > MAX_IDLE_BYTES:
+            self.released.clear()
+        if len(self.memory) <= MAX_IDLE_BYTES:
+            self.released.append(self)
 
 
-def _borrowed(lock: SharedFile, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, lock.map(writable=True))
+class _SharedBuffer:
+    """A memfd, which is free while no process holds a lock on it.
+
+    The kernel keeps a lock until the last descriptor and mapping that came from the same `open` are gone, in any
+    process. So no message has to come back from the receiver, and a killed process blocks nothing.
+    """
+
+    # A buffer is listed again at every release, so one that is no longer needed drops out and is freed.
+    released: ClassVar[deque["_SharedBuffer"]] = deque(maxlen=MAX_SHARED_BUFFERS)
+    # The locks of the buffers that this process uses, by their addresses.
+    locks: ClassVar[dict[int, SharedFile]] = {}
+
+    def __init__(self, size: int) -> None:
+        self._file = SharedFile.in_memory()
+        os.ftruncate(self._file.descriptor, size)
+        self.memory = memoryview(self._file.map(writable=True))
+        self._address = np.frombuffer(self.memory, np.uint8).ctypes.data
+
+    def try_lock(self) -> SharedFile | None:
+        """Open the memfd anew and lock it. Return None if it is locked already."""
+        import fcntl
+
+        lock = SharedFile(os.open(f"/proc/self/fd/{self._file.descriptor}", os.O_RDWR))
+        try:
+            fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        return lock
+
+    def claim(self) -> bool:
+        if lock := self.try_lock():
+            self.locks[self._address] = lock
+        return lock is not None
+
+    def release(self) -> None:
+        del self.locks[self._address]
+        self.released.append(self)
 
 
-def _free_block(size: int) -> tuple[_Block, SharedFile]:
-    for block in reversed(_blocks.copy()):
-        if size <= len(block.memory) <= 2 * size and (lock := block.lock()):
-            return block, lock
-    block = _Block.of(size)
-    return block, cast(SharedFile, block.lock())
+after_fork(_SharedBuffer.released.clear)

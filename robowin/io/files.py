@@ -1,5 +1,6 @@
-"""Files pinned at the version that a table was opened on."""
+"""Files and folders, pinned at the version that a table was opened on: the protocols, and their local forms."""
 
+import errno
 import io
 import os
 import tempfile
@@ -13,8 +14,8 @@ from typing import Any, BinaryIO, Protocol
 import pyarrow as pa
 from typing_extensions import Self
 
-from robowin.errors import DatasetError, Problem
-from robowin.io.system import after_fork
+from robowin.errors import DatasetError, Problem, Remedy
+from robowin.io.system import after_fork, explain_descriptor_limit
 
 MAX_OPEN_FILES = 64
 # A Git LFS pointer holds a version line and a SHA-256, and by its specification is under 1,024 bytes.
@@ -37,12 +38,12 @@ class SourceFile(Protocol):
         """Text that differs between any two versions of any two files."""
 
     def open(self) -> BinaryIO:
-        """A seekable handle for the caller to close."""
+        """Open a seekable handle, for the caller to close."""
 
     def read(self, offset: int, size: int) -> bytes: ...
 
     def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
-        """Announce the `(offset, size)` ranges that are about to be read."""
+        """Start fetching the `(offset, size)` ranges that are about to be read."""
 
     def verify(self) -> None:
         """Raise `DatasetError` if the file has changed. Call it after reading, before using the bytes."""
@@ -55,10 +56,10 @@ class Folder(Protocol):
     def path(self) -> str: ...
 
     def names(self, prefix: str) -> list[str]:
-        """The sorted paths of all files below the subfolder `prefix`; none if it is absent."""
+        """List the sorted paths of all files below the subfolder `prefix`, which may be absent."""
 
     def pin(self, names: Sequence[str]) -> list[SourceFile]:
-        """The files as they are now. Ask only for those needed, and together: this may download them.
+        """Pin the files as they are now. Ask only for those needed, and together: this may download them.
 
         A Git LFS pointer among them raises `DatasetError`.
         """
@@ -66,6 +67,8 @@ class Folder(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class LocalFile:
+    """A `SourceFile` on a local disk, whose version is told by its size and dates."""
+
     path: str
     size: int
     modified_ns: int
@@ -83,30 +86,35 @@ class LocalFile:
 
     def open(self) -> BinaryIO:
         self.verify()
-        return Path(self.path).open("rb")
+        with explain_descriptor_limit():
+            return Path(self.path).open("rb")
 
     def read(self, offset: int, size: int) -> bytes:
-        return _handle(self).read_at(size, offset)
+        return _open_handle(self).read_at(size, offset)
 
     def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
-        """Local reads are quick enough unannounced."""
+        """Do nothing, as local reads are quick enough."""
 
     def verify(self) -> None:
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
-            raise changed(self.path, "removed") from None
+            raise make_changed_error(self.path, "removed") from None
         if status.st_size != self.size or status.st_mtime_ns != self.modified_ns:
-            raise changed(self.path)
+            raise make_changed_error(self.path)
 
 
 @dataclass(frozen=True)
 class LocalFolder:
+    """A `Folder` on a local disk."""
+
     path: str
 
     def names(self, prefix: str) -> list[str]:
         found: list[str] = []
-        for folder, _, files in os.walk(Path(self.path, prefix), followlinks=True):
+        for folder, _, files in os.walk(
+            Path(self.path, prefix), onerror=_raise_if_out_of_descriptors, followlinks=True
+        ):
             inside = Path(folder).relative_to(self.path).as_posix()
             found.extend(f"{inside}/{name}".removeprefix("./") for name in files)
         return sorted(found)
@@ -117,37 +125,12 @@ class LocalFolder:
         return files
 
 
-def refuse_lfs_pointers(files: Sequence[SourceFile]) -> None:
-    """Raise if Git LFS left a pointer in place of a file. Only files small enough to be one are read."""
-    for file in files:
-        if file.size in LFS_POINTER_SIZES:
-            with suppress(IsADirectoryError), file.open() as handle:
-                if handle.read().startswith(LFS_SIGNATURES):
-                    raise DatasetError(
-                        f"{file.path} is a Git LFS pointer, and not the file itself. "
-                        "Run `git lfs install` and `git lfs pull` in the clone that it comes from."
-                    )
-
-
-def changed(path: str, how: str = "changed") -> DatasetError:
-    return DatasetError(Problem(path, (), f"the file was {how} after the dataset was opened", "Open it again."))
-
-
-@lru_cache(MAX_OPEN_FILES)
-def _handle(file: LocalFile) -> pa.NativeFile:
-    # Arrow's read_at has no file position, so threads share a handle. It closes with its last user.
-    file.verify()
-    return pa.OSFile(file.path)
-
-
-after_fork(_handle.cache_clear)
-
-
 class Stream(io.RawIOBase):
-    """It holds no descriptor of its own."""
+    """A seekable file object over a `SourceFile`. It holds no descriptor of its own."""
 
     def __init__(self, file: SourceFile) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -172,7 +155,7 @@ class Stream(io.RawIOBase):
 
 @contextmanager
 def staging_folder(target: Path) -> Iterator[Path]:
-    """A hidden folder to fill, which becomes `target` if the block succeeds. `target` must be new or empty."""
+    """Yield a hidden folder to fill, which becomes `target` if the block succeeds. `target` must be new or empty."""
     _check_vacant(target)
     nearest = next(folder for folder in target.parents if folder.exists())
     if not nearest.is_dir():
@@ -184,6 +167,41 @@ def staging_folder(target: Path) -> Iterator[Path]:
         _check_vacant(target)
         target.parent.mkdir(parents=True, exist_ok=True)
         folder.rename(target)
+
+
+def refuse_lfs_pointers(files: Sequence[SourceFile]) -> None:
+    """Raise if Git LFS left a pointer in place of a file. Only files small enough to be one are read."""
+    for file in files:
+        if file.size in LFS_POINTER_SIZES:
+            with suppress(IsADirectoryError), file.open() as handle:
+                if handle.read().startswith(LFS_SIGNATURES):
+                    raise DatasetError(
+                        f"{file.path} is a Git LFS pointer, and not the file itself. "
+                        "Run `git lfs install` and `git lfs pull` in the clone that it comes from."
+                    )
+
+
+def make_changed_error(path: str, how: str = "changed") -> DatasetError:
+    """Make the error for a file that is no longer the pinned version."""
+    return DatasetError(Problem(path, (), f"the file was {how} after the dataset was opened", Remedy("open it again")))
+
+
+def _raise_if_out_of_descriptors(error: OSError) -> None:
+    """Stop `os.walk`, which would otherwise pass over the folder as if it were empty."""
+    if error.errno == errno.EMFILE:
+        with explain_descriptor_limit():
+            raise error
+
+
+@lru_cache(MAX_OPEN_FILES)
+def _open_handle(file: LocalFile) -> pa.NativeFile:
+    """Open a handle that threads share, as Arrow's `read_at` has no file position. It closes with its last user."""
+    file.verify()
+    with explain_descriptor_limit():
+        return pa.OSFile(file.path)
+
+
+after_fork(_open_handle.cache_clear)
 
 
 def _check_vacant(target: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from robowin.io.files import Folder, LocalFolder
-from robowin.io.hub import HubFolder, Repository, downloaded_commit, lerobot_home
+from robowin.io.hub import FORMAT_TAGS, HubFolder, Repository, get_lerobot_home, read_downloaded_commit
 from robowin.io.remote_files import HDF5_SUFFIXES, PARQUET_SUFFIXES, RemoteFolder
 
 Location = str | os.PathLike[str]
@@ -18,8 +18,6 @@ DATA_SUFFIXES = PARQUET_SUFFIXES + HDF5_SUFFIXES
 HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # A query can hold slashes, and nothing can follow it.
 SIGNED_URL = re.compile(r"(https?://[^?]*)/([^/?]*\?.*)")
-# Programs pass the version of LeRobot's format as the revision of any copy, even a local one.
-_FORMAT_VERSION = re.compile(r"v(2\.[01]|3\.0)")
 # A Path keeps one slash of a URI's two. A single letter is a drive.
 _SCHEME = re.compile(r"\w\w+:(/|\\)")
 
@@ -76,7 +74,7 @@ def find_lerobot_folder(
         return _open_repository(
             str(repo_id), root, revision=revision, token=token, subfolder=subfolder, sync=force_cache_sync
         )
-    candidates = [root] if root else [repo_id, lerobot_home() / repo_id]
+    candidates = [root] if root else [repo_id, get_lerobot_home() / repo_id]
     return _find_local_dataset([Path(each, subfolder).expanduser() for each in candidates], revision)
 
 
@@ -134,7 +132,8 @@ def _find_local_dataset(candidates: list[Path], revision: str | None) -> Folder:
     """Open the first of `candidates` that holds a LeRobot dataset."""
     for folder in candidates:
         if (folder / INFO_NAME).is_file():
-            if revision and not _FORMAT_VERSION.fullmatch(revision):
+            # Programs pass a format's version, such as v3.0, as the revision of any copy.
+            if revision and revision not in FORMAT_TAGS:
                 raise ValueError(f"revision applies to a Hub id, and {folder} is a local folder. Leave it out.")
             return open_folder(folder)
     looked_in = " or ".join(dict.fromkeys(map(str, candidates)))
@@ -155,16 +154,16 @@ def _open_repository(
     What might be a mistyped path is refused, unless `revision`, `token` or `sync` shows that the Hub is meant.
     """
     repository = Repository(repo_id, token)
-    local_copy = Path(root or lerobot_home() / repo_id).expanduser().absolute()
+    local_copy = Path(root or get_lerobot_home() / repo_id).expanduser().absolute()
     if (local_copy / subfolder / INFO_NAME).is_file() and not sync:
-        commit = downloaded_commit(local_copy, Path(subfolder, INFO_NAME).as_posix())
+        commit = read_downloaded_commit(local_copy, Path(subfolder, INFO_NAME).as_posix())
         if commit is None:
             return LocalFolder(os.path.abspath(local_copy / subfolder))
         if not revision:
             return HubFolder(repository, commit, local_copy, subfolder)
     if not (revision or token or sync):
         _refuse_if_mistyped(repository, local_copy if root else None, subfolder)
-    folder = HubFolder(repository, repository.commit(revision), local_copy if root else None, subfolder)
+    folder = HubFolder(repository, repository.resolve_commit(revision), local_copy if root else None, subfolder)
     folder.sync(force=sync)
     return folder
 

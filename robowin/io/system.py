@@ -1,5 +1,6 @@
-"""This process: its share of the machine, and what happens to its handles when a worker starts."""
+"""This process: its share of the machine's cores and memory, its limits, and the start of its workers."""
 
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -12,8 +13,8 @@ import psutil
 
 MAX_DEFAULT_WORKERS = 8
 
-MEMBERSHIP = Path("/proc/self/cgroup")
-CONTROL_GROUPS = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -28,18 +29,19 @@ def is_pickling_for_worker() -> bool:
 
 
 def count_local_ranks() -> int:
-    """How many training processes share this machine, as torchrun, Open MPI or Slurm announces it."""
+    """Count the training processes that share this machine, as torchrun, Open MPI or Slurm reports them."""
     names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
     return next((max(int(value), 1) for name in names if (value := os.getenv(name, "")).isdigit()), 1)
 
 
 def count_cores() -> int:
-    """This rank's share of the cores that the process may use."""
+    """Count this rank's share of the cores that the process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(cores // count_local_ranks(), 1)
 
 
 def default_workers() -> int:
+    """Choose the number of workers for a caller who gave none."""
     return min(count_cores(), MAX_DEFAULT_WORKERS)
 
 
@@ -55,6 +57,22 @@ def allow_descriptors(count: int) -> None:
 
 
 @contextmanager
+def explain_descriptor_limit() -> Iterator[None]:
+    """Add the limit, and how to raise it, to a "too many open files" error from the block."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE or sys.platform == "win32":
+            raise
+        raise OSError(
+            errno.EMFILE,
+            f"Too many open files: this process may have {os.sysconf('SC_OPEN_MAX')}. Each open dataset takes a few, "
+            "and so does each batch that is kept from a worker. Raise the limit before you start Python, as with "
+            "`ulimit -n 65536`.",
+        ) from None
+
+
+@contextmanager
 def keep_priority() -> Iterator[None]:
     """Put this thread's scheduling back afterwards.
 
@@ -63,7 +81,8 @@ def keep_priority() -> Iterator[None]:
     if sys.platform != "linux":
         yield
         return
-    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    policy = os.sched_getscheduler(0)
+    parameters = os.sched_getparam(0)
     try:
         yield
     finally:
@@ -77,25 +96,27 @@ class Memory(NamedTuple):
 
 
 def measure_memory() -> Memory:
-    """The tightest of the machine and of each control group above this process."""
+    """Measure the memory in bytes: the tightest of the machine and of each cgroup above this process."""
     machine = psutil.virtual_memory()
-    return min([Memory(machine.available, machine.total), *_group_limits()])
+    return min([Memory(machine.available, machine.total), *_read_cgroup_limits()])
 
 
-def _group_limits() -> Iterator[Memory]:
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+def _read_cgroup_limits() -> Iterator[Memory]:
+    """Yield every memory limit, of cgroup v1 or v2, that applies to this process."""
+    for line in CGROUP_MEMBERSHIP.read_text().splitlines() if CGROUP_MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         # A container sees only the top of its path, so every level that exists is tried.
         for level in (Path(path), *Path(path).parents):
             inside = level.relative_to("/")
             if not controllers:
-                yield from _limits(CONTROL_GROUPS / inside, ("memory.max", "memory.high"), "memory.current", "")
+                yield from _read_limits(CGROUP_ROOT / inside, ("memory.max", "memory.high"), "memory.current", "")
             elif "memory" in controllers.split(","):
-                folder = CONTROL_GROUPS / "memory" / inside
-                yield from _limits(folder, ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
+                folder = CGROUP_ROOT / "memory" / inside
+                yield from _read_limits(folder, ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
 
 
-def _limits(folder: Path, limit_names: tuple[str, ...], usage_name: str, prefix: str) -> list[Memory]:
+def _read_limits(folder: Path, limit_names: tuple[str, ...], usage_name: str, prefix: str) -> list[Memory]:
+    """Read the limits of one cgroup. Its page cache counts as available, as the kernel can reclaim it."""
     try:
         limits = [(folder / name).read_text().strip() for name in limit_names if (folder / name).exists()]
         usage = int((folder / usage_name).read_text())

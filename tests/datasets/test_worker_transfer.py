@@ -14,12 +14,12 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from robowin import Loader, WindowDataset, open_table
-from robowin.io import buffers
-from robowin.io.buffers import can_lend
+from robowin.io.buffers import can_share
 
-ROWS, WIDTH = np.arange(48), 150_000
+ROWS = np.arange(48)
+WIDTH = 150_000
 
-pytestmark = pytest.mark.skipif(not can_lend(), reason="needs Linux's nameless files")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_share(), reason="needs Linux's memfd")]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,8 @@ def file_behind(tensor):
 
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_workers_deliver_plain_dicts_of_writable_tensors(dataset, batch_size):
-    inline, sent = next(iter(DataLoader(dataset, batch_size))), next(iter(forked(dataset, batch_size)))
+    inline = next(iter(DataLoader(dataset, batch_size)))
+    sent = next(iter(forked(dataset, batch_size)))
     assert type(sent) is dict and list(sent) == list(inline)
     assert sent.pop("text") == inline.pop("text")
     torch.testing.assert_close(sent, inline, rtol=0, atol=0)
@@ -61,8 +62,10 @@ def test_a_view_that_is_kept_is_never_overwritten(dataset, open_loader):
 
 
 def test_a_batch_that_only_a_forked_child_keeps_is_never_overwritten(dataset):
-    context, batches = multiprocessing.get_context("fork"), iter(forked(dataset))
-    batch, finished = next(batches), context.Event()
+    context = multiprocessing.get_context("fork")
+    batches = iter(forked(dataset))
+    batch = next(batches)
+    finished = context.Event()
     child = context.Process(
         target=lambda: os._exit(int(not (finished.wait(60) and not batch["wide"].numpy()[0].any())))
     )
@@ -96,8 +99,7 @@ def test_a_rearranged_batch_arrives_rearranged(dataset):
     assert next(iter(forked(dataset, collate_fn=transposed)))["wide"][-1].tolist() == [[0], [1]]
 
 
-@pytest.mark.slow
-def test_a_spawned_worker_lends_too(dataset):
+def test_a_spawned_worker_shares_memory_too(dataset):
     loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn")
     assert all(map(is_intact, list(loader)))
 
@@ -117,15 +119,6 @@ def test_a_chosen_memory_format_is_kept(dataset):
     assert batch["wide"].is_contiguous(memory_format=torch.channels_last) and is_intact(batch)
 
 
-def test_blocks_that_a_burst_needed_are_freed():
-    burst = [buffers.lendable((1000,), np.uint8) for _ in range(20)]
-    burst.clear()
-    descriptors = len(os.listdir("/proc/self/fd"))
-    for _ in range(buffers.REMEMBERED_LOANS):
-        buffers.lendable((1000,), np.uint8)
-    assert len(os.listdir("/proc/self/fd")) <= descriptors - 19
-
-
 WITHOUT_PRIVATE_NAMES = """
 import sys, torch.utils.data
 table = torch.utils.data._utils.collate.default_collate_fn_map
@@ -140,7 +133,6 @@ assert table == before
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("module", ["there", "gone"])
 def test_torchs_private_collate_module_is_neither_needed_nor_changed(module):
     subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES, module], check=True, timeout=120)

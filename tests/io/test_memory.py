@@ -24,6 +24,6 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, files):
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(system, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(system, "CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(system, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
     assert system.measure_memory() == (500, 1000)

@@ -1,8 +1,10 @@
 import itertools
 import pickle
 import shutil
+import threading
 import traceback
 import uuid
+from concurrent.futures import Future
 
 import fsspec
 import h5py
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from robowin import DatasetError, LeRobotDataset, Loader, WindowDataset, open_table
+from robowin.io import remote
 from robowin.io.block_cache import BLOCK_BYTES, LIMIT_VARIABLE
 from robowin.io.locations import open_folder
 from tests.support.frame_tables import frames, saved
@@ -265,6 +268,31 @@ def test_reading_goes_on_after_an_outage(s3, root):
         whole(dataset)
     s3.reset()
     assert_same(whole(dataset), whole(LeRobotDataset(root, **WINDOWS)))
+
+
+def test_a_prefetch_left_over_from_an_outage_fails_no_later_read(s3, tmp_path, monkeypatch):
+    (tmp_path / "file.bin").write_bytes(bytes(range(200)) * 10)
+    [file] = open_folder(s3.upload(tmp_path, "leftover"), s3.options).pin(["file.bin"])
+    is_last_attempt = threading.Event()
+    is_awaited = threading.Event()
+
+    def fail_late(request):
+        if len(s3.requests) == remote.ATTEMPTS:
+            is_last_attempt.set()
+            is_awaited.wait(60)
+        return True
+
+    def signal_and_wait(future, result=Future.result):
+        is_awaited.set()
+        return result(future)
+
+    s3.reset()
+    s3.fails = fail_late
+    file.prefetch([(0, 10)])
+    assert is_last_attempt.wait(60)
+    s3.reset()
+    monkeypatch.setattr(Future, "result", signal_and_wait)
+    assert file.read(5, 3) == bytes([5, 6, 7])
 
 
 def test_a_failing_web_server_is_not_taken_for_a_missing_file(root):

@@ -1,0 +1,38 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from robowin.io import buffers
+
+SHAPE = (3, 1 << 20)
+
+needs_memfd = pytest.mark.skipif(not buffers.can_share(), reason="needs Linux's memfd")
+
+
+def find_memory(array):
+    """The object that owns the bytes. An address would not do, as malloc also hands out a freed one again."""
+    return array.base.base.obj
+
+
+@pytest.mark.parametrize("allocate", [buffers.empty, pytest.param(buffers.empty_shared, marks=needs_memfd)])
+def test_memory_is_reused_only_once_every_view_is_gone(allocate):
+    batch = allocate(SHAPE, np.uint8)
+    memory = find_memory(batch)
+    sample = torch.from_numpy(batch[1])[:5]
+    del batch
+    other = allocate(SHAPE, np.uint8)
+    assert find_memory(other) is not memory
+    del sample
+    assert find_memory(allocate(SHAPE, np.uint8)) is memory
+
+
+@needs_memfd
+def test_shared_buffers_that_a_burst_needed_are_freed():
+    burst = [buffers.empty_shared((1000,), np.uint8) for _ in range(20)]
+    burst.clear()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for _ in range(buffers.MAX_SHARED_BUFFERS):
+        buffers.empty_shared((1000,), np.uint8)
+    assert len(os.listdir("/proc/self/fd")) <= descriptors - 19
