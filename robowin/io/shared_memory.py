@@ -9,8 +9,6 @@ from typing import Any
 
 from typing_extensions import Self
 
-from robowin.io.system import allow_descriptors
-
 
 class SharedFile:
     """Forked workers inherit it, and spawned ones receive its descriptor.
@@ -21,7 +19,6 @@ class SharedFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        allow_descriptors(2 * descriptor)
 
     @classmethod
     def on_disk(cls) -> Self:

@@ -23,7 +23,9 @@ ImageSize = Size | Mapping[str, Size] | None
 
 
 @dataclass(frozen=True)
-class AdjustedSource:
+class AdjustedSource(FrameSource):
+    """The frames of `source` after `adjustments`, such as a resize."""
+
     source: FrameSource
     adjustments: tuple[Adjustment, ...]
 
@@ -36,17 +38,24 @@ class AdjustedSource:
         return Layout(blank.shape, blank.dtype)
 
     def jobs(self, rows: list[int]) -> Iterator[DecodeJob]:
-        return (DecodeJob(job.rows, partial(self._run, job)) for job in self.source.jobs(rows))
+        return (job._replace(run=partial(self._run, job)) for job in self.source.jobs(rows))
 
     def origin(self, row: int) -> tuple[str, int]:
         name, number = self.source.origin(row)
         return f"{name} {self.adjustments}", number
 
-    def cells(self, rows: Ints) -> None:
-        return None
+    @property
+    def identity(self) -> str:
+        return f"{self.source.identity} {self.adjustments}"
 
-    def _run(self, job: DecodeJob, neighbours: bool) -> Iterator[tuple[int, Planes]]:
-        return ((row, self._adjusted(planes)) for row, planes in job.run(neighbours))
+    def path_of(self, row: int) -> str:
+        return self.source.path_of(row)
+
+    def describe(self) -> dict[str, Any]:
+        return self.source.describe()
+
+    def _run(self, job: DecodeJob, neighbors: Collection[int]) -> Iterator[tuple[int, Planes]]:
+        return ((row, self._adjusted(planes)) for row, planes in job.run(neighbors))
 
     def _adjusted(self, planes: Planes) -> NDArray[Any]:
         frame = np.asarray(planes)
@@ -79,6 +88,8 @@ class Camera:
         places: dict[int, list[int]] = {}
         for place in self.cache.fetch(wanted, frames):
             places.setdefault(wanted.item(place), []).append(place)
+        if places:
+            self.source.prefetch(list(places))
         jobs = self._frames.jobs(list(places)) if places else ()
         decoded = sum(self._decode(job, places, frames) for job in jobs)
         self.cache.count(hits=rows.size - decoded, misses=decoded)
@@ -96,8 +107,9 @@ class Camera:
         """Decode those of the distinct `rows` that are not cached yet, while there is room."""
         cache = self.cache
         if cache.has_room() and (absent := [row for row in rows.tolist() if cache.slot(row) is None]):
+            self.source.prefetch(absent)
             for job in self._frames.jobs(absent):
-                for row, planes in job.run(False):
+                for row, planes in job.run(()):
                     cache.put(row, planes)
 
     def _decode(self, job: DecodeJob, places: dict[int, list[int]], frames: NDArray[Any]) -> int:
@@ -107,7 +119,7 @@ class Camera:
         if all(cache.copy(row, frames[place]) for row in job.rows for place in places.get(row, ())):
             return decoded
         keeping = cache.has_room()
-        for row, planes in job.run(keeping):
+        for row, planes in job.run(job.list_neighbors() if keeping else ()):
             if own := places.pop(row, None):
                 decoded += len(own)
                 copy_planes(frames[own[0]], planes)
@@ -157,8 +169,7 @@ class CameraOptions:
         """The camera `name`, whose frames pass through `adjustments`, the resize, and then the cache."""
         if resize := self.resize(name, is_depth):
             adjustments = [*adjustments, resize]
-            if allow_any_size := getattr(source, "allow_any_size", None):
-                source = allow_any_size()
+            source = source.allow_any_size()
         return Camera(source, adjustments, self._place, is_depth)
 
 

@@ -20,9 +20,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from robowin.io.shared_memory import SharedCounters, SharedFile
-from robowin.io.system import count_local_ranks, measure_memory
-from robowin.media.frames import FrameSource, Planes
-from robowin.media.packing import Bytes, Packing, PlainPacking, packing_for
+from robowin.io.system import allow_descriptors, count_local_ranks, measure_memory
+from robowin.media.frames import Bytes, FrameSource, Packing, PlainPacking, Planes
 from robowin.types import Ints
 
 HITS, MISSES, FRAMES, BYTES = range(4)
@@ -65,11 +64,14 @@ class FrameCache:
 
     def __init__(self, source: FrameSource) -> None:
         self.source = source
-        self._counters = SharedCounters(4)
+        file = SharedFile.in_memory()
+        # Each cache holds a few descriptors, and the usual soft limit would refuse a mixture of hundreds of cameras.
+        allow_descriptors(2 * file.descriptor)
+        self._counters = SharedCounters(4, file)
 
     @cached_property
     def packing(self) -> Packing:
-        return packing_for(self.source)
+        return self.source.packing
 
     def has_room(self) -> bool:
         return False

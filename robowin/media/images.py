@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from typing_extensions import Self
 from robowin.errors import DatasetError, Problem
 from robowin.io.buffers import empty
 from robowin.media.camera import Camera, CameraOptions, looks_like_depth
-from robowin.media.frames import MAX_PIXELS, RESIZE_REMEDY, DecodeJob, Layout
+from robowin.media.frames import MAX_PIXELS, RESIZE_REMEDY, DecodeJob, FrameSource, Layout
 from robowin.types import Ints
 from robowin.windows import Episodes
 
@@ -175,13 +175,20 @@ class Cells(Protocol):
 
 
 class Origins(Protocol):
+    @property
+    def identity(self) -> str:
+        """Text that changes with the files, and with which of their rows these are."""
+
     def origin(self, row: int) -> tuple[str, str, int]:
         """The path of the file behind `row`, a name for that version of it, and the row's number there."""
 
 
 @dataclass(frozen=True, eq=False)
-class ImageSource:
-    """The `FrameSource` of the column `name`. Its `stored` cells are `encoded` images, or arrays `[C, H, W]`."""
+class ImageSource(FrameSource):
+    """The `FrameSource` of the column `name`. Its `stored` cells are `encoded` images, or arrays `[C, H, W]`.
+
+    `fetch_ahead`, for cells that may be remote, starts fetching those of some rows.
+    """
 
     name: str
     stored: Cells
@@ -189,9 +196,9 @@ class ImageSource:
     episodes: Episodes
     encoded: bool = True
     allows_any_size: bool = False
+    fetch_ahead: Callable[[list[int]], None] | None = None
 
     def allow_any_size(self) -> Self:
-        """This source for a camera that resizes its frames, which may then differ in size from `layout`."""
         return replace(self, allows_any_size=True)
 
     def __len__(self) -> int:
@@ -206,9 +213,29 @@ class ImageSource:
     def camera(self, options: CameraOptions) -> Camera:
         return options.camera(self.name, self, is_depth=looks_like_depth(self.name, lambda: self.layout.shape))
 
+    @property
+    def identity(self) -> str:
+        return f"{self.origins.identity} {self.name!r} {self.allows_any_size}"
+
+    @property
+    def is_remote(self) -> bool:
+        return self.fetch_ahead is not None
+
+    def prefetch(self, rows: list[int]) -> None:
+        if self.fetch_ahead:
+            self.fetch_ahead(rows)
+
+    def path_of(self, row: int) -> str:
+        return self.origins.origin(row)[0]
+
+    def describe(self) -> dict[str, Any]:
+        (cell,) = self.stored.cells(self.episodes.starts[:1])
+        if not isinstance(cell, bytes):
+            return {"storage": "raw"}
+        with _failing_as_os_error(cell):
+            return {"storage": "image", "format": _open(cell).format}
+
     def jobs(self, rows: list[int]) -> list[DecodeJob]:
-        if announce := getattr(self.stored, "announce", None):
-            announce(rows)
         return [DecodeJob([row], partial(self._run, row)) for row in rows]
 
     def origin(self, row: int) -> tuple[str, int]:
@@ -242,7 +269,7 @@ class ImageSource:
             return image_header(cell) if isinstance(cell, bytes) else None
         return None
 
-    def _run(self, row: int, neighbours: bool) -> Iterator[tuple[int, NDArray[Any]]]:
+    def _run(self, row: int, neighbors: Collection[int]) -> Iterator[tuple[int, NDArray[Any]]]:
         yield row, self._checked(row)
 
     def _checked(self, row: int) -> NDArray[Any]:

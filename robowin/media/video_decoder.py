@@ -19,7 +19,6 @@ from robowin.media.video_index import SELF_CONTAINED_KEYFRAMES, BadVideo, VideoF
 MAX_IDLE_DECODERS = 32
 # Below this, each camera of a sample keeps a decoder of its own, and with it its place in the file.
 MIN_IDLE_TO_SHARE = 4
-MAX_WHOLE_GROUP = 1000
 READ_BYTES = 1 << 18
 
 
@@ -32,26 +31,26 @@ class _UnstatedOrder(BadVideo):
 
 
 def decode(
-    file: SourceFile, index: VideoIndex, group: range, wanted: Collection[int], opening: int, whole: bool
+    file: SourceFile, index: VideoIndex, group: range, wanted: Collection[int], opening: int, extra: Collection[int]
 ) -> Iterator[tuple[int, av.VideoFrame]]:
-    """`(number, frame)` for the `wanted` frames of one group, in order; with `whole`, for the others too.
+    """`(number, frame)` for the `wanted` frames of one group, in order, and for those of `extra` that decode.
 
     `opening` is the first frame of their episode.
     """
     decoder = _pool.take(file, index.format)
-    first = group.start if whole else min(wanted)
-    last = group[-1] if whole and len(group) <= MAX_WHOLE_GROUP else max(wanted)
+    first = min(chain(wanted, extra))
+    last = max(chain(wanted, extra))
     missing = set(wanted)
     try:
         for number, frame in decoder.frames(file, index, group, first, opening):
-            if whole or number in missing:
+            if number in missing or number in extra:
                 missing.discard(number)
                 yield number, frame
             if number >= last:
                 break
     except _FalseKeyframe:
         index.find_keyframes(file)
-        yield from decode(file, index, index.group(group.start), wanted, opening, whole)
+        yield from decode(file, index, index.group(group.start), wanted, opening, ())
         return
     except _UnstatedOrder:
         raise

@@ -1,23 +1,23 @@
 """A camera stored as video files."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol
 
 import av
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 from typing_extensions import Self
 
 from robowin.errors import SKIP_REMEDY, DatasetError, Problem
-from robowin.io.files import SourceFile
-from robowin.media.color import depth_codes, rgb_planes
-from robowin.media.frames import RESIZE_REMEDY, DecodeJob, Layout
+from robowin.io.files import LocalFile, SourceFile
+from robowin.media.color import VideoPicture, YuvPacking
+from robowin.media.frames import RESIZE_REMEDY, DecodeJob, FrameSource, Layout, Packing
 from robowin.media.video_alignment import Clips, Misaligned, Seconds, align
 from robowin.media.video_decoder import byte_range, decode
 from robowin.media.video_index import BadVideo, VideoFormat, VideoIndex, announce_index, read_index
@@ -26,29 +26,16 @@ from robowin.types import Ints
 FORMAT_VOTES = 3
 ANNOUNCED_FILES = 64
 MAX_INDEXED_FILES = 8192
+MAX_NEIGHBORS_AHEAD = 1000
+# Up to these sizes, every file's index is read to find the GOPs of a pooled shuffle.
+MAX_EXACT_FILES = 256
+MAX_EXACT_ROWS = 500_000
+HASHED_ROWS = 1 << 20
 DECODING_REMEDY = "Restore the file, or leave the episode out with `episodes`; `robowin check --deep` finds all such."
 
 
 class Timestamps(Protocol):
     def take(self, rows: Ints) -> Any: ...
-
-
-@dataclass(slots=True)
-class VideoPicture:
-    """A decoded frame, converted only when its planes are asked for."""
-
-    frame: av.VideoFrame
-    is_depth: bool
-    quarter_turns: int
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(np.asarray(self) if self.is_depth or self.quarter_turns else rgb_planes(self.frame))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        # Interleaved pixels need no stacking, and resize three times quicker than planes.
-        pixels = depth_codes(self.frame) if self.is_depth else rgb_planes(self.frame, interleaved=True)
-        upright = np.asarray(np.rot90(np.asarray(pixels), self.quarter_turns, (1, 2)), dtype)
-        return upright.copy() if copy else upright
 
 
 class IndexedVideo:
@@ -64,15 +51,23 @@ class IndexedVideo:
         """The first frame of the episode that shows `frame`."""
         return self._first_frames[bisect_right(self._first_frames, frame) - 1]
 
-    def rows_showing(self, frame: int) -> list[int]:
-        first_row = self._first_rows[bisect_right(self._first_frames, frame) - 1]
-        own = self.frames[first_row]
-        if isinstance(own, range):
-            return [first_row + frame - own.start] if frame in own else []
-        return (first_row + np.flatnonzero(np.asarray(own) == frame)).tolist()
+    def map_rows(self, frames: range) -> dict[int, int]:
+        """The frame of each row that shows one of `frames`."""
+        found: dict[int, int] = {}
+        first = max(bisect_right(self._first_frames, frames.start) - 1, 0)
+        for first_row in self._first_rows[first : bisect_left(self._first_frames, frames.stop)]:
+            own = self.frames[first_row]
+            if isinstance(own, range):
+                shared = range(max(own.start, frames.start), min(own.stop, frames.stop))
+                found.update(enumerate(shared, first_row + shared.start - own.start))
+            else:
+                numbers = np.asarray(own)
+                inside = np.flatnonzero((frames.start <= numbers) & (numbers < frames.stop))
+                found.update(zip((first_row + inside).tolist(), numbers[inside].tolist(), strict=True))
+        return found
 
 
-class VideoSource:
+class VideoSource(FrameSource):
     """Frames are uint8 `[3, H, W]`, or uint16 codes `[1, H, W]` for depth.
 
     A file is indexed, and its episodes aligned with its frames, before the first of them is served.
@@ -98,7 +93,6 @@ class VideoSource:
         self._allows_any_size = False
 
     def allow_any_size(self) -> Self:
-        """This source for a camera that resizes its frames, which may then differ in size from `layout`."""
         source = copy(self)
         source._allows_any_size = True
         return source
@@ -121,26 +115,110 @@ class VideoSource:
         channels, dtype = (1, np.dtype(np.uint16)) if self.is_depth else (3, np.dtype(np.uint8))
         return Layout((channels, *self.format.shown_size), dtype)
 
+    @property
+    def packing(self) -> Packing:
+        if not self.is_depth and YuvPacking.suits(self.format):
+            return YuvPacking(self.format.height, self.format.width)
+        return super().packing
+
+    @cached_property
+    def identity(self) -> str:
+        clips = self._clips
+        settings = [file.identity for file in self.files], self._fps, self._tolerance_s, self.is_depth
+        digest = xxhash.xxh3_128(ascii((settings, self._allows_any_size)).encode())
+        for values in (clips.files, clips.starts_s, clips.ends_s, clips.lengths, clips.first_rows):
+            digest.update(values.tobytes())
+        if self._timestamps is not None:
+            for start in range(0, len(self), HASHED_ROWS):
+                rows = np.arange(start, min(start + HASHED_ROWS, len(self)))
+                digest.update(np.asarray(self._timestamps.take(rows)).tobytes())
+        return digest.hexdigest()
+
+    @property
+    def paths(self) -> list[str]:
+        return [file.path for file in self.files]
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.files) and not isinstance(self.files[0], LocalFile)
+
+    def path_of(self, row: int) -> str:
+        clip = self._by_row.first_rows.searchsorted(row, "right") - 1
+        return self.files[self._by_row.files[clip]].path
+
+    def describe(self) -> dict[str, Any]:
+        file, frame = self.locate(self._by_row.first_rows.item(0))
+        return {
+            "storage": "video",
+            "codec": self.format.codec,
+            "pixel_format": self.format.pixel_format,
+            "keyframe_interval": len(self.index(file).group(frame)),
+        }
+
     def jobs(self, rows: list[int]) -> list[DecodeJob]:
-        groups: dict[tuple[IndexedVideo, range], dict[int, list[int]]] = {}
-        for row, (reel, frame) in zip(rows, self._locate(rows), strict=True):
-            try:
-                group = reel.index.group(frame)
-            except BadVideo as error:
-                raise self._error(reel.file, str(error), [row]) from error
-            groups.setdefault((reel, group), {}).setdefault(frame, []).append(row)
-        self._prefetch(groups)
         return [
-            DecodeJob([row for same in wanted.values() for row in same], partial(self._run, reel, group, wanted))
-            for (reel, group), wanted in groups.items()
+            DecodeJob(
+                [row for same in wanted.values() for row in same],
+                partial(self._run, video, gop, wanted),
+                partial(self._list_neighbors, video, gop, wanted),
+            )
+            for (video, gop), wanted in self._sort_into_gops(rows).items()
         ]
+
+    def prefetch(self, rows: list[int]) -> None:
+        if not self.is_remote:
+            return
+        ranges: dict[int, list[tuple[int, int]]] = {}
+        for video, gop in self._sort_into_gops(rows):
+            ranges.setdefault(video.file, []).append(byte_range(video.index, video.index.packets(gop)))
+        for file, own in ranges.items():
+            self.files[file].prefetch(own)
+
+    def find_gop_starts(self, rows: Ints) -> Ints:
+        """Exact for a camera of few files and rows. Otherwise every episode is taken to have the first one's GOPs."""
+        clips = self._by_row
+        if len(self.files) <= MAX_EXACT_FILES and len(self) <= MAX_EXACT_ROWS:
+            return self._keyframe_rows[self._keyframe_rows.searchsorted(rows, "right") - 1]
+        lengths = np.diff(self._list_keyframe_rows(0), append=clips.first_rows[0] + clips.lengths[0])
+        first_rows = clips.first_rows[clips.first_rows.searchsorted(rows, "right") - 1]
+        return rows - (rows - first_rows) % lengths.max()
+
+    @cached_property
+    def _keyframe_rows(self) -> Ints:
+        """The rows that begin an episode or a GOP."""
+        files = self._announced(self._by_row.files.tolist())
+        return np.concatenate([self._list_keyframe_rows(clip) for clip, _ in enumerate(files)])
+
+    def _list_keyframe_rows(self, clip: int) -> Ints:
+        first_row = self._by_row.first_rows.item(clip)
+        starts = [0]
+        with suppress(DatasetError):  # Reading the episode reports it.
+            video, _ = next(self._locate([first_row]))
+            frames = video.frames[first_row]
+            while (end := bisect_left(frames, video.index.group(frames[starts[-1]]).stop, starts[-1] + 1)) < len(
+                frames
+            ):
+                starts.append(end)
+        return first_row + np.array(starts)
+
+    def _sort_into_gops(self, rows: list[int]) -> dict[tuple[IndexedVideo, range], dict[int, list[int]]]:
+        """For each GOP that holds some of `rows`, those rows by their frames."""
+        gops: dict[tuple[IndexedVideo, range], dict[int, list[int]]] = {}
+        for row, (video, frame) in zip(rows, self._locate(rows), strict=True):
+            try:
+                gop = video.index.group(frame)
+            except BadVideo as error:
+                raise self._error(video.file, str(error), [row]) from error
+            gops.setdefault((video, gop), {}).setdefault(frame, []).append(row)
+        return gops
+
+    def _list_neighbors(self, video: IndexedVideo, gop: range, wanted: dict[int, list[int]]) -> list[int]:
+        nearby = range(gop.start, min(gop.stop, max(wanted) + MAX_NEIGHBORS_AHEAD))
+        return [row for row, frame in video.map_rows(nearby).items() if row not in wanted.get(frame, ())]
 
     def origin(self, row: int) -> tuple[str, int]:
         file, frame = self.locate(row)
         return f"{self.files[file].identity} av {av.__version__} depth={self.is_depth}", frame
-
-    def cells(self, rows: Ints) -> None:
-        return None
 
     def locate(self, row: int) -> tuple[int, int]:
         """The position in `files` of the row's file, and the number of its frame there."""
@@ -179,24 +257,22 @@ class VideoSource:
                 announce_index(self.files[file])
             yield from files[start : start + together]
 
-    def _prefetch(self, groups: Iterable[tuple[IndexedVideo, range]]) -> None:
-        ranges: dict[int, list[tuple[int, int]]] = {}
-        for reel, group in groups:
-            ranges.setdefault(reel.file, []).append(byte_range(reel.index, reel.index.packets(group)))
-        for file, own in ranges.items():
-            self.files[file].prefetch(own)
-
     def _run(
-        self, reel: IndexedVideo, group: range, wanted: dict[int, list[int]], neighbours: bool
+        self, reel: IndexedVideo, group: range, wanted: dict[int, list[int]], neighbors: Collection[int]
     ) -> Iterator[tuple[int, VideoPicture]]:
         file, format, opening = reel.file, reel.index.format, reel.opening(min(wanted))
+        extra: dict[int, list[int]] = {}
+        if neighbors:
+            frames = reel.map_rows(group)
+            for row in neighbors:
+                extra.setdefault(frames[row], []).append(row)
         try:
-            for number, frame in decode(self.files[file], reel.index, group, wanted, opening, whole=neighbours):
+            for number, frame in decode(self.files[file], reel.index, group, wanted, opening, extra):
                 if (frame.width, frame.height) != (format.width, format.height) and not self._allows_any_size:
                     cause = f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video"
                     raise self._error(file, cause, [same[0] for same in wanted.values()], RESIZE_REMEDY)
                 picture = VideoPicture(frame, self.is_depth, format.quarter_turns)
-                for row in wanted.get(number) or reel.rows_showing(number):
+                for row in chain(wanted.get(number, ()), extra.get(number, ())):
                     yield row, picture
         except BadVideo as error:
             raise self._error(file, str(error), [same[0] for same in wanted.values()]) from error

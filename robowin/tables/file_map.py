@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 from typing_extensions import Self
 
 from robowin.io.files import SourceFile
@@ -39,6 +40,13 @@ class FileMap:
     def of(cls, parts: Sequence[Part]) -> Self:
         runs = np.hstack([np.empty((4, 0), np.int64), *(_runs(*numbered) for numbered in enumerate(parts))])
         return cls([part.file for part in parts], *runs.take(runs[2].argsort(), axis=1))
+
+    @property
+    def identity(self) -> str:
+        digest = xxhash.xxh3_128(ascii([file.identity for file in self.files]).encode())
+        for values in (self.owners, self.sources, self.starts, self.counts):
+            digest.update(values.tobytes())
+        return digest.hexdigest()
 
     def parts(self) -> Iterator[Part]:
         order = np.lexsort((self.sources, self.owners))

@@ -6,8 +6,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from robowin.media.color import MIN_PLANAR_PIXELS
-from robowin.media.packing import MIN_YUV_PIXELS
+from robowin.media.color import MIN_PLANAR_PIXELS, MIN_YUV_PIXELS
 from tests.support.cameras import video_camera
 from tests.support.footage import write_video
 

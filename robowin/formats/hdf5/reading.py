@@ -157,7 +157,12 @@ class Hdf5Frames:
     def cells(self, rows: Ints) -> list[Any]:
         return [_cell(*self._locate(row)) for row in rows.tolist()]
 
-    def announce(self, rows: Sequence[int]) -> None:
+    @property
+    def identity(self) -> str:
+        places = [(each.file.identity, each.path, each.swapped, each.start) for each in self.stretches]
+        return ascii((places, self.episodes.lengths.tolist()))
+
+    def prefetch(self, rows: Sequence[int]) -> None:
         """Let remote files fetch a batch's bare frames together."""
         for (file, path, *_), number in map(self._locate, rows):
             with reading(file):

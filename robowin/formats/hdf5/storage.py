@@ -18,7 +18,7 @@ from robowin.formats.base import OpenOptions
 from robowin.formats.hdf5.arrays import CALIBRATION_PATH, CAMERA_PATH, Array, Form, Unread, holds_blobs
 from robowin.formats.hdf5.layouts import Recording, may_be_frames
 from robowin.formats.hdf5.reading import Hdf5Frames, Stretch, opened
-from robowin.io.files import SourceFile
+from robowin.io.files import LocalFile, SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.images import ImageSource
 from robowin.tables.arrow_types import from_numpy, is_picture
@@ -251,7 +251,10 @@ class Hdf5Storage:
         stretches = [self._stretch(recording, name) for recording in self.recordings]
         frames = Hdf5Frames(stretches, self.episodes)
         encoded = all(stretch.form == "encoded" for stretch in stretches)
-        return ImageSource(name, frames, frames, self.episodes, encoded)
+        is_remote = any(not isinstance(stretch.file, LocalFile) for stretch in frames.stretches)
+        return ImageSource(
+            name, frames, frames, self.episodes, encoded, fetch_ahead=frames.prefetch if is_remote else None
+        )
 
     def _stretch(self, recording: Recording, name: str) -> Stretch:
         array = recording.arrays[name]

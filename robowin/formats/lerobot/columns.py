@@ -209,7 +209,11 @@ class ImageFiles:
         files = self._pin(cells)
         return [_read(file) if file else _embedded(cell) for cell, file in zip(cells, files, strict=True)]
 
-    def announce(self, rows: list[int]) -> None:
+    @property
+    def identity(self) -> str:
+        return self.placement.identity
+
+    def prefetch(self, rows: list[int]) -> None:
         """Pin the files of a batch together, so that remote ones load side by side."""
         self._pin(self.stored.cells(np.array(rows, np.int64)))
 

@@ -15,7 +15,7 @@ from robowin.formats.lerobot.file_index import VideoFiles
 from robowin.formats.lerobot.info import MEND_REMEDY, declared_dtype, unusable
 from robowin.formats.lerobot.metadata import Metadata, episode_tasks
 from robowin.formats.parquet import load_columns
-from robowin.io.files import SourceFile
+from robowin.io.files import LocalFolder, SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.frames import FrameSource
 from robowin.media.images import ImageSource
@@ -158,7 +158,9 @@ class LeRobotStorage:
         if self.kinds[name] == "camera":
             cells = loaded[name]
             origins = cells if isinstance(cells, ImageFiles) else self.placement
-            return self._camera(name, ImageSource(name, cells, origins, self.episodes))
+            is_remote = not isinstance(self.description.folder, LocalFolder)
+            fetch_ahead = cells.prefetch if isinstance(cells, ImageFiles) and is_remote else None
+            return self._camera(name, ImageSource(name, cells, origins, self.episodes, fetch_ahead=fetch_ahead))
         if isinstance(loaded[name], RaggedColumn):
             return loaded[name]
         if self.kinds[name] == "numeric" and (feature := self.description.features.get(name, ID_FEATURES.get(name))):
