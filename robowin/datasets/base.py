@@ -1,4 +1,4 @@
-"""What every dataset has: list-like indexing over batched reads, and windows around anchors."""
+"""The base classes of datasets: list-like indexing over batched reads, and windows around anchors."""
 
 import copy
 import operator
@@ -26,22 +26,23 @@ class BatchedDataset(Dataset[Any], ABC):
     """A map-style dataset whose every access is one `read` followed by `steps`."""
 
     def __init_subclass__(cls) -> None:
-        """Users change samples by overriding `__getitem__`, which the batched reads must then not bypass."""
+        """Route batched reads through a subclass's own `__getitem__` or `__getitems__`, so that it is not bypassed."""
         super().__init_subclass__()
         if not reads_batches(cls):
-            cls.__getitems__ = _one_by_one  # type: ignore[method-assign, assignment]
+            cls.__getitems__ = _read_one_by_one  # type: ignore[method-assign, assignment]
         if "get_batch" not in vars(_find_owner(cls, "__getitems__", "get_batch")):
-            cls.get_batch = _collated  # type: ignore[method-assign, assignment]
+            cls.get_batch = _collate_samples  # type: ignore[method-assign, assignment]
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def read(self, indices: Ints) -> Batch:
-        """The batch at indices in `[0, len)`, before `steps`."""
+        """Read the batch at `indices [B]` in `[0, len)`, without running `steps`."""
 
     @property
     def steps(self) -> Sequence[Step]:
+        """The transforms that run, in order, on what `read` gives."""
         return ()
 
     @property
@@ -50,23 +51,19 @@ class BatchedDataset(Dataset[Any], ABC):
         """Whether reading decodes pictures, which threads speed up. Other reads are quickest inline."""
 
     def get_batch(self, indices: Iterable[int]) -> Any:
-        """The samples at `indices`, collated: tensors gain a first axis, and anything else is a list."""
+        """Read the samples at `indices`, collated: tensors gain a first axis, and anything else is a list."""
         return run_as_batch(self.steps, self.read(checked_indices(indices, len(self))))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
-        return self._samples(indices)
+        return self._read_samples(indices)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self._samples(range(len(self))[index])
-        return self._samples([operator.index(index)])[0]
+            return self._read_samples(range(len(self))[index])
+        return self._read_samples([operator.index(index)])[0]
 
-    def _samples(self, indices: Iterable[int]) -> list[Any]:
-        return _delivered(run_as_samples(self.steps, self.read(checked_indices(indices, len(self)))))
-
-
-def _delivered(samples: list[Any]) -> list[Any]:
-    return list(map(as_parcel, samples)) if get_worker_info() else samples
+    def _read_samples(self, indices: Iterable[int]) -> list[Any]:
+        return _wrap_for_transfer(run_as_samples(self.steps, self.read(checked_indices(indices, len(self)))))
 
 
 def reads_batches(kind: type) -> bool:
@@ -80,21 +77,8 @@ def has_own_samples(dataset: BatchedDataset) -> bool:
     return not _find_owner(type(dataset), "get_batch").__module__.startswith("robowin.")
 
 
-def _find_owner(kind: type, *methods: str) -> type:
-    """Return the nearest class in the MRO of `kind` that defines one of `methods`, or else `object`."""
-    return next((base for base in kind.__mro__ if not vars(base).keys().isdisjoint(methods)), object)
-
-
-def _one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
-    return _delivered(run_each([dataset.__getitem__], checked_indices(indices, len(dataset)).tolist()))
-
-
-def _collated(dataset: BatchedDataset, indices: Iterable[int]) -> Any:
-    return collate(dataset.__getitems__(indices))
-
-
 def checked_indices(indices: Iterable[int], length: int) -> Ints:
-    """`indices` as int64 `[B]` in `[0, length)`. Negative ones count from the end."""
+    """Return `indices` as int64 `[B]` in `[0, length)`. Negative ones count from the end."""
     given = np.asarray(indices if hasattr(indices, "__getitem__") else list(indices))
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         raise TypeError(f"Indices must be a flat sequence of integers, not {indices!r}.")
@@ -107,11 +91,29 @@ def checked_indices(indices: Iterable[int], length: int) -> Ints:
     return found
 
 
+def _find_owner(kind: type, *methods: str) -> type:
+    """Return the nearest class in the MRO of `kind` that defines one of `methods`, or else `object`."""
+    return next((base for base in kind.__mro__ if not vars(base).keys().isdisjoint(methods)), object)
+
+
+def _read_one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
+    return _wrap_for_transfer(run_each([dataset.__getitem__], checked_indices(indices, len(dataset)).tolist()))
+
+
+def _collate_samples(dataset: BatchedDataset, indices: Iterable[int]) -> Any:
+    return collate(dataset.__getitems__(indices))
+
+
+def _wrap_for_transfer(samples: list[Any]) -> list[Any]:
+    return list(map(as_parcel, samples)) if get_worker_info() else samples
+
+
 class AnchoredDataset(BatchedDataset):
-    """Sample `i` is `fields` read around anchor `i`."""
+    """A dataset whose sample `i` is `fields` read around anchor `i`."""
 
     def __init__(self, table: Table, fields: Sequence[Field], anchors: Anchors) -> None:
-        self.table, self.anchors = table, anchors
+        self.table = table
+        self.anchors = anchors
         self.reader = WindowReader(table, fields)
 
     def __len__(self) -> int:
@@ -141,7 +143,7 @@ class AnchoredDataset(BatchedDataset):
         return self.table.skipped_episodes
 
     def cache_info(self) -> CacheInfo:
-        """The size and hit rate of the cameras' decoded-frame cache, over all threads and workers."""
+        """Report the size and hit rate of the cameras' decoded-frame cache, over all threads and workers."""
         return sum((camera.cache_info() for camera in self.cameras.values()), CacheInfo())
 
     def filter_anchors(
@@ -151,7 +153,7 @@ class AnchoredDataset(BatchedDataset):
         skip_last: int = 0,
         keep: ArrayLike | Callable[[Table], ArrayLike] | None = None,
     ) -> Self:
-        """This dataset with fewer anchors. Windows stay whole, and still reach the frames left out.
+        """Return this dataset with fewer anchors. Windows stay whole, and still reach the frames left out.
 
         `skip_first` and `skip_last` count frames at each episode's ends. `keep` is one bool for each frame of
         the table, in order, or a function from the table to that.
@@ -167,7 +169,8 @@ class AnchoredDataset(BatchedDataset):
                 raise ValueError(
                     f"keep must be {len(self.table)} bools, one a frame, not {mask.dtype} of shape {mask.shape}."
                 )
-            kept &= mask[(lengths.cumsum() - lengths)[episodes] + positions]
+            first_frames = lengths.cumsum() - lengths
+            kept &= mask[first_frames[episodes] + positions]
         filtered = copy.copy(self)
-        filtered.anchors = self.anchors.kept(kept)
+        filtered.anchors = self.anchors.filter(kept)
         return filtered

@@ -1,9 +1,9 @@
-"""The one read path: plan a batch of windows, then gather each column."""
+"""The one read path: `WindowReader` plans a batch of windows, and each field's gather reads its column."""
 
 import copy
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from robowin.errors import DatasetError
@@ -24,39 +25,162 @@ from robowin.transforms.base import Batch
 from robowin.types import Ints, Mask
 from robowin.windows import ANCHOR_ONLY, Window, plan_windows
 
+# Makes a batch's values from a column, the rows to read, and which of those are padding. It must pickle.
 Gather = Callable[[Column, Ints, Mask | None], Any]
 
-# The share of the time that may go to looking at all of a batch's files.
+# The share of the time that may go to checking all of a batch's files.
 VERIFYING_SHARE = 0.01
 
 
 def as_stored(column: Column, rows: Ints, is_pad: Mask | None) -> Any:
-    """A tensor of the stored dtype, or lists."""
+    """Gather a tensor of the stored dtype, or lists."""
     values = column.take(rows)
     return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
 
 
+@dataclass(frozen=True, eq=False)
+class Field:
+    """One column of a batch.
+
+    With `offsets [T]`, `gather` gets rows `[B, T]` and their padding, which is also output under `mask`, if
+    that is given. Without, it gets the anchors' rows `[B]`.
+    """
+
+    column: str
+    offsets: Ints | None = None
+    mask: str | None = None
+    gather: Gather = as_stored
+
+
+class WindowReader:
+    """Reads `fields` around anchors. No result depends on an earlier read, so threads share it."""
+
+    _next_full_check = 0.0
+
+    def __init__(self, table: Table, fields: Sequence[Field]) -> None:
+        self.table = table
+        self.fields = tuple(fields)
+        # Opened now, so that damage shows at once and workers inherit the columns.
+        self.columns = self._open()
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        return self._open()
+
+    @cached_property
+    def cameras(self) -> dict[str, Camera]:
+        """The cameras among the columns, but for those that are read as placeholders."""
+        names = [field.column for field in self.fields if field.gather is not no_pixels]
+        return {name: column for name, column in self.columns.items() if isinstance(column, Camera) and name in names}
+
+    def read(self, episodes: Ints, positions: Ints, out: Iterable[NDArray[Any]] | None = None) -> Batch:
+        """Read the batch around the anchors at `positions [B]` of the table's `episodes [B]`, also by position.
+
+        `out` has a buffer `[B, 3, H, W]` for each camera's field, in order. The anchors' frames are then written
+        there as RGB, in place of what the field gathers.
+        """
+        starts = self.table.episodes.starts[episodes]
+        lengths = self.table.episodes.lengths[episodes]
+        anchor_rows = starts + positions
+        if len(anchor_rows):
+            self._verify(anchor_rows)
+        threads = self._count_camera_threads(anchor_rows) if len(self.cameras) > 1 else 1
+        buffers = None if out is None else iter(out)
+
+        batch: Batch = {}
+        windows: dict[bytes, Window] = {}
+        deferred: list[tuple[str, Callable[[], Any]]] = []
+        for field in self.fields:
+            name = field.column
+            if field.offsets is None:
+                rows = anchor_rows
+                is_pad = None
+            else:
+                key = field.offsets.tobytes()
+                if key not in windows:
+                    windows[key] = plan_windows(positions, lengths, starts, field.offsets)
+                rows, is_pad = windows[key]
+            gather = field.gather
+            if buffers is not None and name in self.cameras:
+                gather = partial(_read_rgb, out=next(buffers))
+            if threads > 1 and name in self.cameras:
+                batch[name] = None  # Keeps the keys in the order of the fields.
+                deferred.append((name, partial(gather, self.columns[name], rows, is_pad)))
+            else:
+                batch[name] = gather(self.columns[name], rows, is_pad)
+            if field.mask and is_pad is not None:
+                batch[field.mask] = torch.from_numpy(is_pad.copy())
+
+        if deferred:
+            with ThreadPoolExecutor(threads) as pool:
+                futures = [(name, pool.submit(read)) for name, read in deferred]
+            for name, future in futures:
+                batch[name] = future.result()
+        return batch
+
+    def plan_cameras(self, episodes: Ints, positions: Ints) -> Iterator[tuple[Camera, Ints]]:
+        """Yield each camera that `read` would decode for these anchors, with its rows `[B, T]`."""
+        for field in self.fields:
+            camera = self.cameras.get(field.column)
+            if camera is not None and _decodes(field.gather, camera):
+                offsets = ANCHOR_ONLY if field.offsets is None else field.offsets
+                yield camera, self.table.episodes.plan(episodes, positions, offsets).rows
+
+    def _verify(self, rows: Ints) -> None:
+        """Raise if a file has changed: the first row's, and now and then those of all `rows`.
+
+        Loaded columns cannot mix versions, so this only reports a change, and need not check every file each time.
+        """
+        if len(rows) == 1 or (began := time.perf_counter()) < self._next_full_check:
+            return self.table.storage.verify(rows.item(0))
+        self.table.verify(rows)
+        self._next_full_check = began + (time.perf_counter() - began) / VERIFYING_SHARE
+
+    def _count_camera_threads(self, rows: Ints) -> int:
+        """Count the threads for decoding cameras side by side: more than one only where cores would idle."""
+        if threading.current_thread() is not threading.main_thread():
+            return 1
+        if all(camera.cache.holds(rows) for camera in self.cameras.values()):
+            return 1
+        worker = get_worker_info()
+        return min(count_cores() // (worker.num_workers if worker else 1), len(self.cameras))
+
+    def _open(self) -> dict[str, Column]:
+        return self.table.open(field.column for field in self.fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"table": self.table, "fields": self.fields}
+
+
 def as_float_pixels(column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
-    """Camera frames as float32: eight-bit pixels in [0, 1], deeper ones in their own units."""
+    """Gather camera frames as float32: eight-bit pixels in [0, 1], deeper ones in their own units."""
     return torch.from_numpy(to_float(np.asarray(column.take(rows))))
 
 
 def as_cells(column: Column, rows: Ints, is_pad: Mask | None) -> list[Any]:
+    """Gather raw cells, in lists nested like `rows`."""
     return nest_like(rows, column.cells(rows.ravel()))
 
 
 def no_values(column: Column, rows: Ints, is_pad: Mask | None) -> None:
-    """For a field that is wanted only for its mask."""
+    """Gather nothing, for a field that is wanted only for its mask."""
+
+
+def no_pixels(camera: Any, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
+    """Gather a placeholder `[C, 0, 0]` for each frame, without decoding."""
+    return torch.empty(*rows.shape, 1 if camera.is_depth else 3, 0, 0)
 
 
 def as_uint8_pixels(column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
-    """Camera frames: eight-bit pixels as they are, deeper ones as float32."""
+    """Gather camera frames: eight-bit pixels as they are, deeper ones as float32."""
     frames = np.asarray(column.take(rows))
     return torch.from_numpy(frames if frames.dtype == np.uint8 else to_float(frames))
 
 
 @dataclass(frozen=True)
 class AsDtype:
+    """Gathers numbers as a tensor of `dtype`."""
+
     dtype: torch.dtype
 
     def __call__(self, column: Column, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
@@ -65,7 +189,7 @@ class AsDtype:
 
 @dataclass(frozen=True, eq=False)
 class PaddedCells:
-    """Raw cells, with a copy of `cell` for each frame outside the episode."""
+    """Gathers raw cells, with a copy of `cell` for each frame outside the episode."""
 
     cell: Any
 
@@ -76,7 +200,7 @@ class PaddedCells:
 
 @dataclass(frozen=True, eq=False)
 class PaddedTensor:
-    """What `gather` gives, with `value`, of the same dtype, for each frame outside the episode."""
+    """Runs `gather`, and puts `value`, of the same dtype, in each frame outside the episode."""
 
     gather: Gather
     value: np.ndarray
@@ -92,7 +216,7 @@ class PaddedTensor:
 
 @dataclass(frozen=True)
 class WithPlainFallback:
-    """What `batched` gives. A camera refuses any odd frame, so then `transform` judges each window's `cells`."""
+    """Runs `batched`. If the camera refuses an odd frame, runs `transform` on each window's `cells` instead."""
 
     batched: Gather
     cells: Gather
@@ -106,95 +230,8 @@ class WithPlainFallback:
                 windows = [self.transform(cells) for cells in self.cells(column, rows, is_pad)]
             except (OSError, ValueError) as error:
                 raise error from damage
-        return torch.stack(windows) if len({(w.shape, w.dtype) for w in windows}) == 1 else windows
-
-
-@dataclass(frozen=True, eq=False)
-class Field:
-    """One column of a batch.
-
-    With `offsets [T]`, `gather` gets rows `[B, T]` and their padding, which is also output under `mask`, if
-    that is given. Without, it gets the anchors' rows `[B]`. It must pickle.
-    """
-
-    column: str
-    offsets: Ints | None = None
-    mask: str | None = None
-    gather: Gather = as_stored
-
-
-class WindowReader:
-    """Reads `fields` around anchors. No result depends on an earlier read, so threads share it."""
-
-    _next_full_look = 0.0
-
-    def __init__(self, table: Table, fields: Sequence[Field]) -> None:
-        self.table, self.fields = table, tuple(fields)
-        # Opened now, so that damage shows at once and workers inherit the columns.
-        self.columns = self._open()
-
-    @cached_property
-    def columns(self) -> dict[str, Column]:
-        return self._open()
-
-    @cached_property
-    def cameras(self) -> dict[str, Camera]:
-        return {name: column for name, column in self.columns.items() if isinstance(column, Camera)}
-
-    def read(self, episodes: Ints, positions: Ints) -> Batch:
-        """The batch around the anchors at `positions [B]` of the table's `episodes [B]`, also by position."""
-        starts, lengths = self.table.episodes.starts[episodes], self.table.episodes.lengths[episodes]
-        anchor_rows = starts + positions
-        if len(anchor_rows):
-            self._verify(anchor_rows)
-        threads = self._camera_threads(anchor_rows) if len(self.cameras) > 1 else 1
-        batch: Batch = {}
-        windows: dict[bytes, Window] = {}
-        put_off: dict[str, Callable[[], Any]] = {}
-        for field in self.fields:
-            name, rows, is_pad = field.column, anchor_rows, None
-            if field.offsets is not None:
-                key = field.offsets.tobytes()
-                rows, is_pad = windows[key] = windows.get(key) or plan_windows(
-                    positions, lengths, starts, field.offsets
-                )
-            if threads > 1 and name in self.cameras:
-                batch[name] = put_off[name] = partial(field.gather, self.columns[name], rows, is_pad)
-            else:
-                batch[name] = field.gather(self.columns[name], rows, is_pad)
-            if field.mask and is_pad is not None:
-                batch[field.mask] = torch.from_numpy(is_pad.copy())
-        return batch | _side_by_side(put_off, threads) if put_off else batch
-
-    def plan_cameras(self, episodes: Ints, positions: Ints) -> Iterator[tuple[Camera, Ints]]:
-        """Yield each camera that `read` would decode for these anchors, with its rows `[B, T]`."""
-        for field in self.fields:
-            camera = self.cameras.get(field.column)
-            if camera is not None and _decodes(field.gather, camera):
-                offsets = ANCHOR_ONLY if field.offsets is None else field.offsets
-                yield camera, self.table.episodes.plan(episodes, positions, offsets).rows
-
-    def _verify(self, rows: Ints) -> None:
-        """Loaded columns cannot mix versions, so this only reports a change, and need not look at every file."""
-        if len(rows) == 1 or (began := time.perf_counter()) < self._next_full_look:
-            return self.table.storage.verify(rows.item(0))
-        self.table.verify(rows)
-        self._next_full_look = began + (time.perf_counter() - began) / VERIFYING_SHARE
-
-    def _camera_threads(self, rows: Ints) -> int:
-        """Cameras decode side by side where cores would otherwise idle, as under `dataset[i]`."""
-        if threading.current_thread() is not threading.main_thread():
-            return 1
-        if all(camera.cache.holds(rows) for camera in self.cameras.values()):
-            return 1
-        worker = get_worker_info()
-        return min(count_cores() // (worker.num_workers if worker else 1), len(self.cameras))
-
-    def _open(self) -> dict[str, Column]:
-        return self.table.open(field.column for field in self.fields)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"table": self.table, "fields": self.fields}
+        are_alike = len({(window.shape, window.dtype) for window in windows}) == 1
+        return torch.stack(windows) if are_alike else windows
 
 
 def _decodes(gather: Gather, camera: Camera) -> bool:
@@ -203,6 +240,14 @@ def _decodes(gather: Gather, camera: Camera) -> bool:
     return not is_raw or camera.source.cells(NO_ROWS) is None
 
 
-def _side_by_side(reads: dict[str, Callable[[], Any]], threads: int) -> Batch:
-    with ThreadPoolExecutor(threads) as pool:
-        return dict(zip(reads, pool.map(lambda read: read(), reads.values()), strict=True))
+def _read_rgb(camera: Any, rows: Ints, is_pad: Mask | None, *, out: NDArray[Any]) -> NDArray[Any]:
+    """Write frames into `out [B, 3, H, W]`, uint8 or float32. Alpha is left out, and grey fills all three channels."""
+    channels = camera.layout.shape[0]
+    colour = np.s_[:, : 1 if channels < 3 else 3]
+    if out.dtype != np.uint8:
+        to_float(camera.take(rows)[colour], out=out)
+    elif channels == 3:
+        camera.take(rows, out=out)
+    else:
+        out[...] = camera.take(rows)[colour]
+    return out

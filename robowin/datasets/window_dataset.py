@@ -5,9 +5,10 @@ from typing import Any
 
 from robowin.checks import FixedArguments
 from robowin.datasets.base import AnchoredDataset
-from robowin.datasets.fields import Recipe, Transform
+from robowin.datasets.fields import Transform, WindowOptions
 from robowin.tables.table import FrameTable, as_table
 from robowin.transforms.base import Step
+from robowin.windows import schedule_anchors
 
 
 class WindowDataset(AnchoredDataset, FixedArguments):
@@ -48,7 +49,7 @@ class WindowDataset(AnchoredDataset, FixedArguments):
         return_uint8: bool = False,
     ) -> None:
         table = as_table(table, "WindowDataset")
-        self.recipe = Recipe(
+        options = WindowOptions(
             table,
             columns=columns,
             frame_offsets=frame_offsets,
@@ -64,10 +65,10 @@ class WindowDataset(AnchoredDataset, FixedArguments):
             adapter=adapter,
             return_uint8=return_uint8,
         )
-        anchors = self.recipe.spec.anchors(table.episodes, stride)
-        table, fields, self._steps = self.recipe.bind(table)
+        anchors = schedule_anchors(table.episodes, stride, options.bounds, options.boundary)
+        table, fields, self._steps = options.open_fields(table)
         super().__init__(table, fields, anchors)
-        self._fix_arguments(WindowDataset, also=["recipe"])
+        self._fix_arguments(WindowDataset)
 
     @property
     def steps(self) -> Sequence[Step]:

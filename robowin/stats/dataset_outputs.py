@@ -13,7 +13,7 @@ import torch
 from robowin.datasets.base import AnchoredDataset, BatchedDataset, has_own_samples
 from robowin.datasets.fields import TransformColumns
 from robowin.datasets.mixture import Mixture
-from robowin.datasets.reader import WindowReader
+from robowin.datasets.reader import WindowReader, no_pixels
 from robowin.stats.compute import VALUES_AT_ONCE, Cells, chunks
 from robowin.transforms import rng
 from robowin.transforms.base import Batch, Step, run_as_batch
@@ -139,9 +139,7 @@ class _Blind(BatchedDataset):
 
     def __init__(self, dataset: AnchoredDataset) -> None:
         cameras = dataset.cameras
-        fields = [
-            replace(each, gather=_no_pixels) if each.column in cameras else each for each in dataset.reader.fields
-        ]
+        fields = [replace(each, gather=no_pixels) if each.column in cameras else each for each in dataset.reader.fields]
         self._dataset = copy.copy(dataset)
         self._dataset.reader = WindowReader(dataset.table, fields)
         self._steps = [step for step in (_without(cameras, step) for step in dataset.steps) if step is not None]
@@ -221,10 +219,6 @@ def _without(cameras: Collection[str], step: Step) -> Step | None:
         return step
     kept = {name: transform for name, transform in step.transforms.items() if name not in cameras}
     return TransformColumns(kept) if kept else None
-
-
-def _no_pixels(camera: Any, rows: Ints, is_pad: Mask | None) -> torch.Tensor:
-    return torch.empty(*rows.shape, 1 if camera.is_depth else 3, 0, 0)
 
 
 def _has_no_pixels(values: Any) -> bool:

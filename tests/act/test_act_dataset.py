@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import h5py
 import numpy as np
@@ -10,6 +11,8 @@ from torch.utils.data import default_collate
 
 import robowin
 from robowin import ActDataset, compute_act_stats, compute_stats, open_table
+from robowin.datasets import reader
+from robowin.media.camera import Camera
 from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import frames
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, write_folder
@@ -209,3 +212,37 @@ def test_ragged_joints_and_a_bare_source_are_refused():
 def test_a_table_without_cameras_gives_the_images_in_its_binary_columns():
     dataset = ActDataset(open_table(frames(images=True)), state="state", action="state", horizon=2, stats=None)
     assert dataset.camera_names == ("image",) and dataset[0]["images"].shape[:2] == (1, 3)
+
+
+def test_a_loader_state_saved_by_0_2_0_still_fits():
+    rows = np.arange(7)
+    columns = {
+        "episode_index": rows // 4,
+        "frame_index": rows % 4,
+        "state": rows[:, None] * [1.0, 2.0],
+        "action": rows[:, None] * [3.0, 4.0, 5.0],
+        "top": np.zeros((7, 8, 8, 3), np.uint8),
+    }
+    dataset = ActDataset(open_table(columns), state="state", action="action", horizon=3, stats=None)
+    assert robowin.Loader(dataset, 2).state_dict()["data_fingerprint"] == "b8b1a838c5c425a3"
+
+
+@pytest.mark.parametrize("return_uint8", [False, True])
+def test_cameras_decode_side_by_side_into_their_places(monkeypatch, return_uint8):
+    take = Camera.take
+    all_decoding = threading.Barrier(2, timeout=10)
+
+    def take_together(camera, rows, out=None):
+        all_decoding.wait()
+        return take(camera, rows, out)
+
+    table = open_table(COLUMNS, cache=False)
+    dataset = ActDataset(table, **JOINTS, horizon=2, stats=None, cameras=["wrist", "top"], return_uint8=return_uint8)
+    monkeypatch.setattr(reader, "count_cores", lambda: 4)
+    monkeypatch.setattr(Camera, "take", take_together)
+    images = dataset.get_batch([3, 1])["images"]
+    assert [shown_numbers(sample) for sample in images] == [[103, 3], [101, 1]]
+
+
+def test_a_camera_named_twice_fills_both_places():
+    assert shown_numbers(act(cameras=["top", "wrist", "top"])[2]["images"]) == [2, 102, 2]

@@ -68,3 +68,15 @@ def test_camera_rows_are_those_that_a_batch_decodes():
     assert planned == {dataset.cameras["top"]: [[3, 4], [1, 2], [5, 6]], dataset.cameras["side"]: [[3], [2], [6]]}
     batch = dataset.get_batch([3, 2, -1])
     assert all(batch[name][..., 0, 0, 0].tolist() == planned[camera] for name, camera in dataset.cameras.items())
+
+
+def test_a_subclass_may_give_cells_of_different_lengths():
+    class Tokens(WindowDataset):
+        def __getitem__(self, index):
+            sample = super().__getitem__(index)
+            return sample | {"tokens": torch.tensor(sample["tokens"][0])}
+
+    cells = [list(range(1 + row % 3)) for row in ROWS]
+    dataset = Tokens(open_table(KEYS | {"tokens": cells}))
+    assert [sample["tokens"].tolist() for sample in dataset.__getitems__(ROWS)] == cells
+    assert [tokens.tolist() for tokens in dataset.get_batch(ROWS)["tokens"]] == cells

@@ -33,7 +33,7 @@ def test_schedule_matches_the_oracle(lengths, stride, before, after):
 def test_kept_anchors_are_the_chosen_ones(lengths, stride, random):
     every = oracle.anchors(lengths, stride)
     keep = [random.random() < 0.6 for _ in every]
-    kept = Anchors.scheduled(np.array(lengths), stride).kept(np.array(keep))
+    kept = Anchors.scheduled(np.array(lengths), stride).filter(np.array(keep))
     assert listed(kept) == [anchor for anchor, chosen in zip(every, keep, strict=True) if chosen]
 
 
