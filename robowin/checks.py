@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from robowin.errors import Message, Option
+
 
 class FixedArguments:
     """Refuses to assign an attribute named like one of the constructor's arguments, which would have no effect."""
@@ -21,7 +23,10 @@ class FixedArguments:
         super().__setattr__(name, value)
 
     def _fix_arguments(self, owner: type[Any], *, also: Collection[str] = (), but: Collection[str] = ()) -> None:
-        """End the constructor of `owner`. A subclass with a constructor of its own may use the names as it likes."""
+        """Fix the arguments of `owner`'s constructor, which calls this last.
+
+        A subclass with a constructor of its own may use the names as it likes.
+        """
         if type(self).__init__ is owner.__init__:
             self._fixed = argument_names(owner.__init__).union(also).difference(but)
 
@@ -34,12 +39,12 @@ def argument_names(function: Callable[..., Any]) -> frozenset[str]:
 def check_count(name: str, value: int, least: int = 1) -> None:
     """Refuse an argument that is not a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be an integer, {least} or more, not {value!r}.")
+        raise ValueError(Message(Option(name), f" must be an integer, {least} or more, not {value!r}."))
 
 
 def check_flag(name: str, value: bool) -> None:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be a bool, True or False, not {value!r}.")
+        raise TypeError(Message(Option(name), f" must be a bool, True or False, not {value!r}."))
 
 
 def check_index(name: str, value: int | None) -> None:
@@ -61,4 +66,4 @@ def as_column_dict(name: str, value: Mapping[str, Any] | None) -> dict[str, Any]
 
 def check_on_damage(on_damage: str) -> None:
     if on_damage not in ("error", "skip"):
-        raise ValueError(f'on_damage must be "error" or "skip", not {on_damage!r}.')
+        raise ValueError(Message(Option("on_damage"), f' must be "error" or "skip", not {on_damage!r}.'))

@@ -13,11 +13,12 @@ Names = str | Sequence[str]
 MASK_SUFFIX = "_is_pad"
 SHARED_MASK = "is_pad"
 # The masks that a mixture adds, for dimensions and for keys that a dataset lacks.
-WIDTH_SUFFIX, ABSENT_SUFFIX = "_dim_is_pad", "_is_absent"
+WIDTH_SUFFIX = "_dim_is_pad"
+ABSENT_SUFFIX = "_is_absent"
 
 
 def value_at(sample: Mapping[str, Any], key: str, step: object) -> Any:
-    """`sample[key]`, or an error that says which `step` wanted it."""
+    """Return `sample[key]`, or raise an error that says which `step` wanted it."""
     name = type(step).__name__
     if not isinstance(sample, Mapping):
         raise TypeError(f"{name} takes a mapping with {key!r}, not a {type(sample).__name__}.")
@@ -33,7 +34,7 @@ class MissingKey(KeyError, ValueError):
 
 
 def as_names(argument: str, names: Names) -> tuple[str, ...]:
-    """One name or several, as a tuple that is not empty."""
+    """Return one name or several as a tuple that is not empty."""
     found = (names,) if isinstance(names, str) else tuple(names)
     if not found or not all(isinstance(name, str) for name in found):
         raise ValueError(f"{argument} must be a name or a list of names, not {names!r}.")

@@ -1,4 +1,4 @@
-"""Finding the frames in which a robot stands still."""
+"""`NotIdle`, which finds the frames in which a robot stands still."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from robowin.checks import check_count, check_flag
 from robowin.tables.columns import Column, is_dense, select_names
 from robowin.tables.table import Table
 from robowin.types import Ints, Mask
-from robowin.windows import Episodes, find_runs, plan_windows
+from robowin.windows import Episodes, find_runs
 
 ROWS_AT_ONCE = 65_536
 DEFAULT_THRESHOLD = 1e-3
@@ -52,24 +52,24 @@ class NotIdle:
             _check_threshold("action_threshold", self.action_threshold)
 
     def __call__(self, table: Table) -> Mask:
-        """One bool for each frame of `table`, in order: false in a pause."""
+        """Return one bool for each frame of `table`, in order: false in a pause."""
         column = _open_numbers(table, "column", self.column)
         actions = self._open_actions(table)
         episodes = table.episodes
         rows = episodes.rows()
         if not len(rows):
             return np.empty(0, dtype=bool)
-        tolerances = {name: self._action_tolerance(name, action, episodes) for name, action in actions.items()}
+        tolerances = {name: self._find_action_tolerance(name, action, episodes) for name, action in actions.items()}
         still = np.empty(len(rows), dtype=bool)
         for start in range(0, len(rows), ROWS_AT_ONCE):
             at = slice(start, start + ROWS_AT_ONCE)
-            before, here, after = _neighbours(episodes, rows[at])
+            before, here, after = _find_neighbours(episodes, rows[at])
             # An episode's last frame has no next one, and is judged by the step that led to it.
             origins = np.where(after == here, before, here)
-            change = np.abs(_vectors(column, here)) if self.is_velocity else _steps(column, origins, after)
-            still[at] = (change <= _per_dimension("threshold", self.threshold, self.column, change)).all(axis=1)
+            change = np.abs(_read_vectors(column, here)) if self.is_velocity else _measure_steps(column, origins, after)
+            still[at] = (change <= _fit_threshold("threshold", self.threshold, self.column, change)).all(axis=1)
             for name, action in actions.items():
-                largest = np.maximum(_steps(action, before, here), _steps(action, here, after))
+                largest = np.maximum(_measure_steps(action, before, here), _measure_steps(action, here, after))
                 still[at] &= (largest <= tolerances[name]).all(axis=1)
         _, run_lengths = find_runs(episodes.find_owners(rows), still)
         return ~still | (run_lengths.repeat(run_lengths) < self.min_frames)
@@ -85,16 +85,16 @@ class NotIdle:
             raise ValueError(f"action_threshold needs an action. Choose action from {table.column_names}.")
         return actions
 
-    def _action_tolerance(self, name: str, action: Column, episodes: Episodes) -> Floats:
-        """The largest step of each dimension that is no change."""
+    def _find_action_tolerance(self, name: str, action: Column, episodes: Episodes) -> Floats:
+        """Find the largest step of each dimension that is no change."""
         rows = episodes.rows()
-        _, here, after = _neighbours(episodes, rows[:: len(rows) // ROWS_AT_ONCE + 1])
-        steps = np.nan_to_num(_steps(action, here, after))
+        _, here, after = _find_neighbours(episodes, rows[:: len(rows) // ROWS_AT_ONCE + 1])
+        steps = np.nan_to_num(_measure_steps(action, here, after))
         if self.action_threshold is not None:
-            return _per_dimension("action_threshold", self.action_threshold, name, steps)
+            return _fit_threshold("action_threshold", self.action_threshold, name, steps)
         threshold = np.ravel(self.threshold)
         # The state's dimensions need not be the action's, even if they are as many.
-        most = _per_dimension("threshold", self.threshold, name, steps) if name == self.column else threshold.max()
+        most = _fit_threshold("threshold", self.threshold, name, steps) if name == self.column else threshold.max()
         return np.minimum(most, np.maximum(JITTER_MEDIANS * np.median(steps, axis=0), DEFAULT_THRESHOLD))
 
 
@@ -104,7 +104,7 @@ def _check_threshold(argument: str, given: Threshold) -> None:
         raise ValueError(f"{argument} must be a number, 0 or more, or a list of them, not {given!r}.")
 
 
-def _per_dimension(argument: str, given: Threshold, name: str, steps: Floats) -> Floats:
+def _fit_threshold(argument: str, given: Threshold, name: str, steps: Floats) -> Floats:
     threshold = np.ravel(given).astype(np.float64)
     if len(threshold) not in (1, steps.shape[1]):
         raise ValueError(
@@ -120,16 +120,15 @@ def _open_numbers(table: Table, argument: str, name: str) -> Column:
     return column
 
 
-def _neighbours(episodes: Episodes, rows: Ints) -> Ints:
-    """`[3, N]`: the row before each of `rows`, itself, and the one after. An episode's ends repeat."""
+def _find_neighbours(episodes: Episodes, rows: Ints) -> Ints:
+    """Return `[3, N]`: the row before each of `rows`, itself, and the one after. An episode's ends repeat."""
     owners = episodes.find_owners(rows)
-    starts = episodes.starts[owners]
-    return plan_windows(rows - starts, episodes.lengths[owners], starts, np.arange(-1, 2)).rows.T
+    return episodes.plan(owners, rows - episodes.starts[owners], np.arange(-1, 2)).rows.T
 
 
-def _steps(column: Column, before: Ints, after: Ints) -> Floats:
-    return np.abs(_vectors(column, after) - _vectors(column, before))
+def _measure_steps(column: Column, before: Ints, after: Ints) -> Floats:
+    return np.abs(_read_vectors(column, after) - _read_vectors(column, before))
 
 
-def _vectors(column: Column, rows: Ints) -> Floats:
+def _read_vectors(column: Column, rows: Ints) -> Floats:
     return np.asarray(column.take(rows), dtype=np.float64).reshape(len(rows), -1)

@@ -1,4 +1,4 @@
-"""Several datasets as one, each with its share of the samples."""
+"""`Mixture`: several datasets as one, each with its share of the samples."""
 
 import copy
 import math
@@ -13,7 +13,8 @@ from typing_extensions import Self
 
 from robowin.checks import check_count
 from robowin.datasets.base import AnchoredDataset, BatchedDataset
-from robowin.datasets.mixture_batch import Blend, find_orders, name_dimensions, restore_order
+from robowin.datasets.dimension_names import find_orders, name_dimensions, restore_order
+from robowin.datasets.mixture_batch import BatchLayout
 from robowin.transforms import rng
 from robowin.transforms.base import Batch, Step, run_as_batch
 from robowin.transforms.normalize import Normalize
@@ -45,9 +46,11 @@ class MixturePart:
 
     @cached_property
     def steps(self) -> list[Step]:
-        return [step for step in (self.normalize, self.rename and Rename(self.rename)) if step]
+        steps = (self.normalize, Rename(self.rename) if self.rename else None)
+        return [step for step in steps if step]
 
     def read(self, indices: Ints) -> Batch:
+        """Read a batch of the dataset, normalized and under the shared keys."""
         batch = self.dataset.get_batch(indices)
         if not isinstance(batch, Mapping):
             raise TypeError(
@@ -58,16 +61,20 @@ class MixturePart:
 
 
 class Mixture(BatchedDataset):
-    """Samples of several datasets, in proportion to `weights`, or else to their lengths. Shuffle to mix them.
+    """Samples of several datasets, each in its share. Shuffle to mix them.
 
-    A sample has every dataset's keys, and `dataset_index`, int64. Narrower vectors are padded with zeros, to
-    `widths[key]` if that is given, and `<key>_dim_is_pad`, bool `[width]`, marks the padding. A key that a
-    dataset lacks is zeros, and `<key>_is_absent`, a bool, says so. `adapter` runs on the result.
+    A sample has every dataset's keys, and `dataset_index`, int64. Narrower vectors are padded with zeros, and
+    `<key>_dim_is_pad`, bool `[width]`, marks the padding. A key that a dataset lacks is zeros, and
+    `<key>_is_absent`, a bool, says so. Vectors whose dimensions have the same names are put in the order of the
+    first dataset that has those names.
 
-    Vectors whose dimensions have the same names are put in the order of the first dataset that has those names.
-
-    An epoch has `length` samples: by default, just enough to hold every sample of every dataset. Windows must
-    cover the same times at each dataset's frame rate, unless `same_times` is false.
+    Args:
+        datasets: Datasets that give dicts, bare or each in a `MixturePart`.
+        weights: Each dataset's share of the samples. By default, its length.
+        length: The samples in an epoch. By default, just enough to hold every sample of every dataset.
+        widths: The width to pad a key's vectors to. By default, that of the widest.
+        same_times: Refuse windows of one key that cover other times at each dataset's frame rate.
+        adapter: Runs on each mixed sample.
     """
 
     def __init__(
@@ -86,13 +93,14 @@ class Mixture(BatchedDataset):
         self._sizes = np.array([len(part.dataset) for part in self.parts], dtype=np.int64)
         if not self.parts or not self._sizes.all():
             raise ValueError(f"datasets must be one or more, none empty. Their lengths are {self._sizes.tolist()}.")
-        self.counts = _counts(self._sizes, weights, length)
-        self.adapter, self.epoch = adapter, 0
+        self.counts = _count_samples(self._sizes, weights, length)
+        self.adapter = adapter
+        self.epoch = 0
         self._ends = self.counts.cumsum()
-        self._strides = np.array(list(map(_stride, self._sizes.tolist(), self.counts.tolist())))
+        self._strides = np.array(list(map(_choose_stride, self._sizes.tolist(), self.counts.tolist())))
         self._widths = dict(widths or {})
         examples = self._read_examples()
-        self._blend = Blend.of(examples, self._widths)
+        self._layout = BatchLayout.of(examples, self._widths)
         named = [
             name_dimensions(part.dataset, part.dimension_names, part.rename, example)
             for part, example in zip(self.parts, examples, strict=True)
@@ -116,7 +124,7 @@ class Mixture(BatchedDataset):
         return any(part.dataset.decodes for part in self.parts)
 
     def at_epoch(self, epoch: int) -> Self:
-        """This mixture in a later epoch, which `Loader` asks for by itself.
+        """Return this mixture in a later epoch, which `Loader` asks for by itself.
 
         Each dataset goes on from where the epoch before stopped, so all its samples come equally often.
         """
@@ -126,18 +134,19 @@ class Mixture(BatchedDataset):
         return later
 
     def with_datasets(self, datasets: Sequence[BatchedDataset]) -> Self:
-        """This mixture over stand-ins for its datasets, which have the same lengths."""
+        """Return this mixture over stand-ins for its datasets, which have the same lengths."""
         other = copy.copy(self)
         other.parts = [replace(part, dataset=new) for part, new in zip(self.parts, datasets, strict=True)]
-        other._blend = Blend.of(other._read_examples(), self._widths)
+        other._layout = BatchLayout.of(other._read_examples(), self._widths)
         return other
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        """For indices in `[0, len)`: each sample's dataset, and its index there."""
+        """Return the dataset of each sample at `indices` in `[0, len)`, and its index there."""
         numbers = self._ends.searchsorted(indices, side="right")
-        turns = indices - (self._ends - self.counts * (self.epoch + 1))[numbers]
+        # How many samples of the same dataset came before each, in this epoch and all earlier ones.
+        visits = indices - (self._ends - self.counts * (self.epoch + 1))[numbers]
         sizes = self._sizes[numbers]
-        return numbers, turns % sizes * self._strides[numbers] % sizes
+        return numbers, visits % sizes * self._strides[numbers] % sizes
 
     def read(self, indices: Ints) -> Batch:
         numbers, within = self.locate(indices)
@@ -149,12 +158,12 @@ class Mixture(BatchedDataset):
             for key, order in self._orders[number].items():
                 batch = {**batch, key: batch[key][..., order]}
             pieces.append((number, places, batch))
-        return self._blend.joined(pieces, numbers)
+        return self._layout.join(pieces, numbers)
 
     def inverse(self, sample: Mapping[str, Any], dataset_index: int) -> dict[str, Any]:
-        """A policy's output, such as `{"action": [..., width]}`, in one dataset's widths, order, keys and units."""
+        """Map a policy's output, such as `{"action": [..., width]}`, to a dataset's widths, order, keys and units."""
         part = self.parts[dataset_index]
-        trimmed = {key: self._blend.trimmed(key, values, dataset_index) for key, values in sample.items()}
+        trimmed = {key: self._layout.trim(key, values, dataset_index) for key, values in sample.items()}
         for key, order in self._orders[dataset_index].items():
             if key in trimmed:
                 trimmed[key] = restore_order(key, trimmed[key], order)
@@ -165,11 +174,11 @@ class Mixture(BatchedDataset):
         return [part.read(np.zeros(1, np.int64)) for part in self.parts]
 
 
-def _counts(sizes: Ints, weights: Sequence[float] | None, length: int | None) -> Ints:
-    """How many samples each dataset gives in an epoch."""
+def _count_samples(sizes: Ints, weights: Sequence[float] | None, length: int | None) -> Ints:
+    """Count the samples that each dataset gives in an epoch."""
     if weights is None and length is None:
         return sizes.copy()
-    shares = _shares(sizes.tolist() if weights is None else weights, len(sizes))
+    shares = _normalize_weights(sizes.tolist() if weights is None else weights, len(sizes))
     if length is None:
         needed = (sizes[shares > 0] / shares[shares > 0]).max()
         if needed > max(MAX_DEFAULT_LENGTH, 2 * sizes.sum()):
@@ -185,7 +194,7 @@ def _counts(sizes: Ints, weights: Sequence[float] | None, length: int | None) ->
     return counts
 
 
-def _shares(weights: Any, count: int) -> np.ndarray:
+def _normalize_weights(weights: Any, count: int) -> np.ndarray:
     given = weights.tolist() if hasattr(weights, "tolist") else weights
     valid = isinstance(given, Sequence) and all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in given)
     if not valid or len(given) != count or not any(given):
@@ -193,8 +202,8 @@ def _shares(weights: Any, count: int) -> np.ndarray:
     return np.array(given, dtype=np.float64) / sum(given)
 
 
-def _stride(size: int, count: int) -> int:
-    """A step that visits each of `size` samples in turn, and spreads any part of a round over them all."""
+def _choose_stride(size: int, count: int) -> int:
+    """Choose a step that visits each of `size` samples in turn, and spreads any part of a round over them all."""
     if count % size == 0:
         return 1
     golden = round(size * (math.sqrt(5) - 1) / 2)
@@ -210,15 +219,17 @@ def _check_times(parts: Sequence[MixturePart]) -> None:
         for window in part.dataset.reader.fields:
             if window.offsets is None:
                 continue
-            key, times = part.rename.get(window.column, window.column), window.offsets / fps
+            key = part.rename.get(window.column, window.column)
+            times = window.offsets / fps
             first, first_fps, first_times = seen.setdefault(key, (number, fps, times))
             rounding = 0.5 / fps + 0.5 / first_fps - 1e-9
             if times.shape != first_times.shape or np.abs(times - first_times).max() > rounding:
                 raise ValueError(
-                    f"The window of {key!r} has {_span(first_times)} in dataset {first}, and {_span(times)} "
-                    f"in dataset {number}. Give both the same delta_timestamps, or pass same_times=False."
+                    f"The window of {key!r} has {_describe_span(first_times)} in dataset {first}, and "
+                    f"{_describe_span(times)} in dataset {number}. Give both the same delta_timestamps, "
+                    "or pass same_times=False."
                 )
 
 
-def _span(times: np.ndarray) -> str:
+def _describe_span(times: np.ndarray) -> str:
     return f"{len(times)} steps from {times[0]:.3g} s to {times[-1]:.3g} s"

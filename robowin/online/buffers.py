@@ -1,4 +1,4 @@
-"""Tensor rows in time order, in a buffer that grows or in one that keeps the newest."""
+"""Buffers of tensor rows in time order: `GrowingBuffer` keeps them all, and `RingBuffer` the newest."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ Device = torch.device | str | int
 
 
 class _Buffer(FixedArguments):
-    """Rows are written once, at the end of a store, and move to a new store twice their size when it fills.
+    """Writes rows once, at the end of a store, and moves them to a new store twice their size when it fills.
 
     So the contents are always one slice, and no later write changes a view of them.
     """
@@ -29,7 +29,8 @@ class _Buffer(FixedArguments):
         for side in row_shape or ():
             check_count("Each side of row_shape", side, least=0)
         self.row_shape = None if row_shape is None else torch.Size(row_shape)
-        self.dtype, self.device = dtype, None if device is None else torch.device(device)
+        self.dtype = dtype
+        self.device = None if device is None else torch.device(device)
         self.clear()
         self._fix_arguments(_Buffer)
 
@@ -40,31 +41,35 @@ class _Buffer(FixedArguments):
         """Copy in tensors or arrays `[n, *row_shape]`. If one is refused, none is written."""
         tensors = [_as_tensor(block) for block in blocks]
         if tensors:
-            self._settle(tensors)
+            self._check_blocks(tensors)
         for tensor in tensors:
             self._write(tensor)
 
     def view(self) -> Tensor:
-        """The contents `[len, *row_shape]`, oldest first, without a copy."""
+        """Return the contents `[len, *row_shape]`, oldest first, without a copy."""
         if self._store is None:
             return torch.empty(0, *self.row_shape or (), dtype=self.dtype, device=self.device)
         return self._store[self._start : self._end]
 
     def clear(self) -> None:
         self._store: Tensor | None = None
-        self._start = self._end = 0
+        self._start = 0
+        self._end = 0
 
     def to(self, device: Device | torch.dtype | None = None, dtype: torch.dtype | None = None) -> Self:
         """Move this buffer, and its later rows, to another device or dtype."""
         if isinstance(device, torch.dtype):
-            device, dtype = None, device
+            dtype = device
+            device = None
         moved = self.view().to(device=device, dtype=dtype)
         vars(self).update(device=self.device if device is None else moved.device, dtype=dtype or self.dtype)
         if self._store is not None:
-            self._store, self._start, self._end = moved, 0, len(moved)
+            self._store = moved
+            self._start = 0
+            self._end = len(moved)
         return self
 
-    def _settle(self, blocks: list[Tensor]) -> None:
+    def _check_blocks(self, blocks: list[Tensor]) -> None:
         """Check `blocks`, and take from the first whatever the constructor left open."""
         row_shape = blocks[0].shape[1:] if self.row_shape is None else self.row_shape
         dtype = self.dtype or blocks[0].dtype
@@ -78,14 +83,17 @@ class _Buffer(FixedArguments):
         vars(self).update(row_shape=row_shape, dtype=dtype, device=self.device or blocks[0].device)
 
     def _write(self, block: Tensor) -> None:
-        store, count = self._store, block.shape[0]
+        store = self._store
+        count = block.shape[0]
         if store is None or self._end + count > store.shape[0]:
             kept = self.view()
             # Made as an ordinary tensor, it stays writable after the caller leaves inference mode.
             with torch.inference_mode(False):
-                store = self._store = kept.new_empty(2 * (len(kept) + count), *kept.shape[1:])
+                store = kept.new_empty(2 * (len(kept) + count), *kept.shape[1:])
+            self._store = store
             store[: len(kept)] = kept
-            self._start, self._end = 0, len(kept)
+            self._start = 0
+            self._end = len(kept)
         store[self._end : self._end + count] = block
         self._end += count
 
@@ -104,7 +112,8 @@ class GrowingBuffer(_Buffer):
         check_count("length", length, least=0)
         if length > len(self):
             raise ValueError(f"Cannot roll back to {length} rows: the buffer has only {len(self)}.")
-        self._end, self._mark = int(length), min(self._mark, length)
+        self._end = int(length)
+        self._mark = min(self._mark, length)
 
     def clear(self) -> None:
         super().clear()
@@ -138,7 +147,7 @@ def _as_tensor(block: Any) -> Tensor:
 
 
 def _fits(block: Tensor, dtype: torch.dtype) -> bool:
-    """Floats may lose precision, as a buffer's dtype asks. Whole numbers and bools must keep their value."""
+    """Whether `block` can be stored as `dtype`. Floats may lose precision, but other values must stay the same."""
     if dtype.is_floating_point or dtype.is_complex:
         return torch.can_cast(block.dtype, dtype)
     return not block.is_floating_point() and block.to(dtype).tolist() == block.tolist()

@@ -1,4 +1,4 @@
-"""Frames as a robot hands them over, checked against the first and made ready to store."""
+"""Frames that arrive from a robot: `Schema` checks each against the first, and tracks store them as a table."""
 
 import copy
 import math
@@ -40,15 +40,15 @@ class Form:
     resize: Resize | None = None
 
     @staticmethod
-    def of(name: str, first: np.ndarray, cameras: CameraOptions) -> "Form":
-        kind = _kind(first)
-        if kind != "camera" and not (kind == "numeric" and is_camera(name, first.shape, cameras)):
+    def of(name: str, first: np.ndarray, camera_options: CameraOptions) -> "Form":
+        kind = _find_kind(first)
+        if kind != "camera" and not (kind == "numeric" and is_camera(name, first.shape, camera_options)):
             return Form(name, kind, first.shape)
-        resize = cameras.resize(name, looks_like_depth(name, lambda: channels_first(first).shape))
+        resize = camera_options.resize(name, looks_like_depth(name, lambda: channels_first(first).shape))
         return (Form if first.dtype == np.uint8 else DeepPictureForm)(name, "camera", first.shape, resize)
 
-    def cell(self, value: Any) -> Any:
-        """An array, `[C, H, W]` for a camera, that may share memory with `value`; or any other value's copy."""
+    def make_cell(self, value: Any) -> Any:
+        """Check `value`, and return an array, `[C, H, W]` for a camera, that may be a view. Other cells are copied."""
         if self.kind == "cells":
             return copy.deepcopy(value)
         array = _as_array(value)
@@ -62,7 +62,7 @@ class Form:
         return self.resize(as_frame(array)) if self.resize else as_frame(array)
 
     def _accepts(self, array: np.ndarray) -> bool:
-        return array.dtype == np.uint8 if self.kind == "camera" else _kind(array) == "numeric"
+        return array.dtype == np.uint8 if self.kind == "camera" else _find_kind(array) == "numeric"
 
     def _describe_values(self) -> str:
         return "uint8 pixels" if self.kind == "camera" else "numbers"
@@ -84,29 +84,34 @@ class Schema:
     """The forms of the columns of a `first` frame, but for those `ignored`; or only of those `chosen`."""
 
     def __init__(
-        self, first: Frame, cameras: CameraOptions, chosen: Collection[str] | None = None, ignored: Collection[str] = ()
+        self,
+        first: Frame,
+        camera_options: CameraOptions,
+        chosen: Collection[str] | None = None,
+        ignored: Collection[str] = (),
     ) -> None:
         check_frame(first)
         names = [name for name in first if name not in ignored and (chosen is None or name in chosen)]
         arrays = {name: _as_array(first[name]) for name in names}
-        self.forms = {name: Form.of(name, each, cameras) for name, each in arrays.items()}
+        self.forms = {name: Form.of(name, each, camera_options) for name, each in arrays.items()}
         self._allowed = None if chosen is not None else {*names, *ignored}
         pictures = [name for name in names if self.forms[name].kind == "camera" or isinstance(first[name], _BYTES)]
-        cameras.check_names([name for name in first if name not in names or name in pictures])
-        check_resizes(cameras, pictures, names)
+        camera_options.check_names([name for name in first if name not in names or name in pictures])
+        check_resizes(camera_options, pictures, names)
 
     @property
     def kinds(self) -> dict[str, Kind]:
         return {name: form.kind for name, form in self.forms.items()}
 
-    def cells(self, frame: Frame) -> Cells:
+    def make_cells(self, frame: Frame) -> Cells:
+        """Check `frame` against the first, and return its values ready to store."""
         check_frame(frame)
         if not self.forms.keys() <= frame.keys() or (self._allowed and not self._allowed.issuperset(frame)):
             raise ValueError(f"This frame has the columns {list(frame)}, and the first had {list(self.forms)}.")
-        return {name: form.cell(frame[name]) for name, form in self.forms.items()}
+        return {name: form.make_cell(frame[name]) for name, form in self.forms.items()}
 
     def layout(self, name: str, cell: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        """The shape and dtype of a row that holds `cell`."""
+        """Return the shape and dtype of a row that holds `cell`."""
         return ((), _OBJECT) if self.forms[name].kind == "cells" else (cell.shape, cell.dtype.newbyteorder("="))
 
 
@@ -115,8 +120,8 @@ def check_frame(frame: Any) -> None:
         raise TypeError(f"A frame must be a dict from column names to values, not a {type(frame).__name__}.")
 
 
-def key_of(frame: Frame, key: str) -> int | str | None:
-    """The frame's episode id or frame number, if it has one."""
+def read_key(frame: Frame, key: str) -> int | str | None:
+    """Return the frame's episode id or frame number, if it has one."""
     value: Any = frame.get(key)
     if hasattr(value, "item") and math.prod(value.shape) == 1:
         value = value.item()
@@ -125,7 +130,7 @@ def key_of(frame: Frame, key: str) -> int | str | None:
     return value
 
 
-def _kind(array: np.ndarray) -> Kind:
+def _find_kind(array: np.ndarray) -> Kind:
     if array.dtype.kind not in "biuf":
         return "cells"
     return "camera" if is_picture(array.shape) and array.dtype == np.uint8 else "numeric"
@@ -147,7 +152,7 @@ class Track(ABC):
 
     @abstractmethod
     def __getitem__(self, row: int) -> Any:
-        """The stored cell itself."""
+        """Return the stored cell itself, without a copy."""
 
     @abstractmethod
     def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]: ...
@@ -163,8 +168,8 @@ class Ring(Track):
         self._values = np.empty((size, *shape), dtype)
 
     def write(self, row: int, cell: Any) -> bool:
-        """Returns whether the column's dtype had to widen."""
-        if (wider := _widened(self._values.dtype, cell)) is not None:
+        """Copy `cell` to `row`. Returns whether the column's dtype had to widen."""
+        if (wider := _widen_dtype(self._values.dtype, cell)) is not None:
             self._values = self._values.astype(wider)
         self._values[row] = cell
         return wider is not None
@@ -190,19 +195,19 @@ class Pages(Track):
     pages: tuple[NDArray[Any], ...] = ()
     first: int = 0
 
-    def written(self, row: int, cell: Any) -> Self:
-        """With `cell` at `row`, which is at most one past the last."""
-        if (wider := _widened(self.dtype, cell)) is not None:
-            return replace(self, dtype=wider, pages=tuple(page.astype(wider) for page in self.pages)).written(row, cell)
+    def write(self, row: int, cell: Any) -> Self:
+        """Copy `cell` to `row`, which is at most one past the last, and return the `Pages` that holds it."""
+        if (wider := _widen_dtype(self.dtype, cell)) is not None:
+            return replace(self, dtype=wider, pages=tuple(page.astype(wider) for page in self.pages)).write(row, cell)
         number, line = divmod(row, self.page_rows)
         if number - self.first == len(self.pages):
             blank = np.zeros((self.page_rows, *self.shape), self.dtype)
-            return replace(self, pages=(*self.pages, blank)).written(row, cell)
+            return replace(self, pages=(*self.pages, blank)).write(row, cell)
         self.pages[number - self.first][line] = cell
         return self
 
-    def starting_at(self, row: int) -> Self:
-        """Without the pages that lie wholly before `row`."""
+    def drop_before(self, row: int) -> Self:
+        """Return this track without the pages that lie wholly before `row`."""
         number = row // self.page_rows
         return replace(self, pages=self.pages[number - self.first :], first=number)
 
@@ -229,7 +234,7 @@ class TrackStorage:
     track_kinds: Mapping[str, Kind]
     episodes: Episodes
     keys: tuple[str, str]
-    cameras: CameraOptions
+    camera_options: CameraOptions
     identity: str
 
     format_name = "recorded frames"
@@ -238,21 +243,17 @@ class TrackStorage:
     description = None
 
     @property
-    def camera_options(self) -> CameraOptions:
-        return self.cameras
-
-    @property
     def kinds(self) -> dict[str, Kind]:
         return {self.keys[0]: "numeric", self.keys[1]: "numeric", **self.track_kinds}
 
     def as_table(self, fps: float | None = None) -> Table:
-        """Their table. As in `open_table`, encoded images that `image_size` names are cameras."""
-        named = [name for name in sized_by_name(self.cameras) if name in self.track_kinds]
+        """Make their table. As in `open_table`, encoded images that `image_size` names are cameras."""
+        named = [name for name in sized_by_name(self.camera_options) if name in self.track_kinds]
         return with_cameras(Table(self.episodes, self, fps, *self.keys), named)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         keys = key_columns(self.episodes, *self.keys)
-        return {name: self._column(name) if name in self.tracks else keys[name] for name in names}
+        return {name: self._open_column(name) if name in self.tracks else keys[name] for name in names}
 
     def verify(self, row: int) -> None:
         """There is no file to change."""
@@ -260,8 +261,9 @@ class TrackStorage:
     def origin(self, row: int) -> tuple[str, str, int]:
         return "the recording", self.identity, row
 
-    def _column(self, name: str) -> Column:
-        track, kind = self.tracks[name], self.track_kinds[name]
+    def _open_column(self, name: str) -> Column:
+        track = self.tracks[name]
+        kind = self.track_kinds[name]
         if kind == "camera":
             # Its frames were resized as they were recorded.
             source = ImageSource(name, _Pictures(track), self, self.episodes, encoded=False)
@@ -288,8 +290,8 @@ class _Objects:
         return [copy.deepcopy(cell) for cell in self.track.cells(rows)]
 
 
-def _widened(dtype: np.dtype[Any], cell: Any) -> np.dtype[Any] | None:
-    """The dtype that a column needs for `cell`, such as a reward of 0.5 after 0. None if `dtype` will do."""
+def _widen_dtype(dtype: np.dtype[Any], cell: Any) -> np.dtype[Any] | None:
+    """Return the dtype that a column needs for `cell`, such as a reward of 0.5 after 0. None if `dtype` will do."""
     if dtype.kind in "fO" or cell.dtype == dtype:
         return None
     if cell.dtype.kind == dtype.kind and (cell.astype(dtype) == cell).all():

@@ -1,4 +1,4 @@
-"""Windows that slide over any iterable."""
+"""`sliding_window`: windows that slide over any iterable, and can be resumed."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,20 +29,21 @@ def sliding_window(
     window_fn: Callable[[list[Any]], Any] | None = None,
     drop_incomplete: bool = True,
 ) -> "SlidingWindows":
-    """An iterator whose window `k` holds the items `k * stride + i * dilation`, for `i` below `size`.
+    """Make an iterator whose window `k` holds the items `k * stride + i * dilation`, for `i` below `size`.
 
     Dicts, tuples and lists are stacked leaf by leaf on a new first axis: tensors as a tensor, arrays and numbers
     as an array, and anything else as a list. `window_fn` gets the list of items instead. It reads no further than
     the window that it returns, and copies arrays as it reads, so a source may reuse them.
     """
-    for name, value in ("size", size), ("stride", stride), ("dilation", dilation):
-        check_count(name, value)
+    check_count("size", size)
+    check_count("stride", stride)
+    check_count("dilation", dilation)
     check_flag("drop_incomplete", drop_incomplete)
     if size > MAX_WINDOW:
         raise ValueError(f"size is {size:,}, and a window holds at most {MAX_WINDOW:,} items.")
     if window_fn is not None and not callable(window_fn):
         raise ValueError(f"window_fn must be a function of a list of items, not {window_fn!r}.")
-    join = _stacked if window_fn is None else window_fn
+    join = _stack_items if window_fn is None else window_fn
     return SlidingWindows(items, int(size), int(stride), int(dilation), join, drop_incomplete)
 
 
@@ -58,11 +59,16 @@ class SlidingWindows:
         join: Callable[[list[Any]], Any],
         drop_incomplete: bool,
     ) -> None:
-        self._items, self._source, self._join = items, iter(items), join
+        self._items = items
+        self._source = iter(items)
+        self._join = join
         self._settings = {"size": size, "stride": stride, "dilation": dilation}
-        self._offsets, self._stride, self._drop_incomplete = np.arange(size) * dilation, stride, drop_incomplete
+        self._offsets = np.arange(size) * dilation
+        self._stride = stride
+        self._drop_incomplete = drop_incomplete
         self._held: deque[Any] = deque(maxlen=(size - 1) * dilation + 1)
-        self._windows = self._read = 0
+        self._windows = 0
+        self._read = 0
 
     def __iter__(self) -> Self:
         return self
@@ -71,15 +77,15 @@ class SlidingWindows:
         first = self._windows * self._stride
         end = first + self._offsets.item(-1) + 1
         for item in islice(self._source, end - self._read):
-            self._held.append(map_leaves(_copied, item) if self._read >= first else None)
+            self._held.append(map_leaves(_copy_leaf, item) if self._read >= first else None)
             self._read += 1
         if self._read < end and (self._drop_incomplete or self._read <= first):
             raise StopIteration
         self._windows += 1
-        return self._join([self._held[at] for at in self._places(self._read - first)])
+        return self._join([self._held[at] for at in self._locate_window(self._read - first)])
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last window: plain numbers, unless the source has a `state_dict` of its own."""
+        """Return the place after the last window: plain numbers, unless the source has a `state_dict` of its own."""
         state = {"version": STATE_VERSION, "windows": self._windows, **self._settings}
         if hasattr(self._source, "state_dict"):
             state.update(source=self._source.state_dict(), read=self._read, held=list(self._held))  # type: ignore
@@ -90,13 +96,14 @@ class SlidingWindows:
         check_state(state, STATE_VERSION, self._settings, ["windows"])
         if "source" in state and hasattr(self._source, "load_state_dict"):
             self._source.load_state_dict(state["source"])
-            self._read, self._held = state["read"], deque(state["held"], self._held.maxlen)
+            self._read = state["read"]
+            self._held = deque(state["held"], self._held.maxlen)
         elif state["windows"] < self._windows:
             self._rewind()
         self._windows = state["windows"]
 
-    def _places(self, available: int) -> list[int]:
-        """Where in `_held` the window is, whose first item is the oldest of the newest `available`."""
+    def _locate_window(self, available: int) -> list[int]:
+        """Find the places in `_held` of the window whose first item is the oldest of the newest `available`."""
         if available == self._held.maxlen:
             return self._offsets.tolist()
         rows, is_pad = plan_windows(_ZERO, _ZERO + available, _ZERO + len(self._held) - available, self._offsets)
@@ -108,24 +115,25 @@ class SlidingWindows:
                 "The state is from an earlier window, and items is an iterator, which cannot go back. Load it into "
                 "a new sliding_window over a source that starts again."
             )
-        self._source, self._read = iter(self._items), 0
+        self._source = iter(self._items)
+        self._read = 0
         self._held.clear()
 
 
-def _copied(leaf: Any) -> Any:
+def _copy_leaf(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.clone()
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _stacked(items: list[Any]) -> Any:
+def _stack_items(items: list[Any]) -> Any:
     first = items[0]
     if isinstance(first, Mapping):
         _check_alike([set(item) if isinstance(item, Mapping) else None for item in items], "keys")
-        return {key: _stacked([item[key] for item in items]) for key in first}
+        return {key: _stack_items([item[key] for item in items]) for key in first}
     if isinstance(first, list | tuple):
         _check_alike([len(item) if isinstance(item, list | tuple) else None for item in items], "lengths")
-        return getattr(first, "_make", type(first))([_stacked(list(leaves)) for leaves in zip(*items, strict=True)])
+        return getattr(first, "_make", type(first))([_stack_items(list(leaves)) for leaves in zip(*items, strict=True)])
     if isinstance(first, torch.Tensor | np.ndarray):
         _check_alike([tuple(np.shape(item)) for item in items], "shapes")
         return torch.stack([*map(torch.as_tensor, items)]) if isinstance(first, torch.Tensor) else np.array(items)

@@ -17,7 +17,7 @@ from robowin.errors import DatasetError, Message, Option, Remedy
 from robowin.formats.base import GROUP_KEY, ORDER_KEY, check_keys
 from robowin.loading.streams import Passes, is_one_shot
 from robowin.media.camera import CameraOptions, ImageSize
-from robowin.online.frames import Frame, Ring, Schema, TrackStorage, check_frame, key_of
+from robowin.online.frames import Frame, Ring, Schema, TrackStorage, check_frame, read_key
 from robowin.transforms import rng
 from robowin.transforms.base import collate
 from robowin.types import Ints
@@ -74,7 +74,7 @@ class History(FixedArguments):
         other picture, as float32 in its own units. A new `episode_index` acts as `reset`.
         """
         check_frame(frame)
-        episode = key_of(frame, GROUP_KEY)
+        episode = read_key(frame, GROUP_KEY)
         windows = self._windows or LiveWindows(frame, (GROUP_KEY, ORDER_KEY), self._camera_options, self._options)
         windows.add(frame, is_first=episode != self._episode)
         self._windows = windows
@@ -174,7 +174,7 @@ class WindowStream(FixedArguments):
         first_steps: dict[int | str, Any] = {}
         for episode, frames in groupby(self._passes.over(iter(self._frames)), self._identify_episode):
             first = next(frames)
-            step = key_of(first, self._keys[1])
+            step = read_key(first, self._keys[1])
             if isinstance(step, str):
                 raise DatasetError(
                     Message("The ", Option("order_key"), f" {self._keys[1]!r} must hold integers, not {step!r}.")
@@ -190,7 +190,7 @@ class WindowStream(FixedArguments):
 
     def _identify_episode(self, frame: Frame) -> int | str:
         check_frame(frame)
-        if (episode := key_of(frame, self._keys[0])) is None:
+        if (episode := read_key(frame, self._keys[0])) is None:
             remedy = Remedy("add it", Message("pass ", Option("group_key")))
             raise DatasetError(Message(f"A frame has no {self._keys[0]!r}, only {list(frame)}. ", remedy))
         return episode
@@ -199,7 +199,7 @@ class WindowStream(FixedArguments):
         """Yield `frames` with both keys, and refuse a gap in their numbers."""
         group_key, order_key = self._keys
         for step, frame in enumerate(frames, first_step):
-            if (found := key_of(frame, order_key)) not in (None, step):
+            if (found := read_key(frame, order_key)) not in (None, step):
                 raise DatasetError(
                     f"Episode {episode!r} is not contiguous: its {order_key} goes from {step - 1} to {found}. "
                     "Give frames in order, and a new episode id after a gap."
@@ -221,14 +221,14 @@ class LiveWindows:
         self.options = WindowOptions(self._storage.as_table(), **options)
         self.length = 0
         self._size = self.options.bounds.span
-        for name, cell in self._schema.cells(first).items():
+        for name, cell in self._schema.make_cells(first).items():
             self._rings[name] = Ring(self._size, *self._schema.layout(name, cell))
             self._rings[name].write(0, cell)
         self._open_fields()
 
     def add(self, frame: Frame, *, is_first: bool = False) -> None:
         """Copy in the episode's next frame, or the first of a new one. If it is refused, nothing changes."""
-        cells = self._schema.cells(frame)
+        cells = self._schema.make_cells(frame)
         position = 0 if is_first else self.length
         widened = [ring.write(position % self._size, cells[name]) for name, ring in self._rings.items()]
         if any(widened):

@@ -1,4 +1,4 @@
-"""Exact statistics of a table, or of what a dataset puts out."""
+"""`compute_stats`: exact statistics of a table, or of what a dataset puts out."""
 
 import math
 import tempfile
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.checks import check_count
-from robowin.errors import DatasetError
+from robowin.errors import DatasetError, Message, Option, Remedy
 from robowin.media.frames import to_float
 from robowin.stats.values import ColumnStats, Floats, Statistics, quantile_name
 from robowin.tables.columns import is_dense
@@ -22,13 +22,52 @@ from robowin.types import Ints, Mask, Names, as_names
 if TYPE_CHECKING:
     from robowin.datasets.base import BatchedDataset
 
-VALUES_AT_ONCE = 1 << 20
-
-MAX_HELD_BYTES = 1 << 28
-SORTED_AT_ONCE = 1 << 20
-
 QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99)
+
+VALUES_AT_ONCE = 1 << 20
+SORTED_AT_ONCE = 1 << 20
+# Past this, a column's values spill to a temporary file.
+MAX_HELD_BYTES = 1 << 28
+# How many pixels of a camera are measured.
 MAX_PIXELS = 1 << 22
+
+
+def compute_stats(
+    source: "FrameTable | BatchedDataset",
+    *,
+    columns: Names | None = None,
+    quantiles: Iterable[float] = QUANTILES,
+    ddof: int = 0,
+    camera_samples: int = 300,
+    seed: int = 0,
+) -> Statistics:
+    """Compute each dimension's count, min, max, mean, std and exact quantiles, as float64 in a cell's shape.
+
+    Args:
+        source: A table gives its own frames. A dataset gives every step of every window, after its transforms and
+            without the padding.
+        columns: By default, all that are numeric. A camera is read only if named here, and gives `[C, 1, 1]`, with
+            eight-bit pixels in [0, 1].
+        quantiles: Numbers from 0 to 1.
+        ddof: 1 gives the sample standard deviation.
+        camera_samples: How many frames or windows of a camera are measured.
+        seed: Chooses those, and fixes a dataset's random transforms.
+    """
+    shares = _check_quantiles(quantiles)
+    check_count("ddof", ddof, least=0)
+    check_count("camera_samples", camera_samples)
+    check_count("seed", seed, least=0)
+    wanted = None if columns is None else list(dict.fromkeys(as_names("columns", columns)))
+    cell_source = _open_cells(source, wanted, seed)
+    names = cell_source.numeric if wanted is None else _check_columns(cell_source, wanted)
+    tallies: dict[str, Tally] = {}
+    with ExitStack() as stack:
+        for cells in _read_cells(cell_source, names, camera_samples, seed):
+            if cells.column not in tallies:
+                tally = Tally(cells.column, cells.values.shape[1:], cells.values.dtype)
+                tallies[cells.column] = stack.enter_context(closing(tally))
+            tallies[cells.column].add(_check_finite(cells), cells.frames)
+        return Statistics({name: tallies[name].summary(shares, ddof) for name in names})
 
 
 class Cells(NamedTuple):
@@ -44,27 +83,28 @@ class Cells(NamedTuple):
     absent: Mask | None = None
 
 
-class Survey(Protocol):
-    """`numeric` can be read without decoding a picture, and `cameras` cannot."""
+class CellSource(Protocol):
+    """Gives the values to measure. The columns in `numeric` are read without decoding, and `cameras` are not."""
 
     numeric: list[str]
     cameras: list[str]
 
     def __len__(self) -> int: ...
 
-    def every(self, names: Sequence[str]) -> Iterator[Cells]:
-        """All values of these numeric columns."""
+    def read_all(self, names: Sequence[str]) -> Iterator[Cells]:
+        """Yield all values of these numeric columns."""
 
-    def some(self, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
-        """The values of these cameras in the `chosen` samples, one sample at a time."""
+    def read_chosen(self, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
+        """Yield the values of these cameras in the `chosen` samples, one sample at a time."""
 
 
-class TableSurvey:
-    """Opens only the `wanted` columns, if those are given."""
+class TableCells:
+    """The `CellSource` of a table's frames. It opens only the `wanted` columns, if those are given."""
 
     def __init__(self, table: Table, wanted: Sequence[str] | None) -> None:
         table.verify(table.episodes.starts)
-        self.table = table = with_named_images(table, wanted or ())
+        table = with_named_images(table, wanted or ())
+        self.table = table
         self.rows = table.episodes.rows()
         numeric = [name for name, kind in table.kinds.items() if kind == "numeric"]
         opened = table.open(name for name in numeric if wanted is None or name in wanted)
@@ -75,22 +115,22 @@ class TableSurvey:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def every(self, names: Sequence[str]) -> Iterator[Cells]:
+    def read_all(self, names: Sequence[str]) -> Iterator[Cells]:
         for name, column in self.table.open(names).items():
             width = np.size(column.take(self.rows[:1]))
-            for rows in chunks(self.rows, VALUES_AT_ONCE // max(width, 1)):
+            for rows in split_chunks(self.rows, VALUES_AT_ONCE // max(width, 1)):
                 yield Cells(name, np.asarray(column.take(rows)), len(rows), partial(self._describe, rows))
 
-    def some(self, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
+    def read_chosen(self, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
         for name, column in self.table.open(names).items():
-            for rows in chunks(self.rows[chosen], 1):
+            for rows in split_chunks(self.rows[chosen], 1):
                 yield Cells(name, np.asarray(column.take(rows)), 1, partial(self._describe, rows))
 
     def _describe(self, rows: Ints, place: int) -> str:
         return self.table.episodes.describe(rows[place])
 
 
-def chunks(items: Ints, size: int) -> list[Ints]:
+def split_chunks(items: Ints, size: int) -> list[Ints]:
     return np.split(items, range(max(size, 1), len(items), max(size, 1)))
 
 
@@ -102,7 +142,9 @@ class Tally:
     """
 
     def __init__(self, column: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.column, self.shape, self.dtype = column, shape, np.promote_types(dtype, np.float32)
+        self.column = column
+        self.shape = shape
+        self.dtype = np.promote_types(dtype, np.float32)
         self.frames = 0
         self._file = tempfile.SpooledTemporaryFile(MAX_HELD_BYTES, prefix="robowin-")  # noqa: SIM115
         self._blocks: list[tuple[int, int]] = []
@@ -122,19 +164,21 @@ class Tally:
     def summary(self, quantiles: Sequence[float], ddof: int) -> ColumnStats:
         if len(self) <= ddof:
             raise ValueError(f"{self.column!r} has {len(self)} values outside the padding: too few for ddof={ddof}.")
-        groups = [_measured(values, quantiles, ddof) for values in self._dimensions()]
-        joined = {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
+        parts = [_measure(values, quantiles, ddof) for values in self._read_dimensions()]
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return ColumnStats(self.frames, **{name: value.reshape(self.shape) for name, value in joined.items()})
 
     def close(self) -> None:
         self._file.close()
 
-    def _dimensions(self) -> Iterator[NDArray[Any]]:
-        """All the values, as `[a few dimensions, N]`."""
-        width, total = math.prod(self.shape), len(self)
+    def _read_dimensions(self) -> Iterator[NDArray[Any]]:
+        """Yield all the values, as `[a few dimensions, N]`."""
+        width = math.prod(self.shape)
+        total = len(self)
         step = max(SORTED_AT_ONCE // total, 1)
         for first in range(0, max(width, 1), step):
-            values, filled = np.empty((min(step, width - first), total), self.dtype), 0
+            values = np.empty((min(step, width - first), total), self.dtype)
+            filled = 0
             for start, length in self._blocks:
                 self._file.seek(start + first * length * values.itemsize)
                 block = np.frombuffer(self._file.read(len(values) * length * values.itemsize), self.dtype)
@@ -143,13 +187,14 @@ class Tally:
             yield values
 
 
-def _measured(values: NDArray[Any], quantiles: Sequence[float], ddof: int) -> dict[str, Floats]:
+def _measure(values: NDArray[Any], quantiles: Sequence[float], ddof: int) -> dict[str, Floats]:
+    """Measure each row of `values [D, N]`, which this sorts in place. NaN is left out."""
     values.sort(axis=1)
     # NaN sorts last. A dimension that no cell has is given as the constant 0.
     values[np.isnan(values[:, 0]), 0] = 0
     present: Any = ~np.isnan(values) if np.isnan(values[:, -1]).any() else True
     counts = np.full(len(values), values.shape[1]) if present is True else present.sum(axis=1)
-    lowest = _quantile(values, counts, 0)
+    lowest = _find_quantile(values, counts, 0)
     # Measured from the lowest value, a constant has exactly no spread.
     deviations = np.subtract(values, lowest[:, None], dtype=np.float64)
     rise = deviations.sum(axis=1, where=present) / counts
@@ -157,103 +202,71 @@ def _measured(values: NDArray[Any], quantiles: Sequence[float], ddof: int) -> di
     squares = np.square(deviations, out=deviations).sum(axis=1, where=present)
     return {
         "min": lowest,
-        "max": _quantile(values, counts, 1),
+        "max": _find_quantile(values, counts, 1),
         "mean": lowest + rise,
         "std": np.sqrt(squares / np.maximum(counts - ddof, 1)),
-    } | {quantile_name(share): _quantile(values, counts, share) for share in quantiles}
+    } | {quantile_name(share): _find_quantile(values, counts, share) for share in quantiles}
 
 
-def _quantile(ordered: NDArray[Any], counts: NDArray[Any], share: float) -> Floats:
-    """NumPy's linear method, which would search again through values that are already in order."""
+def _find_quantile(ordered: NDArray[Any], counts: NDArray[Any], share: float) -> Floats:
+    """Interpolate each sorted row as NumPy's linear method does. `np.quantile` would partition it again."""
     weight, below = np.modf((counts - 1) * float(share))
     places = np.stack([below, below + (weight > 0)]).astype(np.int64)
     low, high = ordered[np.arange(len(ordered)), places].astype(np.float64)
     return np.where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
 
 
-def compute_stats(
-    source: "FrameTable | BatchedDataset",
-    *,
-    columns: Names | None = None,
-    quantiles: Iterable[float] = QUANTILES,
-    ddof: int = 0,
-    camera_samples: int = 300,
-    seed: int = 0,
-) -> Statistics:
-    """Count, min, max, mean, std and exact `quantiles` of each dimension, as float64 in a cell's shape.
-
-    A table gives its own frames. A dataset gives every step of every window, after its transforms and without
-    the padding. `columns` defaults to all that are numeric. A camera is read only if named there: it gives
-    `[C, 1, 1]` over `camera_samples` frames or windows chosen by `seed`, with eight-bit pixels in [0, 1].
-    `ddof=1` gives the sample standard deviation.
-    """
-    shares = _checked_shares(quantiles)
-    check_count("ddof", ddof, least=0)
-    check_count("camera_samples", camera_samples)
-    check_count("seed", seed, least=0)
-    wanted = None if columns is None else list(dict.fromkeys(as_names("columns", columns)))
-    survey = _survey(source, wanted, seed)
-    names = survey.numeric if wanted is None else _checked_columns(survey, wanted)
-    tallies: dict[str, Tally] = {}
-    with ExitStack() as stack:
-        for cells in _all_cells(survey, names, camera_samples, seed):
-            if cells.column not in tallies:
-                tally = Tally(cells.column, cells.values.shape[1:], cells.values.dtype)
-                tallies[cells.column] = stack.enter_context(closing(tally))
-            tallies[cells.column].add(_finite_values(cells), cells.frames)
-        return Statistics({name: tallies[name].summary(shares, ddof) for name in names})
-
-
-def _survey(source: Any, wanted: list[str] | None, seed: int) -> Survey:
+def _open_cells(source: Any, wanted: list[str] | None, seed: int) -> CellSource:
     if hasattr(source, "snapshot"):
-        return TableSurvey(_with_frames(source.snapshot()), wanted)
+        return TableCells(_check_has_frames(source.snapshot()), wanted)
     # These import torch, which takes longer than measuring most tables.
     from robowin.datasets.base import BatchedDataset
-    from robowin.stats.dataset_outputs import DatasetSurvey
+    from robowin.stats.dataset_outputs import DatasetCells
 
     if not isinstance(source, BatchedDataset):
         raise TypeError(
             f"compute_stats takes a table or a robowin dataset, not a {type(source).__name__}. "
             "Pass data through open_table first, and divide it with table.split or table.select."
         )
-    return DatasetSurvey(_with_frames(source), seed)
+    return DatasetCells(_check_has_frames(source), seed)
 
 
-def _with_frames(source: Any) -> Any:
+def _check_has_frames(source: Any) -> Any:
     if not len(source):
         raise ValueError("There is nothing to measure: the source has no frames.")
     return source
 
 
-def _checked_shares(quantiles: Iterable[float]) -> list[float]:
+def _check_quantiles(quantiles: Iterable[float]) -> list[float]:
     shares = list(quantiles) if isinstance(quantiles, Iterable) else [quantiles]
     if not all(isinstance(share, Real) and 0 <= float(share) <= 1 for share in shares):
-        raise ValueError(f"quantiles must be numbers from 0 to 1, such as [0.01, 0.99], not {quantiles!r}.")
+        raise ValueError(
+            Message(Option("quantiles"), f" must be numbers from 0 to 1, such as [0.01, 0.99], not {quantiles!r}.")
+        )
     return shares
 
 
-def _checked_columns(survey: Survey, names: list[str]) -> list[str]:
-    fitting = survey.numeric + survey.cameras
+def _check_columns(cell_source: CellSource, names: list[str]) -> list[str]:
+    fitting = cell_source.numeric + cell_source.cameras
     if unfit := [name for name in names if name not in fitting]:
-        raise ValueError(
-            f"columns names {unfit}, which are absent, or not numbers of one shape. Choose from {fitting}."
-        )
+        cause = f" names {unfit}, which are absent, or not numbers of one shape. Choose from {fitting}."
+        raise ValueError(Message(Option("columns"), cause))
     return names
 
 
-def _all_cells(survey: Survey, names: Sequence[str], camera_samples: int, seed: int) -> Iterator[Cells]:
-    if numeric := [name for name in names if name in survey.numeric]:
-        yield from survey.every(numeric)
-    if cameras := [name for name in names if name in survey.cameras]:
+def _read_cells(cell_source: CellSource, names: Sequence[str], camera_samples: int, seed: int) -> Iterator[Cells]:
+    if numeric := [name for name in names if name in cell_source.numeric]:
+        yield from cell_source.read_all(numeric)
+    if cameras := [name for name in names if name in cell_source.cameras]:
         generator = np.random.default_rng(seed)
-        chosen = np.sort(generator.choice(len(survey), min(camera_samples, len(survey)), replace=False))
+        chosen = np.sort(generator.choice(len(cell_source), min(camera_samples, len(cell_source)), replace=False))
         most = max(MAX_PIXELS // len(chosen), 1)
-        for cells in survey.some(cameras, chosen):
-            yield _as_pixels(cells, most, generator) if cells.values.ndim >= 4 else cells
+        for cells in cell_source.read_chosen(cameras, chosen):
+            yield _sample_pixels(cells, most, generator) if cells.values.ndim >= 4 else cells
 
 
-def _as_pixels(cells: Cells, most: int, generator: np.random.Generator) -> Cells:
-    """One sample's pictures `[N, ..., C, H, W]` as pixels `[P, C, 1, 1]`: all, or `most` taken at random."""
+def _sample_pixels(cells: Cells, most: int, generator: np.random.Generator) -> Cells:
+    """Turn one sample's pictures `[N, ..., C, H, W]` into pixels `[P, C, 1, 1]`: all, or `most` taken at random."""
     channels, height, width = cells.values.shape[-3:]
     frames = cells.values.reshape(-1, channels, height * width)
     total = len(frames) * height * width
@@ -262,14 +275,13 @@ def _as_pixels(cells: Cells, most: int, generator: np.random.Generator) -> Cells
     return Cells(cells.column, pixels, len(frames), lambda at: cells.describe(places[at] * cells.frames // total))
 
 
-def _finite_values(cells: Cells) -> NDArray[Any]:
-    """The values, with NaN where a dimension is absent and nowhere else."""
+def _check_finite(cells: Cells) -> NDArray[Any]:
+    """Refuse values that are not finite, and return them with NaN where a dimension is absent."""
     values = cells.values
     if not (finite := np.isfinite(values)).all():
         place, *inside = np.argwhere(~finite)[0]
         dimension = f" in dimension {', '.join(map(str, inside))}" if inside else ""
-        raise DatasetError(
-            f"{cells.column!r} is {values[place][tuple(inside)]}{dimension} at {cells.describe(place)}. "
-            "Repair the value, or leave that episode out with episodes=."
-        )
+        cause = f"{cells.column!r} is {values[place][tuple(inside)]}{dimension} at {cells.describe(place)}. "
+        remedy = Remedy("repair the value", Message("leave that episode out with ", Option("episodes")))
+        raise DatasetError(Message(cause, remedy))
     return values if cells.absent is None else np.where(cells.absent, np.float32("nan"), values)

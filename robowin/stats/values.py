@@ -1,4 +1,4 @@
-"""Statistics as values, and the files that hold them."""
+"""`Statistics` and `ColumnStats`, and their conversion to and from our files, LeRobot's and ACT's."""
 
 import json
 import os
@@ -49,7 +49,7 @@ class ColumnStats(Mapping[str, Floats]):
         return values[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning a statistic, such as `std`, changes it by key too, which is how it is saved and used."""
+        """Replace a statistic, such as `std`, under its key too, by which it is saved and used."""
         if name in ("count", "_values"):
             super().__setattr__(name, value)
         else:
@@ -63,7 +63,7 @@ class ColumnStats(Mapping[str, Floats]):
         return f"ColumnStats(count={self.count}{values})"
 
     def quantile(self, share: float) -> Floats:
-        """The quantile at `share`, such as 0.995, which must have been measured."""
+        """Return the quantile at `share`, such as 0.995, which must have been measured."""
         return getattr(self, quantile_name(share))
 
     def to_dict(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Statistics(dict[str, ColumnStats]):
             raise ValueError(f"{path} cannot be read as statistics: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain lists, numbers and text, for JSON or a checkpoint."""
+        """Convert to plain lists, numbers and text, for JSON or a checkpoint."""
         columns = {column: stats.to_dict() for column, stats in self.items()}
         return {"format": FORMAT, "version": VERSION, "columns": columns}
 
@@ -101,19 +101,19 @@ class Statistics(dict[str, ColumnStats]):
             raise ValueError(
                 f"The statistics have version {version!r}, and this robowin reads {VERSION}. Upgrade robowin."
             )
-        return cls(_parsed(document.get("columns")))
+        return cls(_parse_columns(document.get("columns")))
 
     def to_lerobot(self) -> dict[str, dict[str, list[Any]]]:
-        """The content of LeRobot's `stats.json`, ready for `json.dump`."""
+        """Convert to the content of LeRobot's `stats.json`, ready for `json.dump`."""
         return {column: _to_lerobot(stats) for column, stats in self.items()}
 
     @classmethod
     def from_lerobot(cls, stats: Mapping[str, Mapping[str, Any]]) -> Self:
-        """From `meta.stats`, or the content of `stats.json`. As there, shape `[1]` is a scalar column's."""
-        return cls({column: _from_lerobot(found) for column, found in _parsed(stats).items() if found})
+        """Convert from `meta.stats`, or the content of `stats.json`. As there, shape `[1]` is a scalar column's."""
+        return cls({column: _from_lerobot(found) for column, found in _parse_columns(stats).items() if found})
 
     def to_act(self, state: Names = "qpos", action: Names = "action") -> dict[str, NDArray[np.float32]]:
-        """ACT's `qpos_mean`, `qpos_std`, `action_mean` and `action_std`, float32 `[D]`, of these columns."""
+        """Convert these columns to ACT's `qpos_mean`, `qpos_std`, `action_mean` and `action_std`, float32 `[D]`."""
         joined = {"qpos": self.joined(state), "action": self.joined(action)}
         return {
             f"{key}_{name}": getattr(stats, name).astype(np.float32)
@@ -123,35 +123,36 @@ class Statistics(dict[str, ColumnStats]):
 
     @classmethod
     def from_act(cls, arrays: Mapping[str, Any]) -> Self:
-        """Statistics of `qpos` and `action`, from ACT's four arrays. Other entries are ignored."""
+        """Make statistics of `qpos` and `action` from ACT's four arrays. Other entries are ignored."""
         wanted = {key: {name: f"{key}_{name}" for name in ("mean", "std")} for key in ("qpos", "action")}
         if missing := [entry for names in wanted.values() for entry in names.values() if entry not in arrays]:
             raise ValueError(f"ACT's statistics lack {missing}. They have {list(arrays)}.")
         found = {key: {name: arrays[entry] for name, entry in names.items()} for key, names in wanted.items()}
-        return cls({key: cls(_parsed(found)).joined(key) for key in found})
+        return cls({key: cls(_parse_columns(found)).joined(key) for key in found})
 
     def joined(self, columns: Names) -> ColumnStats:
-        """The statistics `[D]` of the vector made by flattening these columns and joining them in order."""
-        first, *_ = parts = [self[column] for column in as_names("columns", columns)]
+        """Return the statistics `[D]` of the vector made by flattening these columns and joining them in order."""
+        parts = [self[column] for column in as_names("columns", columns)]
+        first = parts[0]
         shared = [name for name in first if all(name in part for part in parts)]
         values = {name: np.concatenate([part[name].ravel() for part in parts]) for name in shared}
         return ColumnStats(first.count, **values)
 
 
 def as_statistics(stats: Mapping[str, Mapping[str, Any]]) -> Statistics:
-    """Our own statistics as they are; plain mappings, such as `meta.stats`, read as LeRobot's."""
+    """Take our own statistics as they are, and read plain mappings, such as `meta.stats`, as LeRobot's."""
     found = Statistics.from_lerobot(stats)
     found.update({column: given for column, given in stats.items() if isinstance(given, ColumnStats)})
     return found
 
 
 def quantile_name(share: float) -> str:
-    """`q01` for 0.01, `q50` for 0.5, and `q99.5` for 0.995."""
+    """Give `q01` for 0.01, `q50` for 0.5, and `q99.5` for 0.995."""
     whole, point, fraction = f"{share * 100:.10f}".rstrip("0").partition(".")
     return f"q{whole:0>2}{point if fraction else ''}{fraction}"
 
 
-def _parsed(columns: Any) -> dict[str, ColumnStats]:
+def _parse_columns(columns: Any) -> dict[str, ColumnStats]:
     if not isinstance(columns, Mapping):
         raise ValueError(f"Statistics must map column names to their values, not be {columns!r:.60}.")
     parsed = {}
