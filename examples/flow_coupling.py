@@ -12,14 +12,18 @@ from torch import Tensor, nn
 
 import robowin
 
-GOALS, HORIZON, CHUNKS = 4, 8, 1000
-BATCH_SIZE, TRAINING_STEPS, SEEDS = 256, 1500, 3
+GOALS = 4
+HORIZON = 8
+CHUNKS = 1000
+BATCH_SIZE = 256
+TRAINING_STEPS = 1500
+SEEDS = 3
 INTEGRATION_STEPS = (1, 2, 4, 16)
 
 Pairs = Iterable[tuple[Tensor, ...]]
 
 
-def demonstrations(count: int) -> tuple[Tensor, Tensor]:
+def make_demonstrations(count: int) -> tuple[Tensor, Tensor]:
     """Goals `[count]`, and chunks `[count, HORIZON, 2]` of about unit scale."""
     goals = torch.arange(count) % GOALS
     progress = torch.linspace(1 / HORIZON, 1, HORIZON)
@@ -32,8 +36,13 @@ def demonstrations(count: int) -> tuple[Tensor, Tensor]:
 class Policy(nn.Module):
     def __init__(self, width: int = 128) -> None:
         super().__init__()
-        hidden = nn.Linear(2 * HORIZON + GOALS + 1, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
-        self.layers = nn.Sequential(*hidden, nn.Linear(width, 2 * HORIZON))
+        self.layers = nn.Sequential(
+            nn.Linear(2 * HORIZON + GOALS + 1, width),
+            nn.SiLU(),
+            nn.Linear(width, width),
+            nn.SiLU(),
+            nn.Linear(width, 2 * HORIZON),
+        )
 
     def forward(self, chunks: Tensor, time: Tensor, goals: Tensor) -> Tensor:
         inputs = chunks.flatten(1), time.view(-1, 1), nn.functional.one_hot(goals, GOALS)
@@ -47,13 +56,13 @@ class Policy(nn.Module):
         return chunks
 
 
-def independent(chunks: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def pair_independently(chunks: Tensor) -> Iterator[tuple[Tensor, ...]]:
     while True:
         indices = torch.randint(len(chunks), (BATCH_SIZE,))
         yield torch.randn(BATCH_SIZE, HORIZON, 2), chunks[indices], indices
 
 
-def coupled(chunks: Tensor, groups: Tensor | None, seed: int) -> Pairs:
+def pair_by_coupling(chunks: Tensor, groups: Tensor | None, seed: int) -> Pairs:
     coupling = robowin.solve_coupling(chunks, groups=groups, seed=seed)
     return robowin.CouplingSampler(coupling, BATCH_SIZE, seed=seed, return_indices=True)
 
@@ -72,34 +81,37 @@ def train(pairs: Pairs, goals: Tensor) -> Policy:
     return policy
 
 
-def error(made: Tensor, wanted: Tensor, goals: Tensor) -> float:
+def measure_error(made: Tensor, wanted: Tensor, goals: Tensor) -> float:
     """The sliced 2-Wasserstein distance between the chunks for each goal, averaged over the goals."""
     directions = nn.functional.normalize(torch.randn(2 * HORIZON, 256), dim=0)
 
-    def quantiles(chunks: Tensor) -> Tensor:
+    def project_and_sort(chunks: Tensor) -> Tensor:
         by_goal = torch.stack([chunks[goals == goal].flatten(1) for goal in range(GOALS)])
         return (by_goal @ directions).sort(dim=1).values
 
-    return float((quantiles(made) - quantiles(wanted)).square().mean(dim=(1, 2)).sqrt().mean())
+    return float((project_and_sort(made) - project_and_sort(wanted)).square().mean(dim=(1, 2)).sqrt().mean())
 
 
-def trial(seed: int) -> dict[str, list[float]]:
+def run_trial(seed: int) -> dict[str, list[float]]:
+    """Train a policy with each pairing, and measure its error at each number of integration steps."""
     torch.manual_seed(seed)
-    (goals, chunks), (test_goals, held_out) = demonstrations(CHUNKS), demonstrations(4 * CHUNKS)
+    goals, chunks = make_demonstrations(CHUNKS)
+    test_goals, held_out = make_demonstrations(4 * CHUNKS)
+    pairings = {
+        "independent noise": pair_independently(chunks),
+        "coupled by goal": pair_by_coupling(chunks, goals, seed),
+        "coupled globally": pair_by_coupling(chunks, None, seed),
+    }
     errors = {}
-    for name, pairs in {
-        "independent noise": independent(chunks),
-        "coupled by goal": coupled(chunks, goals, seed),
-        "coupled globally": coupled(chunks, None, seed),
-    }.items():
+    for name, pairs in pairings.items():
         policy = train(pairs, goals)
-        errors[name] = [error(policy.act(test_goals, n), held_out, test_goals) for n in INTEGRATION_STEPS]
+        errors[name] = [measure_error(policy.act(test_goals, n), held_out, test_goals) for n in INTEGRATION_STEPS]
     return errors
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    trials = [trial(seed) for seed in range(SEEDS)]
+    trials = [run_trial(seed) for seed in range(SEEDS)]
     print(f"Distance to held-out chunks: mean and standard deviation over {SEEDS} seeds")
     print(f"{'integration steps':18}", *(f"{steps:>14}" for steps in INTEGRATION_STEPS))
     for name in trials[0]:

@@ -13,101 +13,14 @@ from typing_extensions import Self
 
 from robowin.checks import FixedArguments, check_count, check_flag
 from robowin.flow.coupling import Coupling, Floats, check_epsilon
-from robowin.flow.scoring import COLDEST, FLOAT32_TEMPERATURE, LOWEST_LOGIT, Block, Sites
+from robowin.flow.semidual import FLOAT32_TEMPERATURE, MIN_LOGIT, MIN_TEMPERATURE, Block, Support
 from robowin.loading.device import check_device
 from robowin.loading.sampling import find_rank, make_rng
 from robowin.loading.state import check_state
 from robowin.types import Ints
 
 CHUNK_SCORES = 1 << 21
-
 STATE_VERSION = 1
-
-
-@dataclass(frozen=True, eq=False)
-class _Shelf:
-    """A block's logits in base 2, `slopes [G, M, d] @ noise + intercepts [G, M]`, and its `sites [G, M]`."""
-
-    slopes: Tensor
-    intercepts: Tensor
-    sites: Ints
-
-    @classmethod
-    def of(cls, block: Block, potential: Tensor, epsilon: float, device: torch.device) -> Self:
-        spread = block.spread[:, None]
-        temperature = (spread * COLDEST).clamp(min=epsilon).where(spread > 0, 1.0)
-        dtype = torch.float32 if (temperature >= spread * FLOAT32_TEMPERATURE).all() else torch.float64
-        doubling = temperature * math.log(2)
-        slopes = block.points / doubling[:, :, None]
-        intercepts = (potential - potential[:, :1]) / doubling + block.mass.log2()
-        return cls(slopes.to(device, dtype), intercepts.to(device, dtype), block.sites)
-
-    def pick(self, rows: Ints, noise: Tensor, chances: Floats, top_k: int | None) -> Ints:
-        """A site for each `noise [B, d]`, from the group at its entry of `rows [B]`."""
-        logits = self._logits(rows, noise.to(self.slopes.dtype))
-        if top_k is None or top_k >= logits.shape[1]:
-            slots = _drawn(logits, chances)
-        else:
-            logits, best = logits.topk(top_k, dim=1)
-            slots = best.gather(1, _drawn(logits, chances))
-        return self.sites[rows, slots[:, 0].cpu().numpy()]
-
-    def _logits(self, rows: Ints, noise: Tensor) -> Tensor:
-        if len(self.slopes) == 1:
-            return torch.addmm(self.intercepts, noise, self.slopes[0].T)
-        # Each group's noise is laid side by side, so that its slopes are read once.
-        used, which = np.unique(rows, return_inverse=True)
-        order, turn = which.argsort(kind="stable"), np.empty_like(which)
-        turn[order] = np.arange(len(rows)) - which[order].searchsorted(which[order])
-        laid_out = noise.new_zeros(len(used), int(turn.max()) + 1, noise.shape[1])
-        groups, down, across = (torch.from_numpy(at).to(noise.device) for at in (used, which, turn))
-        laid_out[down, across] = noise
-        return torch.baddbmm(self.intercepts[groups, None], laid_out, self.slopes[groups].mT)[down, across]
-
-
-class Picker:
-    """Draws a group by its weight, lets the noise pick a site in it, and draws one of that site's targets."""
-
-    def __init__(self, coupling: Coupling, epsilon: float, top_k: int | None, device: torch.device) -> None:
-        sites, weights = Sites(coupling.targets), coupling.targets.weights
-        potential = coupling.potential[sites.first_members]
-        self._top_k, self._members = top_k, sites.members
-        self._lasts = sites.counts.cumsum() - 1
-        self._firsts = self._lasts - sites.counts + 1
-        self._edges = np.concatenate([[0], weights[sites.members].cumsum()])
-        self._shelves: list[_Shelf] = []
-        self._places = np.zeros((2, len(weights)), dtype=np.int64)
-        for block in sites.blocks():
-            self._places[0, block.groups] = len(self._shelves)
-            self._places[1, block.groups] = np.arange(len(block.groups))
-            self._shelves.append(_Shelf.of(block, potential[block.sites], epsilon, device))
-        self._places = self._places[:, coupling.targets.groups]
-
-    def pick(self, noise: Tensor, chances: Floats) -> Ints:
-        """The target `[B]` of each `noise [B, d]`, given uniform `chances [3, B]`."""
-        shelves, rows = self._places[:, self._member(0, self._lasts[-1], chances[0])]
-        sites = np.empty_like(rows)
-        for number in np.unique(shelves):
-            shelf, mine = self._shelves[number], np.flatnonzero(shelves == number)
-            width = max(CHUNK_SCORES // shelf.sites.size, 1)
-            for part in np.split(mine, range(width, len(mine), width)):
-                sites[part] = shelf.pick(rows[part], noise[part], chances[1, part], self._top_k)
-        return self._member(self._firsts[sites], self._lasts[sites], chances[2])
-
-    def _member(self, first: Ints | int, last: Ints | int, chances: Floats) -> Ints:
-        """A target drawn by weight from each run of members."""
-        low, high = self._edges[first], self._edges[last + 1]
-        found = self._edges.searchsorted(low + chances * (high - low), side="right") - 1
-        return self._members[found.clip(first, last)]
-
-
-def _drawn(logits: Tensor, chances: Floats) -> Tensor:
-    """A position `[B, 1]` drawn from the softmax of each row of base-2 `logits [B, M]`."""
-    odds = logits.sub_(logits.amax(dim=1, keepdim=True)).clamp_(min=LOWEST_LOGIT).exp2_()
-    # A GPU sums in the tensor's own precision, where float32 would lose the light sites.
-    edges = odds.cumsum_(dim=1) if odds.is_cpu else odds.cumsum(dim=1, dtype=torch.float64)
-    levels = torch.from_numpy(1 - chances[:, None]).to(edges) * edges[:, -1:]
-    return torch.searchsorted(edges, levels)
 
 
 class CouplingSampler(FixedArguments):
@@ -117,6 +30,7 @@ class CouplingSampler(FixedArguments):
     `sampler`, it picks the windows, and the batch gains a `noise` key.
 
     Args:
+        coupling: From `solve_coupling` or `Coupling.load`.
         return_indices: Yield `(noise, target, indices)`, with int64 `indices [batch_size]`.
         epsilon: Pick at this temperature. Frequencies match the weights only at the coupling's own.
         top_k: Pick among a noise's best `top_k` targets, if the coupling has more than `top_k_threshold`.
@@ -144,15 +58,19 @@ class CouplingSampler(FixedArguments):
         check_count("seed", seed, least=0)
         check_flag("return_indices", return_indices)
         check_epsilon(epsilon)
-        find_rank(rank, world_size)
-        self.coupling, self.return_indices = coupling, return_indices
-        self.batch_size, self.seed = int(batch_size), int(seed)
+        find_rank(rank, world_size)  # To refuse bad ones now.
+        self.coupling = coupling
+        self.batch_size = int(batch_size)
+        self.seed = int(seed)
+        self.return_indices = return_indices
         self.epsilon = coupling.epsilon if epsilon is None else float(epsilon)
-        self.top_k = _top_k_in_use(top_k, top_k_threshold, len(coupling))
+        self.top_k = _check_top_k(top_k, top_k_threshold, len(coupling))
         self.device = check_device(device) or coupling.targets.values.device
-        self._picker = Picker(coupling, self.epsilon, self.top_k, self.device)
+        self._picker = _TargetPicker(coupling, self.epsilon, self.top_k, self.device)
         self._targets = coupling.targets.values.to(self.device)
-        self._ranks, self._first_step, self._step = (rank, world_size), 0, 0
+        self._ranks = (rank, world_size)
+        self._first_step = 0
+        self._step = 0
         self._fix_arguments(CouplingSampler)
 
     @property
@@ -172,11 +90,12 @@ class CouplingSampler(FixedArguments):
     def batch_at(self, step: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The indices `[batch_size]` of that step's targets, on the CPU, and `{"noise": noise}`."""
         check_count("step", step, least=0)
-        random = make_rng(self.seed, self.rank, step)
-        drawn = random.standard_normal((self.batch_size, *self._targets.shape[1:]))
-        noise = torch.from_numpy(drawn).to(self.device, self._targets.dtype)
+        rng = make_rng(self.seed, self.rank, step)
+        normals = rng.standard_normal((self.batch_size, *self._targets.shape[1:]))
+        uniforms = rng.random_sample((3, self.batch_size))
+        noise = torch.from_numpy(normals).to(self.device, self._targets.dtype)
         with torch.autocast(self.device.type, enabled=False):
-            indices = self._picker.pick(noise.view(len(noise), -1), random.random_sample((3, len(noise))))
+            indices = self._picker.pick(noise.view(len(noise), -1), uniforms)
         return torch.from_numpy(indices), {"noise": noise}
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
@@ -189,25 +108,33 @@ class CouplingSampler(FixedArguments):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain values. One rank's state serves every rank."""
-        return {"version": STATE_VERSION, "step": self._step, **self._settings()}
+        return {"version": STATE_VERSION, "step": self._step, **self._get_settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`. One from another coupling or other settings is a `ValueError`."""
-        check_state(state, STATE_VERSION, self._settings(), ["step"])
+        check_state(state, STATE_VERSION, self._get_settings(), ["step"])
         self._first_step = self._step = state["step"]
 
     def _deliver(self, step: int) -> tuple[Tensor, ...]:
         indices, extras = self.batch_at(step)
-        indices, self._step = indices.to(self.device), step + 1
+        indices = indices.to(self.device)
+        self._step = step + 1
         pair = extras["noise"], self._targets[indices]
         return (*pair, indices) if self.return_indices else pair
 
-    def _settings(self) -> dict[str, Any]:
-        names = "seed", "batch_size", "world_size", "epsilon", "top_k"
-        return {"coupling": self.coupling.identity, **{name: getattr(self, name) for name in names}}
+    def _get_settings(self) -> dict[str, Any]:
+        return {
+            "coupling": self.coupling.identity,
+            "seed": self.seed,
+            "batch_size": self.batch_size,
+            "world_size": self.world_size,
+            "epsilon": self.epsilon,
+            "top_k": self.top_k,
+        }
 
 
-def _top_k_in_use(top_k: int | None, threshold: int | None, size: int) -> int | None:
+def _check_top_k(top_k: int | None, threshold: int | None, size: int) -> int | None:
+    """Return `top_k` if it applies to a coupling of `size` targets, and otherwise None."""
     if threshold is not None:
         check_count("top_k_threshold", threshold)
         if top_k is None:
@@ -218,3 +145,97 @@ def _top_k_in_use(top_k: int | None, threshold: int | None, size: int) -> int | 
     if threshold is not None and top_k > threshold:
         raise ValueError(f"top_k={top_k} must not be above top_k_threshold={threshold}.")
     return int(top_k) if size > (threshold or top_k) else None
+
+
+class _TargetPicker:
+    """Samples a group by its weight, lets the noise pick a support point in it, and samples one of its targets."""
+
+    def __init__(self, coupling: Coupling, epsilon: float, top_k: int | None, device: torch.device) -> None:
+        targets = coupling.targets
+        support = Support(targets)
+        potential = coupling.potential[support.first_members]
+        self._top_k = top_k
+        self._members = support.members
+        self._cumulative_weights = np.concatenate([[0], targets.weights[support.members].cumsum()])
+        # Each point's range in `_members`, with both ends included.
+        self._last_member = support.counts.cumsum() - 1
+        self._first_member = self._last_member - support.counts + 1
+        self._blocks: list[_PointPicker] = []
+        group_places = np.zeros((2, len(targets)), dtype=np.int64)
+        for number, block in enumerate(support.make_blocks()):
+            group_places[0, block.groups] = number
+            group_places[1, block.groups] = np.arange(len(block.groups))
+            self._blocks.append(_PointPicker.from_block(block, potential[block.point_ids], epsilon, device))
+        # For each target, the block that holds its group, and the group's row there.
+        self._places = group_places[:, targets.groups]
+
+    def pick(self, noise: Tensor, uniforms: Floats) -> Ints:
+        """Pick a target `[B]` for each `noise [B, d]`. `uniforms [3, B]` decide the three random choices."""
+        # The group of a target sampled by weight is a group sampled by weight.
+        block_numbers, rows = self._places[:, self._sample_member(0, self._last_member[-1], uniforms[0])]
+        points = np.empty_like(rows)
+        for number in np.unique(block_numbers):
+            block = self._blocks[number]
+            in_block = np.flatnonzero(block_numbers == number)
+            chunk_size = max(CHUNK_SCORES // block.point_ids.size, 1)
+            for chunk in np.split(in_block, range(chunk_size, len(in_block), chunk_size)):
+                points[chunk] = block.pick(rows[chunk], noise[chunk], uniforms[1, chunk], self._top_k)
+        return self._sample_member(self._first_member[points], self._last_member[points], uniforms[2])
+
+    def _sample_member(self, first: Ints | int, last: Ints | int, uniforms: Floats) -> Ints:
+        """Sample a target by weight from each range of members."""
+        low = self._cumulative_weights[first]
+        high = self._cumulative_weights[last + 1]
+        found = self._cumulative_weights.searchsorted(low + uniforms * (high - low), side="right") - 1
+        return self._members[found.clip(first, last)]
+
+
+@dataclass(frozen=True, eq=False)
+class _PointPicker:
+    """Picks among a block's `point_ids [G, M]`, by the base-2 logits `slopes [G, M, d] @ noise + intercepts [G, M]`."""
+
+    slopes: Tensor
+    intercepts: Tensor
+    point_ids: Ints
+
+    @classmethod
+    def from_block(cls, block: Block, potential: Tensor, epsilon: float, device: torch.device) -> Self:
+        spread = block.spread[:, None]
+        temperature = (spread * MIN_TEMPERATURE).clamp(min=epsilon).where(spread > 0, 1.0)
+        dtype = torch.float32 if (temperature >= spread * FLOAT32_TEMPERATURE).all() else torch.float64
+        logit_unit = temperature * math.log(2)
+        slopes = block.points / logit_unit[:, :, None]
+        intercepts = (potential - potential[:, :1]) / logit_unit + block.mass.log2()
+        return cls(slopes.to(device, dtype), intercepts.to(device, dtype), block.point_ids)
+
+    def pick(self, rows: Ints, noise: Tensor, uniforms: Floats, top_k: int | None) -> Ints:
+        """Pick a point `[B]` for each `noise [B, d]`, from the group at its entry of `rows [B]`."""
+        logits = self._compute_logits(rows, noise.to(self.slopes.dtype))
+        if top_k is None or top_k >= logits.shape[1]:
+            columns = _sample_softmax(logits, uniforms)
+        else:
+            logits, best = logits.topk(top_k, dim=1)
+            columns = best.gather(1, _sample_softmax(logits, uniforms))
+        return self.point_ids[rows, columns[:, 0].cpu().numpy()]
+
+    def _compute_logits(self, rows: Ints, noise: Tensor) -> Tensor:
+        """The logits `[B, M]`. The noise is batched by group, so that each group's slopes are read once."""
+        if len(self.slopes) == 1:
+            return torch.addmm(self.intercepts, noise, self.slopes[0].T)
+        used_rows, group_of = np.unique(rows, return_inverse=True)
+        order = group_of.argsort(kind="stable")
+        place_in_group = np.empty_like(group_of)
+        place_in_group[order] = np.arange(len(rows)) - group_of[order].searchsorted(group_of[order])
+        by_group = noise.new_zeros(len(used_rows), int(place_in_group.max()) + 1, noise.shape[1])
+        used, group, place = (torch.from_numpy(ids).to(noise.device) for ids in (used_rows, group_of, place_in_group))
+        by_group[group, place] = noise
+        return torch.baddbmm(self.intercepts[used, None], by_group, self.slopes[used].mT)[group, place]
+
+
+def _sample_softmax(logits: Tensor, uniforms: Floats) -> Tensor:
+    """Sample a column `[B, 1]` from the softmax of each row of base-2 `logits [B, M]`, which are overwritten."""
+    odds = logits.sub_(logits.amax(dim=1, keepdim=True)).clamp_(min=MIN_LOGIT).exp2_()
+    # A GPU sums in the tensor's own precision, where float32 would lose the light points.
+    cumulative = odds.cumsum_(dim=1) if odds.is_cpu else odds.cumsum(dim=1, dtype=torch.float64)
+    levels = torch.from_numpy(1 - uniforms[:, None]).to(cumulative) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, levels)

@@ -1,9 +1,9 @@
-"""Semidiscrete optimal transport from Gaussian noise to a set of targets."""
+"""Semidiscrete optimal transport from Gaussian noise to a set of targets, by annealed L-BFGS on the semi-dual."""
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,95 +14,25 @@ from torch import Tensor
 
 from robowin.checks import check_count
 from robowin.flow.coupling import Coupling, Targets, check_epsilon
-from robowin.flow.scoring import COLDEST, Block, Draws, Picks, Problem, Sites
+from robowin.flow.semidual import MIN_TEMPERATURE, Block, Evaluation, NoiseSample, SemiDual, Support
 from robowin.loading.device import check_device
+from robowin.transforms.base import on_one_core
 
-MEMORY = 20
-# In units of the spread. It bounds a step where the sample shows no curvature.
-LONGEST_MOVE = 2.0
-ROUNDING = 1e-8
-
+# The default epsilon, as a share of the scores' spread.
 EPSILON_SHARE = 0.05
-MAX_STEPS = 100
-MIN_DRAWS = 512
-# A small problem is solved past its tolerance, as far as a few steps of this many scores and draws take it.
+MIN_SAMPLE_SIZE = 512
+# A small problem is solved past its tolerance, as far as a few steps of this many scores and noises take it.
 CHEAP_SCORES = 5e7
 CHEAP_STEPS = 10
-CHEAP_DRAWS = 100_000
-MOST_SITES_ON_ONE_THREAD = 4096
+CHEAP_SAMPLE_SIZE = 100_000
+# A small block takes many brief operations. On a busy machine, threads wait far longer for each other at each.
+MAX_POINTS_ON_ONE_CORE = 4096
 
-
-class Secant(NamedTuple):
-    """A past move `[G, M]`, the fall in the gradient along it, and 1 over their product `[G, 1]`, or 0."""
-
-    move: Tensor
-    fall: Tensor
-    scale: Tensor
-
-
-class Fit(NamedTuple):
-    """A potential `[G, M]`, the chi-squared distance that the sample's finite size leaves, and the steps taken."""
-
-    potential: Tensor
-    sampling_error: float
-    steps: int
-
-
-def ascend(problem: Problem, potential: Tensor, temperature: Tensor, draws: Draws, max_steps: int) -> Fit:
-    """Climb the dual objective until the misfit on `draws` is small beside their sampling error."""
-    mass = problem.mass
-    picks = problem.picks(potential, temperature, draws)
-    secants: deque[Secant] = deque(maxlen=MEMORY)
-    step, taken = torch.ones_like(temperature), 0
-    while taken < max_steps:
-        gradient, error = mass - picks.frequency, _sampling_error(problem, picks, draws)
-        # About what one draw gives a site. A lighter site cannot be fitted on this sample, and is not chased.
-        grain = error / mass.shape[1]
-        if problem.average(gradient.square(), mass + grain) <= error / 4:
-            break
-        move = _direction(gradient, _curvature(mass, picks, temperature, grain), secants)
-        move *= step * (LONGEST_MOVE / move.abs().amax(dim=1, keepdim=True)).clamp(max=1)
-        tried = problem.picks(potential + move, temperature, draws)
-        secants.append(_secant(move, tried.frequency - picks.frequency))
-        rose = tried.objective >= picks.objective
-        potential = potential + move * rose
-        picks = Picks(*(new.where(rose, old) for new, old in zip(tried, picks, strict=True)))
-        step = (step * 4).clamp(max=1).where(rose, step / 2)
-        taken += 1
-    return Fit(potential, _sampling_error(problem, picks, draws), taken)
-
-
-def _sampling_error(problem: Problem, picks: Picks, draws: Draws) -> float:
-    variance = picks.square - picks.frequency.square()
-    return max(problem.average(variance, problem.mass.maximum(picks.frequency)) / draws.size, ROUNDING)
-
-
-def _curvature(mass: Tensor, picks: Picks, temperature: Tensor, grain: float) -> Tensor:
-    """The Hessian's diagonal, averaged over the way from each site's frequency to its mass."""
-    contested = 1 - picks.square / picks.frequency
-    midway = ((mass.sqrt() + picks.frequency.sqrt()) / 2).square()
-    return (midway + grain / 4) * (contested / temperature).maximum(1 / (1 + temperature))
-
-
-def _direction(gradient: Tensor, curvature: Tensor, secants: Sequence[Secant]) -> Tensor:
-    """The two-loop recursion, which applies the inverse Hessian that `secants` imply."""
-    direction, amounts = gradient.clone(), []
-    for move, fall, scale in reversed(secants):
-        amounts.append(scale * _dot(move, direction))
-        direction -= amounts[-1] * fall
-    direction /= curvature
-    for (move, fall, scale), amount in zip(secants, reversed(amounts), strict=True):
-        direction += (amount - scale * _dot(fall, direction)) * move
-    return direction
-
-
-def _secant(move: Tensor, fall: Tensor) -> Secant:
-    product = _dot(move, fall)
-    return Secant(move, fall, product.reciprocal().where(product > 1e-18, 0.0))
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(dim=1, keepdim=True)
+LBFGS_HISTORY = 20
+MAX_LBFGS_STEPS = 100
+# In units of the spread. It bounds a step where the sample shows no curvature.
+MAX_STEP_LENGTH = 2.0
+MIN_SAMPLING_ERROR = 1e-8
 
 
 def solve_coupling(
@@ -119,10 +49,12 @@ def solve_coupling(
     """Find the potential under which Gaussian noise picks each of `targets [m, ...]` as often as its weight.
 
     Args:
+        targets: A tensor, array or nested list of real numbers.
         groups: A label for each target; noise is coupled within a group. `None` makes one group of all, which
             harms a policy that is conditioned on observations.
         weights: `[m]`, in any scale; equal by default. A target of weight 0 is never picked.
         epsilon: The softmax's temperature; 0 picks the best score. The default is 5% of the scores' spread.
+        seed: Seeds the noise. Global random state is never touched.
         tolerance: The chi-squared distance between picked and wanted frequencies above which this warns.
         max_rounds: The most samples of noise to fit.
         device: Where to compute; by default, where the targets are.
@@ -132,96 +64,172 @@ def solve_coupling(
     check_count("max_rounds", max_rounds)
     if not (isinstance(tolerance, Real) and 0 < float(tolerance) < math.inf):
         raise ValueError(f"tolerance must be a finite number above 0, not {tolerance!r}.")
-    checked = Targets.checked(targets, groups, weights)
-    sites = Sites(checked)
-    blocks = list(sites.blocks())
-    epsilon = _default_epsilon(blocks) if epsilon is None else float(epsilon)
-    affordable, seeds = _affordable_distance(blocks), np.random.default_rng(seed)
+    checked = Targets.from_arguments(targets, groups, weights)
     device = check_device(device) or checked.values.device
-    potential, distance = np.zeros(len(sites.weights)), 0.0
+    support = Support(checked)
+    blocks = list(support.make_blocks())
+    epsilon = _choose_epsilon(blocks) if epsilon is None else float(epsilon)
+    cheap_distance = _estimate_cheap_distance(blocks)
+    rng = np.random.default_rng(seed)
+
+    potential = np.zeros(len(support.weights))
+    chi_squared = 0.0
     for block in blocks:
-        with torch.autocast(device.type, enabled=False), _useful_threads(block):
-            search = _Search(Problem.of(block, device), epsilon, seeds)
-            found, misfit = search.run(affordable, tolerance, max_rounds)
-        real = block.mass > 0
-        potential[block.sites[real.numpy()]] = found.cpu()[real].numpy()
-        distance += misfit * float(block.group_weights.sum())
-    by_target = torch.from_numpy(sites.to_targets(potential, len(checked)))
-    return Coupling(checked, by_target, epsilon, distance, float(tolerance)).warn_unless_converged()
+        is_small = block.mass.numel() <= MAX_POINTS_ON_ONE_CORE
+        with torch.autocast(device.type, enabled=False), on_one_core() if is_small else nullcontext():
+            annealer = _Annealer(SemiDual.from_block(block, device), epsilon, rng)
+            block_potential, distance = annealer.solve(cheap_distance, tolerance, max_rounds)
+        has_mass = block.mass > 0
+        potential[block.point_ids[has_mass.numpy()]] = block_potential.cpu()[has_mass].numpy()
+        chi_squared += distance * float(block.group_weights.sum())
+    by_target = torch.from_numpy(support.expand_to_targets(potential))
+    return Coupling(checked, by_target, epsilon, chi_squared, float(tolerance)).warn_unless_converged()
 
 
-@contextmanager
-def _useful_threads(block: Block) -> Iterator[None]:
-    """A small block takes many brief operations. On a busy machine, threads wait far longer for each other at each."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(threads if block.mass.numel() > MOST_SITES_ON_ONE_THREAD else 1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-def _default_epsilon(blocks: Sequence[Block]) -> float:
+def _choose_epsilon(blocks: Sequence[Block]) -> float:
     variance = sum(float(block.spread.square() @ block.group_weights) for block in blocks)
     return EPSILON_SHARE * math.sqrt(variance)
 
 
-def _affordable_distance(blocks: Sequence[Block]) -> float:
-    """Reaching and then confirming a distance takes about `(M + 64) / distance` draws for each site."""
+def _estimate_cheap_distance(blocks: Sequence[Block]) -> float:
+    """The chi-squared distance that costs little to reach and confirm, which takes `(M + 64) / distance` noises."""
     cost = sum(block.mass.numel() * (block.mass.shape[1] + 64) for block in blocks)
     widest = max(block.mass.shape[1] for block in blocks)
-    return max(cost / CHEAP_SCORES, max(widest, 10) / CHEAP_DRAWS)
+    return max(cost / CHEAP_SCORES, max(widest, 10) / CHEAP_SAMPLE_SIZE)
 
 
 @dataclass(frozen=True)
-class _Search:
-    """Fits ever larger samples at ever lower temperatures, so that the costly rounds start almost solved."""
+class _Annealer:
+    """Fits ever larger noise samples at ever lower temperatures, so that the costly rounds start almost solved."""
 
-    problem: Problem
+    dual: SemiDual
     epsilon: float
-    seeds: np.random.Generator
+    rng: np.random.Generator
 
-    def run(self, affordable: float, tolerance: float, max_rounds: int) -> tuple[Tensor, float]:
-        """The potential `[G, M]` in the targets' own units, and its chi-squared distance."""
-        coldest = (self.epsilon / self.problem.spread).clamp(COLDEST, 1 / COLDEST)
-        if self.epsilon == 0 and self.problem.points.shape[2] == 1:
-            exact = self._on_a_line()
-            return exact * self.problem.spread, self._distance(exact, coldest, noise=min(affordable, tolerance) / 8)
-        potential, warmth, size, distance, scores = self._first_guess(), 0.5, MIN_DRAWS, 1.0, 0
+    def solve(self, cheap_distance: float, tolerance: float, max_rounds: int) -> tuple[Tensor, float]:
+        """Find the potential `[G, M]`, in the targets' own units, and its chi-squared distance."""
+        final_temperature = (self.epsilon / self.dual.spread).clamp(MIN_TEMPERATURE, 1 / MIN_TEMPERATURE)
+        if self.epsilon == 0 and self.dual.points.shape[2] == 1:
+            potential = self._solve_one_dimension()
+            distance = self._estimate_distance(potential, final_temperature, min(cheap_distance, tolerance) / 8)
+            return potential * self.dual.spread, distance
+
+        potential = self._guess_potential()
+        temperature = 0.5
+        sample_size = MIN_SAMPLE_SIZE
+        distance = 1.0
+        scores_computed = 0
         for rounds_left in reversed(range(max_rounds)):
-            temperature = coldest.clamp(min=warmth)
-            potential, error, steps = ascend(self.problem, potential, temperature, self._draws(size), MAX_STEPS)
-            scores += steps * size * potential.numel()
-            goal = min(affordable if scores < CHEAP_STEPS * CHEAP_SCORES else math.inf, 0.8 * tolerance)
-            distance = self._distance(potential, coldest, noise=max(min(distance / 4, 1), error, goal) / 4)
+            sample = self._make_sample(sample_size)
+            potential, error, steps = _run_lbfgs(self.dual, potential, final_temperature.clamp(min=temperature), sample)
+            scores_computed += steps * sample_size * potential.numel()
+            is_cheap = scores_computed < CHEAP_STEPS * CHEAP_SCORES
+            goal = min(cheap_distance if is_cheap else math.inf, 0.8 * tolerance)
+            precision = max(min(distance / 4, 1), error, goal) / 4
+            distance = self._estimate_distance(potential, final_temperature, precision)
             if max(distance, error) <= goal or not rounds_left:
-                # That estimate may have been a lucky one, so the one to report is drawn afresh.
-                distance = self._distance(potential, coldest, noise=goal / 8)
+                # That estimate may have been a lucky one, so the one to report comes from fresh noise.
+                distance = self._estimate_distance(potential, final_temperature, goal / 8)
                 if distance <= 1.25 * goal:
                     break
             if distance > 2 * error:
-                warmth /= 2
+                temperature /= 2
             wanted_error = max(min(max(distance, error) / 4, 0.5), 0.6 * goal)
-            size = max(math.ceil(size * error / wanted_error), size)
-        return potential * self.problem.spread, distance
+            sample_size = max(math.ceil(sample_size * error / wanted_error), sample_size)
+        return potential * self.dual.spread, distance
 
-    def _on_a_line(self) -> Tensor:
-        """The case that iteration is slowest at has a closed form: neighbours tie at the quantile between them."""
-        places, order = self.problem.points[:, :, 0].sort(dim=1)
-        below = self.problem.mass.gather(1, order).cumsum(dim=1)[:, :-1]
-        rises = -places.diff(dim=1) * torch.special.ndtri(below.clamp(1e-15, 1 - 1e-15))
-        return torch.zeros_like(places).scatter(1, order[:, 1:], rises.cumsum(dim=1))
+    def _solve_one_dimension(self) -> Tensor:
+        """Solve in closed form, where iteration is slowest: neighbours tie at the quantile between them."""
+        points, order = self.dual.points[:, :, 0].sort(dim=1)
+        mass_below = self.dual.mass.gather(1, order).cumsum(dim=1)[:, :-1]
+        increments = -points.diff(dim=1) * torch.special.ndtri(mass_below.clamp(1e-15, 1 - 1e-15))
+        return torch.zeros_like(points).scatter(1, order[:, 1:], increments.cumsum(dim=1))
 
-    def _first_guess(self) -> Tensor:
-        """Far sites would win too often. A lone one gets its mass where the noise passes that quantile."""
-        radius = self.problem.points.norm(dim=2)
-        quantile = -torch.special.ndtri(self.problem.mass.clamp(1e-12, 0.5))
+    def _guess_potential(self) -> Tensor:
+        """Lower far points, which would win too often. A lone one gets its mass where noise passes that quantile."""
+        radius = self.dual.points.norm(dim=2)
+        quantile = -torch.special.ndtri(self.dual.mass.clamp(1e-12, 0.5))
         return -radius * (radius / 2).minimum(quantile)
 
-    def _distance(self, potential: Tensor, temperature: Tensor, noise: float) -> float:
-        """An estimate from enough draws `N` that its own noise, about `sqrt(2M) / N`, is below `noise`."""
-        size = math.ceil((math.sqrt(2 * potential.shape[1]) + 8) / noise)
-        return self.problem.chi_squared(potential, temperature, self._draws(size))
+    def _estimate_distance(self, potential: Tensor, temperature: Tensor, precision: float) -> float:
+        """Estimate chi-squared to within `precision`. From `N` noises, its error is about `sqrt(2M) / N`."""
+        size = math.ceil((math.sqrt(2 * potential.shape[1]) + 8) / precision)
+        return self.dual.estimate_chi_squared(potential, temperature, self._make_sample(size))
 
-    def _draws(self, size: int) -> Draws:
-        return Draws(max(size, MIN_DRAWS), int(self.seeds.integers(2**63)))
+    def _make_sample(self, size: int) -> NoiseSample:
+        return NoiseSample(max(size, MIN_SAMPLE_SIZE), int(self.rng.integers(2**63)))
+
+
+class _CurvaturePair(NamedTuple):
+    """L-BFGS's `s` and `y` `[G, M]`, and `rho [G, 1]`: 1 over their product, or 0 where that shows no curvature."""
+
+    step: Tensor
+    gradient_change: Tensor
+    rho: Tensor
+
+
+def _run_lbfgs(
+    dual: SemiDual, potential: Tensor, temperature: Tensor, sample: NoiseSample
+) -> tuple[Tensor, float, int]:
+    """Maximize each group's objective on `sample`, until the misfit is small beside the sampling error.
+
+    Returns the potential `[G, M]`, that sampling error, and the number of steps taken.
+    """
+    current = dual.evaluate(potential, temperature, sample)
+    history: deque[_CurvaturePair] = deque(maxlen=LBFGS_HISTORY)
+    step_size = torch.ones_like(temperature)
+    steps = 0
+    while steps < MAX_LBFGS_STEPS:
+        gradient = dual.mass - current.frequency
+        error = _estimate_sampling_error(dual, current, sample)
+        # About the mass that one noise gives a point. A lighter point cannot be fitted on this sample.
+        resolution = error / dual.mass.shape[1]
+        if dual.sum_ratios(gradient.square(), dual.mass + resolution) <= error / 4:
+            break
+        diagonal = _estimate_hessian_diagonal(dual.mass, current, temperature, resolution)
+        step = _apply_inverse_hessian(gradient, diagonal, history)
+        step *= step_size * (MAX_STEP_LENGTH / step.abs().amax(dim=1, keepdim=True)).clamp(max=1)
+        trial = dual.evaluate(potential + step, temperature, sample)
+        history.append(_make_curvature_pair(step, trial.frequency - current.frequency))
+        # Each group accepts or rejects its own step.
+        accepted = trial.objective >= current.objective
+        potential = potential + step * accepted
+        current = Evaluation(*(new.where(accepted, old) for new, old in zip(trial, current, strict=True)))
+        step_size = (step_size * 4).clamp(max=1).where(accepted, step_size / 2)
+        steps += 1
+    return potential, _estimate_sampling_error(dual, current, sample), steps
+
+
+def _estimate_sampling_error(dual: SemiDual, current: Evaluation, sample: NoiseSample) -> float:
+    """The chi-squared distance that a perfect fit to a sample of this size would leave."""
+    variance = current.second_moment - current.frequency.square()
+    return max(dual.sum_ratios(variance, dual.mass.maximum(current.frequency)) / sample.size, MIN_SAMPLING_ERROR)
+
+
+def _estimate_hessian_diagonal(mass: Tensor, current: Evaluation, temperature: Tensor, resolution: float) -> Tensor:
+    """The Hessian's diagonal `[G, M]`, averaged over the way from each point's frequency to its mass."""
+    softness = 1 - current.second_moment / current.frequency
+    midway = ((mass.sqrt() + current.frequency.sqrt()) / 2).square()
+    return (midway + resolution / 4) * (softness / temperature).maximum(1 / (1 + temperature))
+
+
+def _apply_inverse_hessian(gradient: Tensor, diagonal: Tensor, history: Sequence[_CurvaturePair]) -> Tensor:
+    """Turn `gradient` into a search direction by L-BFGS's two-loop recursion."""
+    direction = gradient.clone()
+    alphas = []
+    for step, gradient_change, rho in reversed(history):
+        alphas.append(rho * _dot(step, direction))
+        direction -= alphas[-1] * gradient_change
+    direction /= diagonal
+    for (step, gradient_change, rho), alpha in zip(history, reversed(alphas), strict=True):
+        direction += (alpha - rho * _dot(gradient_change, direction)) * step
+    return direction
+
+
+def _make_curvature_pair(step: Tensor, gradient_change: Tensor) -> _CurvaturePair:
+    product = _dot(step, gradient_change)
+    return _CurvaturePair(step, gradient_change, product.reciprocal().where(product > 1e-18, 0.0))
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(dim=1, keepdim=True)

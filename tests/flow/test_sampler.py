@@ -61,7 +61,8 @@ def test_each_loop_replays_and_seeds_and_ranks_differ(coupling):
 
 
 def test_a_state_resumes_at_the_next_batch(coupling):
-    sampler, resumed = CouplingSampler(coupling, 4), CouplingSampler(coupling, 4)
+    sampler = CouplingSampler(coupling, 4)
+    resumed = CouplingSampler(coupling, 4)
     batches = iter(sampler)
     noises(batches)
     resumed.load_state_dict(json.loads(json.dumps(sampler.state_dict())))

@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 
 from robowin import Coupling, CouplingSampler, solve_coupling
+from robowin.flow.semidual import SemiDual
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -16,7 +19,7 @@ def smooth_chunks(count):
     return torch.conv1d(normal(3, 1, count + 67), kernel)[:, 0].T.unfold(0, 8, 1).mT
 
 
-def draw(coupling, size=40_000):
+def sample(coupling, size=40_000):
     return next(CouplingSampler(coupling, size, seed=1, return_indices=True))
 
 
@@ -29,24 +32,28 @@ def chi_squared(indices, weights):
 
 @pytest.mark.parametrize("axis", [[1.0], [0.6, 0.8]], ids=["closed form", "by iteration"])
 def test_one_dimension_matches_the_exact_quantile_map(axis):
-    places, weights = torch.tensor([-2.0, -0.5, 0.0, 0.3, 4.0]), torch.tensor([0.1, 0.3, 0.2, 0.15, 0.25])
+    places = torch.tensor([-2.0, -0.5, 0.0, 0.3, 4.0])
+    weights = torch.tensor([0.1, 0.3, 0.2, 0.15, 0.25])
     coupling = solve_coupling(places[:, None] * torch.tensor(axis), groups=None, weights=weights, epsilon=0)
     edges = torch.special.ndtri(weights.cumsum(0)[:-1])
     assert torch.allclose((-coupling.potential.diff() / places.diff()).float(), edges, atol=0.03)
-    noise, _, indices = draw(coupling)
+    noise, _, indices = sample(coupling)
     assert (indices == torch.bucketize(noise @ torch.tensor(axis), edges)).float().mean() > 0.98
 
 
 def test_many_unsorted_numbers_in_uneven_groups_are_picked_evenly_at_epsilon_zero():
     coupling = solve_coupling(normal(500), groups=np.arange(500) < 220, epsilon=0)
-    assert chi_squared(draw(coupling)[2], np.ones(500)) < 0.004
+    assert chi_squared(sample(coupling)[2], np.ones(500)) < 0.004
 
 
 @pytest.mark.parametrize("epsilon", [0, 0.3])
 def test_the_potential_matches_pot(epsilon):
     ot = pytest.importorskip("ot")
-    targets, noise = normal(6, 2).double().numpy(), normal(8000, 2, seed=1).double().numpy()
-    weights, even, cost = np.arange(1, 7) / 21, np.full(8000, 1 / 8000), -noise @ targets.T
+    targets = normal(6, 2).double().numpy()
+    noise = normal(8000, 2, seed=1).double().numpy()
+    weights = np.arange(1, 7) / 21
+    even = np.full(8000, 1 / 8000)
+    cost = -noise @ targets.T
     if epsilon:
         theirs = epsilon * np.log(ot.sinkhorn(even, weights, cost, epsilon, log=True)[1]["v"] / weights)
     else:
@@ -73,25 +80,27 @@ def test_the_potential_matches_pot(epsilon):
 def test_defaults_pick_each_target_as_often_as_its_weight(targets, options):
     coupling = solve_coupling(targets, **{"groups": None, **options})
     assert coupling.converged
-    assert chi_squared(draw(coupling)[2], options.get("weights", np.ones(len(targets)))) < 0.01
+    assert chi_squared(sample(coupling)[2], options.get("weights", np.ones(len(targets)))) < 0.01
 
 
 @pytest.mark.parametrize("epsilon", [None, 0])
 def test_identical_targets_share_by_weight_and_no_weight_is_never_picked(epsilon):
-    targets, weights = torch.tensor([0.0, -0.0, 0.0, 1.0, 1.0, 5.0]), np.array([1, 1, 1, 3, 1, 0])
-    indices = draw(solve_coupling(targets, groups=None, weights=weights, epsilon=epsilon))[2]
+    targets = torch.tensor([0.0, -0.0, 0.0, 1.0, 1.0, 5.0])
+    weights = np.array([1, 1, 1, 3, 1, 0])
+    indices = sample(solve_coupling(targets, groups=None, weights=weights, epsilon=epsilon))[2]
     assert indices.max() == 4
     assert chi_squared(indices, weights[:5]) < 1e-3
 
 
 @pytest.mark.parametrize("targets", [torch.ones(1, 3), torch.ones(4, 3)])
 def test_targets_with_no_spread_are_picked_evenly(targets):
-    assert chi_squared(draw(solve_coupling(targets, groups=None))[2], np.ones(len(targets))) < 1e-3
+    assert chi_squared(sample(solve_coupling(targets, groups=None))[2], np.ones(len(targets))) < 1e-3
 
 
 def test_noise_says_nothing_of_the_group_and_picks_within_it():
-    targets, groups = torch.tensor([-11.0, 9.0, -9.0, 11.0, 30.0]), ["low", "high", "low", "high", "alone"]
-    noise, _, indices = draw(solve_coupling(targets, groups=groups, epsilon=0))
+    targets = torch.tensor([-11.0, 9.0, -9.0, 11.0, 30.0])
+    groups = ["low", "high", "low", "high", "alone"]
+    noise, _, indices = sample(solve_coupling(targets, groups=groups, epsilon=0))
     means = torch.stack([noise[indices == index].mean() for index in range(5)])
     half_normal = (2 / np.pi) ** 0.5
     assert torch.allclose(means, half_normal * torch.tensor([-1.0, -1, 1, 1, 0]), atol=0.04)
@@ -102,7 +111,7 @@ def test_an_unfinished_solve_warns_with_the_true_distance(tmp_path):
     with pytest.warns(RuntimeWarning, match="not converged"):
         coupling = solve_coupling(targets, groups=None, max_rounds=1)
     assert not coupling.converged
-    assert coupling.chi_squared == pytest.approx(chi_squared(draw(coupling)[2], np.ones(200)), rel=0.15)
+    assert coupling.chi_squared == pytest.approx(chi_squared(sample(coupling)[2], np.ones(200)), rel=0.15)
     coupling.save(tmp_path / "unfinished")
     with pytest.warns(RuntimeWarning, match="not converged"):
         Coupling.load(tmp_path / "unfinished", targets)
@@ -111,25 +120,38 @@ def test_an_unfinished_solve_warns_with_the_true_distance(tmp_path):
 def test_a_seed_fixes_the_result_and_global_state_is_untouched():
     before = torch.get_rng_state(), np.random.get_state()[1].copy()
     first, again, other = (solve_coupling(normal(3, 2), groups=None, seed=seed) for seed in (1, 1, 2))
-    draw(first, 4)
+    sample(first, 4)
     assert torch.equal(first.potential, again.potential) and not torch.equal(first.potential, other.potential)
     assert torch.equal(before[0], torch.get_rng_state()) and (before[1] == np.random.get_state()[1]).all()
 
 
-def test_the_number_of_threads_is_put_back():
+def test_a_small_solve_limits_only_its_own_thread(monkeypatch):
+    evaluate = SemiDual.evaluate
+    counts = set()
+
+    def count_threads_and_evaluate(*arguments):
+        with ThreadPoolExecutor(1) as other_thread:
+            counts.add((torch.get_num_threads(), other_thread.submit(torch.get_num_threads).result()))
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(SemiDual, "evaluate", count_threads_and_evaluate)
     torch.set_num_threads(3)
-    solve_coupling(normal(3, 2), groups=None)
-    assert torch.get_num_threads() == 3
-    torch.set_num_threads(1)
+    try:
+        solve_coupling(normal(3, 2), groups=None)
+        assert counts == {(1, 3)}
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_a_saved_coupling_loads_for_its_own_targets_only(tmp_path):
-    targets, path = normal(4, 2, 3), tmp_path / "coupling.npz"
+    targets = normal(4, 2, 3)
+    path = tmp_path / "coupling.npz"
     coupling = solve_coupling(targets, groups=[0, 0, 1, 1], weights=[1, 2, 3, 0])
     coupling.save(path)
     loaded = Coupling.load(path, targets.numpy())
     assert (loaded.identity, loaded.chi_squared) == (coupling.identity, coupling.chi_squared)
-    assert torch.equal(draw(loaded, 99)[2], draw(coupling, 99)[2])
+    assert torch.equal(sample(loaded, 99)[2], sample(coupling, 99)[2])
     for other in targets.flip(0), targets + 1e-6, targets.reshape(4, 6):
         with pytest.raises(ValueError, match="other targets"):
             Coupling.load(path, other)
@@ -180,7 +202,7 @@ def test_groups_must_be_given():
 def test_solving_and_sampling_on_a_gpu(groups):
     before = torch.cuda.get_rng_state()
     coupling = solve_coupling(smooth_chunks(300).cuda(), groups=groups)
-    noise, target, indices = draw(coupling)
+    noise, target, indices = sample(coupling)
     assert noise.is_cuda and target.is_cuda and indices.is_cuda
     assert chi_squared(indices.cpu(), np.ones(300)) < 0.01
     on_cpu = next(CouplingSampler(coupling, 40_000, seed=1, return_indices=True, device="cpu"))

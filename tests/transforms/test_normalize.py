@@ -90,7 +90,8 @@ def test_arrays_stay_arrays_and_scalars_keep_their_shape():
 
 
 def test_pictures_are_scaled_by_channel_whether_bytes_or_floats():
-    mean, std = np.reshape([0.2, 0.4, 0.6], (3, 1, 1)), np.full((3, 1, 1), 0.5)
+    mean = np.reshape([0.2, 0.4, 0.6], (3, 1, 1))
+    std = np.full((3, 1, 1), 0.5)
     normalize = Normalize({"top": {"mean": mean, "std": std}}, {"top": "mean_std"})
     pictures = torch.randint(256, (2, 4, 3, 5, 6), dtype=torch.uint8, generator=torch.Generator())
     for given in (pictures, pictures / 255):
