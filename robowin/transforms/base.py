@@ -195,7 +195,10 @@ def stacked(tensors: Iterator[torch.Tensor], count: int) -> torch.Tensor:
 
 @contextmanager
 def on_one_core() -> Iterator[None]:
-    """Keep torch's operations on this thread from starting a team of threads. Other threads are not affected."""
+    """Keep torch's operations on this thread from starting a team of threads. Other threads are not affected.
+
+    MKL's matrix products follow this too, unless `torch.set_num_threads` has given MKL a count of its own.
+    """
     # Unlike torch.set_num_threads, which would also change every thread that starts later.
     torch.get_num_threads()  # A thread's first call sets its count, which would undo the limit.
     with _OPENMP.limit(limits=1):
