@@ -2,11 +2,13 @@ import copy
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
-from robowin import Compose, Concatenate, DropTime, Normalize, RelativeActions, Rename
+from robowin import Compose, Concatenate, DropTime, LeRobotDataset, Loader, Normalize, RelativeActions, Rename
 from robowin.transforms.base import collate, run_as_samples, uncollate
+from tests.support.lerobot_folders import edit_data, edited_info, with_column, write_folder
 
 
 @pytest.fixture
@@ -137,3 +139,19 @@ def test_collate_lists_what_has_no_common_shape(other):
 def test_collate_does_not_hide_another_failure_to_stack():
     with pytest.raises(RuntimeError):
         collate([torch.zeros(2), torch.zeros(2).to_sparse()])
+
+
+def test_ragged_cells_are_a_list_under_a_subclass_as_without_it(tmp_path):
+    class Overriding(LeRobotDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)
+
+    root = write_folder(tmp_path, camera=None)
+    cells = [[float(frame)] * (1 + frame % 3) for frame in range(16)]
+    edit_data(root, lambda rows: with_column(rows, "points", pa.array(cells).take(rows["index"])))
+    with edited_info(root) as info:
+        info["features"]["points"] = {"dtype": "float32", "shape": [-1]}
+    for dataset in LeRobotDataset(root), Overriding(root):
+        for batch in dataset.get_batch(range(4)), next(iter(Loader(dataset, 4))):
+            assert [cell.tolist() for cell in batch["points"]] == cells[:4]
+            assert batch["index"].tolist() == [0, 1, 2, 3]
