@@ -11,6 +11,7 @@ import torch
 from robowin.checks import check_flag
 from robowin.datasets.base import AnchoredDataset, checked_indices
 from robowin.datasets.reader import WindowReader
+from robowin.errors import Message, Option
 from robowin.formats.lerobot.columns import refuse_unread
 from robowin.formats.lerobot.format import open_lerobot, readable_features
 from robowin.formats.lerobot.info import Feature
@@ -18,8 +19,9 @@ from robowin.formats.lerobot.metadata import listed_ids
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.hub import HubFolder
 from robowin.io.locations import Location
-from robowin.lerobot.items import camera_steps, item_fields, ragged_names, served_features
-from robowin.lerobot.metadata import FrozenDict, FrozenList, LeRobotDatasetMetadata, Refused, refuse_assignment
+from robowin.lerobot.items import camera_steps, describe_served_features, item_fields, ragged_names
+from robowin.lerobot.metadata import LeRobotDatasetMetadata
+from robowin.lerobot.read_only import FrozenDict, FrozenList, RefusedMethod, refuse_assignment
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.media.frame_cache import CacheOption
 from robowin.tables.table import Table
@@ -41,43 +43,45 @@ HF_DATASET_REMEDY = (
 )
 
 
-class RelativeIndices(Mapping[int, int]):
-    """For episodes of `lengths` frames that start at the ascending `firsts`. It costs memory per episode."""
-
-    def __init__(self, firsts: Ints, lengths: Ints) -> None:
-        self._firsts, self._lengths, self._starts = firsts, lengths, lengths.cumsum() - lengths
-
-    def __getitem__(self, absolute: int) -> int:
-        episode = self._firsts.searchsorted(absolute, side="right") - 1
-        position = int(absolute) - self._firsts.item(episode)
-        if not 0 <= position < self._lengths.item(episode):
-            raise KeyError(absolute)
-        return self._starts.item(episode) + position
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(concatenate_ranges(self._firsts, self._lengths).tolist())
-
-    def __len__(self) -> int:
-        return int(self._lengths.sum())
-
-
 class LeRobotDataset(AnchoredDataset):
     """One item for each frame of a LeRobot dataset of format v2.0, v2.1 or v3.0, equal to LeRobot's own.
 
     Numbers are float32, int64 or bool tensors of their feature's shape, and 0-d for shape `[1]`. Cameras are
-    float32 `[C, H, W]`: RGB in [0, 1], or uint8 for videos with `return_uint8`, and depth in
-    `depth_output_unit`. `task` is text. A window of T frames adds a first axis, and `<key>_is_pad`, bool
-    `[T]`; only a video's window of one frame stays `[C, H, W]`.
+    float32 `[C, H, W]`, with RGB in [0, 1]. `task` is text. A window of T frames adds a first axis, and
+    `<key>_is_pad`, bool `[T]`; only a video's window of one frame stays `[C, H, W]`.
 
-    Beyond LeRobot's arguments: `repo_id` may be a folder; `frame_offsets` gives windows in frames; `columns`
-    names the features to read; `image_size` resizes cameras; `cache` keeps decoded frames; and
-    `on_damage="skip"` leaves damaged episodes out. LeRobot's arguments that choose a decoder or an encoder
-    have no effect.
+    LeRobot's arguments that choose a decoder or an encoder are accepted, and have no effect.
+
+    Args:
+        repo_id: A local folder, a URI, a name under `$HF_LEROBOT_HOME`, or a Hub id.
+        root: The folder to read, or to download into.
+        episodes: The ids of the episodes to read, by default all.
+        episode_filter: Keeps the episodes whose row of `meta.episodes` it accepts.
+        image_transforms: Runs once for each sample and RGB camera, on the whole window.
+        delta_timestamps: Windows in seconds, by key. Each offset must be a whole number of frames.
+        tolerance_s: How far an offset, or a row's timestamp, may be from a frame.
+        revision: A branch, tag or commit on the Hub.
+        force_cache_sync: Whether to go to the Hub even though a local copy exists.
+        download_videos: False leaves out the video cameras of a Hub dataset, unless `columns` names them.
+        return_uint8: Whether RGB videos come as uint8. Images stay float32.
+        depth_output_unit: "mm" or "m", for depth maps and their statistics.
+        token: For a private or gated dataset on the Hub.
+        storage_options: For the fsspec filesystem of a URI.
+        subfolder: The dataset's folder inside the repository or `root`.
+        frame_offsets: Windows in frames, by key.
+        columns: The features to read, by default all.
+        image_size: `(height, width)` to resize cameras to, or that by camera.
+        cache: Where decoded frames are kept.
+        on_damage: "error", or "skip" to leave damaged episodes out.
     """
 
     writer = None
-    create, resume, push_to_hub = Refused(), Refused(), Refused()
-    add_frame, save_episode, clear_episode_buffer = Refused(), Refused(), Refused()
+    create = RefusedMethod()
+    resume = RefusedMethod()
+    push_to_hub = RefusedMethod()
+    add_frame = RefusedMethod()
+    save_episode = RefusedMethod()
+    clear_episode_buffer = RefusedMethod()
 
     def __init__(
         self,
@@ -114,8 +118,8 @@ class LeRobotDataset(AnchoredDataset):
     ) -> None:
         check_flag("return_uint8", return_uint8)
         check_flag("download_videos", download_videos)
-        cameras = CameraOptions(image_size, cache)
-        self.meta = meta = LeRobotDatasetMetadata(
+        camera_options = CameraOptions(image_size, cache)
+        meta = LeRobotDatasetMetadata(
             repo_id,
             root,
             revision,
@@ -126,20 +130,23 @@ class LeRobotDataset(AnchoredDataset):
             storage_options=storage_options,
         )
         meta.rescale_depth_stats(depth_output_unit)
-        self.repo_id, self.root, self.revision = meta.repo_id, meta.root, meta.revision
+        self.meta = meta
+        self.repo_id = meta.repo_id
+        self.root = meta.root
+        self.revision = meta.revision
         self.tolerance_s = tolerance_s
         self._return_uint8 = return_uint8
         self.depth_output_unit = depth_output_unit
-        self._seconds = _listed(delta_timestamps)
+        self._seconds = _copy_windows(delta_timestamps)
         self._windows = parse_offsets(frame_offsets or None, self._seconds or None, meta.fps, tolerance_s)
-        self._episodes = _selected(meta, episodes, episode_filter)
+        self._episodes = _select_episodes(meta, episodes, episode_filter)
         if columns is None and not download_videos and isinstance(meta.description.folder, HubFolder):
             columns = [name for name in readable_features(meta.description) if name not in meta.video_keys]
         table = open_lerobot(
             meta.description,
             episodes=self._episodes,
             columns=columns,
-            cameras=cameras,
+            cameras=camera_options,
             on_damage=on_damage,
             tolerance_s=tolerance_s,
             depth_output_unit=depth_output_unit,
@@ -147,12 +154,14 @@ class LeRobotDataset(AnchoredDataset):
         _check_windows(table, "frame_offsets", frame_offsets or {})
         _check_windows(table, "delta_timestamps", self._seconds or {})
         if image_size and not meta.camera_keys and "camera" not in table.kinds.values():
-            raise ValueError("image_size resizes cameras, and this dataset has none. Leave it out.")
-        if columns is None and (unread := cast(LeRobotStorage, table.storage).unread):
+            raise ValueError(
+                Message(Option("image_size"), " resizes cameras, and this dataset has none. Leave it out.")
+            )
+        if columns is None and (unread := table.storage.unread):
             warnings.warn(f"robowin does not read {' or '.join(unread)}. Items hold the rest.", stacklevel=2)
         fields = item_fields(table, meta.features, self._windows, return_uint8)
         super().__init__(table, fields, Anchors.scheduled(table.episodes.lengths))
-        meta.info.features = served_features(meta.features, table, cameras)
+        meta.info.features = describe_served_features(meta.features, table, camera_options)
         if table.damage:
             self._episodes = table.episodes.ids.tolist()
         self.image_transforms = image_transforms
@@ -164,7 +173,7 @@ class LeRobotDataset(AnchoredDataset):
             refuse_assignment(self, name, HF_DATASET_REMEDY)
         if vars(self).get("_is_open"):
             # A subclass may store the arguments that it passed on, and has its own use for other names.
-            is_changed = name in FIXED_ATTRIBUTES and not _is_same(name, value, getattr(self, name))
+            is_changed = name in FIXED_ATTRIBUTES and not _repeats_value(name, value, getattr(self, name))
             if is_changed or (name in FIXED_ARGUMENTS and type(self) is LeRobotDataset):
                 refuse_assignment(self, name, f"Open the dataset again with {name}=.")
         if name != "episodes":
@@ -197,7 +206,7 @@ class LeRobotDataset(AnchoredDataset):
     @property
     def delta_indices(self) -> dict[str, list[int]] | None:
         """Every window, in frames. Assigning replaces them all."""
-        return _frozen({name: offsets.tolist() for name, offsets in self._windows.items()} or None)
+        return _freeze_windows({name: offsets.tolist() for name, offsets in self._windows.items()} or None)
 
     @delta_indices.setter
     def delta_indices(self, frames: Mapping[str, Iterable[int]] | None) -> None:
@@ -207,11 +216,11 @@ class LeRobotDataset(AnchoredDataset):
     @property
     def delta_timestamps(self) -> dict[str, list[float]] | None:
         """The windows in seconds. Assigning replaces them, and keeps those of `frame_offsets` for other keys."""
-        return _frozen(self._seconds)
+        return _freeze_windows(self._seconds)
 
     @delta_timestamps.setter
     def delta_timestamps(self, seconds: Mapping[str, Iterable[float]] | None) -> None:
-        listed = _listed(seconds)
+        listed = _copy_windows(seconds)
         if vars(self).get("_is_open"):  # A subclass may store its argument before it passes that on.
             kept = {name: offsets for name, offsets in self._windows.items() if name not in (self._seconds or ())}
             self._set_windows("delta_timestamps", kept | parse_offsets(None, listed, self.fps, self.tolerance_s))
@@ -233,7 +242,8 @@ class LeRobotDataset(AnchoredDataset):
 
     @image_transforms.setter
     def image_transforms(self, transform: ImageTransform | None) -> None:
-        self._steps, self._image_transforms = camera_steps(transform, self.cameras), transform
+        self._steps = camera_steps(transform, self.cameras)
+        self._image_transforms = transform
 
     def set_image_transforms(self, image_transforms: ImageTransform | None) -> None:
         self.image_transforms = image_transforms
@@ -262,7 +272,8 @@ class LeRobotDataset(AnchoredDataset):
         """From frame numbers, as `meta.episodes` counts them, to indices here. None without a selection."""
         if self._episodes is None:
             return None
-        catalog, selected = self.meta.description.catalog, self.table.episodes
+        catalog = self.meta.description.catalog
+        selected = self.table.episodes
         return RelativeIndices(catalog.bounds[catalog.ids.searchsorted(selected.ids)], selected.lengths)
 
     @cached_property
@@ -277,33 +288,60 @@ class LeRobotDataset(AnchoredDataset):
         return self.hf_dataset.select_columns(column_names)
 
     def get_raw_item(self, idx: int) -> dict[str, Any]:
-        """One row of `hf_dataset`: no windows, videos or transforms."""
+        """Return one row of `hf_dataset`, without windows, videos or transforms."""
         return self.hf_dataset[idx]
 
     def has_pending_frames(self) -> bool:
         return False
 
     def finalize(self) -> None:
-        """There is never anything to flush."""
+        """Do nothing, as there is never anything to flush."""
 
 
-def _is_same(name: str, given: Any, held: Any) -> bool:
+class RelativeIndices(Mapping[int, int]):
+    """Maps frame numbers in the whole dataset to indices in a selection of episodes, with memory per episode.
+
+    The episodes have `lengths` frames, and start at the ascending `first_frames`.
+    """
+
+    def __init__(self, first_frames: Ints, lengths: Ints) -> None:
+        self._first_frames = first_frames
+        self._lengths = lengths
+        self._starts = lengths.cumsum() - lengths
+
+    def __getitem__(self, absolute: int) -> int:
+        episode = self._first_frames.searchsorted(absolute, side="right") - 1
+        position = int(absolute) - self._first_frames.item(episode)
+        if not 0 <= position < self._lengths.item(episode):
+            raise KeyError(absolute)
+        return self._starts.item(episode) + position
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(concatenate_ranges(self._first_frames, self._lengths).tolist())
+
+    def __len__(self) -> int:
+        return int(self._lengths.sum())
+
+
+def _repeats_value(name: str, given: Any, held: Any) -> bool:
     """Whether assigning `given` to a fixed attribute only repeats what the dataset was opened with."""
     if name == "episodes":
-        return given is held if given is None or held is None else set(listed_ids(given)) == set(held)
+        if given is None or held is None:
+            return given is held
+        return set(listed_ids(given)) == set(held)
     if name == "root" and given is not None:
         return Path(given).expanduser().resolve() == Path(held).resolve()
     return given is None or bool(given == held)
 
 
-def _listed(seconds: Mapping[str, Iterable[float]] | None) -> dict[str, Any] | None:
-    """A copy that the caller's later changes do not reach. What is no list is left for the checks to name."""
+def _copy_windows(seconds: Mapping[str, Iterable[float]] | None) -> dict[str, Any] | None:
+    """Copy the windows, out of reach of later changes. What is no list is left for the checks to name."""
     if seconds is None:
         return None
     return {name: list(times) if isinstance(times, Iterable) else times for name, times in seconds.items()}
 
 
-def _frozen(windows: Mapping[str, list[Any]] | None) -> FrozenDict | None:
+def _freeze_windows(windows: Mapping[str, list[Any]] | None) -> FrozenDict | None:
     return None if windows is None else FrozenDict({name: FrozenList(each) for name, each in windows.items()})
 
 
@@ -312,11 +350,12 @@ def _check_windows(table: Table, argument: str, names: Iterable[str]) -> None:
     table.check_names(argument, names)
 
 
-def _selected(
+def _select_episodes(
     meta: LeRobotDatasetMetadata,
     episodes: Iterable[int] | None,
     keep: Callable[[dict[str, Any]], bool] | None,
 ) -> list[int] | None:
+    """Return the ids of those `episodes` that `keep` accepts, or None if neither is given."""
     chosen = None if episodes is None else listed_ids(episodes)
     if keep is None:
         return chosen

@@ -1,4 +1,4 @@
-"""A table as the `datasets.Dataset` that LeRobot calls `hf_dataset`."""
+"""Copies a table into the `datasets.Dataset` that LeRobot calls `hf_dataset`. Importing it needs `datasets`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,49 +10,50 @@ import torch
 import xxhash
 from PIL import Image
 
-from robowin.lerobot.items import with_parsed_calls
+from robowin.lerobot.items import parse_tool_calls
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.media.frames import to_float
 from robowin.tables.arrow_types import IMAGE
 from robowin.tables.columns import Column, Kind, is_dense
 from robowin.tables.table import Table
 from robowin.types import Ints
-from robowin.writing.columns import as_numbers
+from robowin.writing.columns import plan_numbers
 
-IMAGES_A_CHUNK = 256
+IMAGES_PER_CHUNK = 256
 
 
 def as_hf_dataset(table: Table, names: Sequence[str]) -> datasets.Dataset:
-    """A copy of the columns `names`, whose rows come out as tensors."""
+    """Copy the columns `names` into a dataset whose rows come out as tensors."""
     rows = table.episodes.rows()
     arrow = pa.table(
-        {name: _array(name, column, table.kinds[name], rows) for name, column in table.open(names).items()}
+        {name: _read_as_arrow(name, column, table.kinds[name], rows) for name, column in table.open(names).items()}
     )
     features = datasets.Features.from_arrow_schema(arrow.schema)
     features.update({name: datasets.Image() for name in names if table.kinds[name] == "camera"})
     fingerprint = xxhash.xxh3_64_hexdigest(ascii((table.snapshot_id, names)).encode())
     dataset = datasets.Dataset(arrow, datasets.DatasetInfo(features=features), fingerprint=fingerprint)
-    dataset.set_transform(_as_tensors)
+    dataset.set_transform(_convert_batch)
     return dataset
 
 
-def _array(name: str, column: Column, kind: Kind, rows: Ints) -> pa.Array | pa.ChunkedArray:
+def _read_as_arrow(name: str, column: Column, kind: Kind, rows: Ints) -> pa.Array | pa.ChunkedArray:
     if kind == "cells" or (kind == "numeric" and not is_dense(column)):
         return pa.array(column.cells(rows))
     if kind == "camera":
-        chunks = np.split(rows, range(IMAGES_A_CHUNK, len(rows), IMAGES_A_CHUNK))
+        chunks = np.split(rows, range(IMAGES_PER_CHUNK, len(rows), IMAGES_PER_CHUNK))
         return pa.chunked_array(pa.array([{"bytes": cell} for cell in column.cells(chunk)], IMAGE) for chunk in chunks)
-    return as_numbers(name, column, rows).read(rows)
+    return plan_numbers(name, column, rows).read(rows)
 
 
-def _as_tensors(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+def _convert_batch(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
     return {
-        name: list(map(with_parsed_calls if name in LANGUAGE_COLUMNS else _as_tensor, cells))
+        name: list(map(parse_tool_calls if name in LANGUAGE_COLUMNS else _convert_cell, cells))
         for name, cells in batch.items()
     }
 
 
-def _as_tensor(cell: Any) -> Any:
+def _convert_cell(cell: Any) -> Any:
+    """Convert an image to float32 `[C, H, W]`, and numbers to a tensor. Anything else stays as it is."""
     if isinstance(cell, Image.Image):
         return torch.from_numpy(to_float(np.atleast_3d(np.array(cell)).transpose(2, 0, 1).copy()))
     leaf = cell

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
@@ -19,62 +19,13 @@ from robowin.formats.lerobot.info import Info
 from robowin.formats.lerobot.metadata import StoredStats, read_metadata
 from robowin.io.locations import INFO_NAME, Location, find_lerobot_folder, is_uri, open_folder
 from robowin.io.remote import redact
+from robowin.lerobot.read_only import RefusedMethod, refuse_assignment
 
 if TYPE_CHECKING:
     import datasets
     import pandas
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
-
-
-class Refused:
-    """Stands in for a method that writes, on the class or on an instance."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = f"{owner.__name__}.{name}"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"robowin's {self._name} is not available, as this class only reads. Record with lerobot's own "
-            "class, or save a table with robowin.write_lerobot."
-        )
-
-
-def _refuse_change(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    raise TypeError(
-        "A change in place would not reach the dataset's items. Assign a new value to delta_indices or "
-        "delta_timestamps; for other episodes, open the dataset again."
-    )
-
-
-class FrozenList(list[Any]):
-    """A list that refuses changes. Its copies are plain lists, and `+=` makes a new one."""
-
-    __setitem__ = __delitem__ = __imul__ = _refuse_change
-    append = extend = insert = pop = remove = clear = sort = reverse = _refuse_change
-
-    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
-        return [*self, *other]
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-class FrozenDict(dict[str, Any]):
-    """A dict that refuses changes. Its copies are plain dicts, and `|=` makes a new one."""
-
-    __setitem__ = __delitem__ = _refuse_change
-    update = setdefault = pop = popitem = clear = _refuse_change
-
-    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
-        return self | dict(other)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def refuse_assignment(owner: object, name: str, remedy: str) -> NoReturn:
-    raise AttributeError(f"Assigning {type(owner).__name__}.{name} would not change the items. {remedy}")
 
 
 class LeRobotDatasetMetadata:
@@ -84,8 +35,11 @@ class LeRobotDatasetMetadata:
     """
 
     storage_format = "lerobot"
-    create, save_episode, save_episode_tasks = Refused(), Refused(), Refused()
-    update_video_info, update_chunk_settings = Refused(), Refused()
+    create = RefusedMethod()
+    save_episode = RefusedMethod()
+    save_episode_tasks = RefusedMethod()
+    update_video_info = RefusedMethod()
+    update_chunk_settings = RefusedMethod()
 
     def __init__(
         self,
@@ -116,8 +70,11 @@ class LeRobotDatasetMetadata:
             if contents := _describe_other_folder(Path(root or repo_id, subfolder or "").expanduser()):
                 raise FileNotFoundError(f"{error} {contents}") from None
             raise
-        self.description = description = read_metadata(folder)
-        self.repo_id, self.repo_type, self.subfolder = redact(str(repo_id)), repo_type, subfolder
+        description = read_metadata(folder)
+        self.description = description
+        self.repo_id = redact(str(repo_id))
+        self.repo_type = repo_type
+        self.subfolder = subfolder
         self.root = folder.path if is_uri(folder.path) else Path(folder.path)
         self.revision = revision or description.version
         self.info: Info = replace(
@@ -153,9 +110,8 @@ class LeRobotDatasetMetadata:
         """One row an episode, by ascending `episode_index`, with its tasks, length and frames in every format."""
         import datasets
 
-        fingerprint = xxhash.xxh3_64_hexdigest(
-            ascii([file.identity for file in self.description.episode_files]).encode()
-        )
+        identities = [file.identity for file in self.description.episode_files]
+        fingerprint = xxhash.xxh3_64_hexdigest(ascii(identities).encode())
         return datasets.Dataset(self.description.episodes, fingerprint=fingerprint)
 
     @cached_property
@@ -174,19 +130,19 @@ class LeRobotDatasetMetadata:
             return None
         left_out = self.description.features.keys() - self.features.keys()
         stats = copy.deepcopy({name: values for name, values in stored.items() if name not in left_out})
-        self._rescale(stats, None, self._depth_unit)
+        self._rescale_depth(stats, None, self._depth_unit)
         return stats
 
     def rescale_depth_stats(self, output_unit: str) -> None:
         """Give the statistics of depth cameras in `output_unit`, "m" or "mm"."""
         check_unit(output_unit)
-        self._rescale(vars(self).get("stats") or {}, self._depth_unit, output_unit)
+        self._rescale_depth(vars(self).get("stats") or {}, self._depth_unit, output_unit)
         self._depth_unit = output_unit
 
     def filter_episodes(
         self, predicate: Callable[[dict[str, Any]], bool], candidates: Iterable[int] | None = None
     ) -> list[int]:
-        """The ascending ids of those `candidates` whose row of `episodes` satisfies `predicate`."""
+        """Return the ascending ids of those `candidates` whose row of `episodes` satisfies `predicate`."""
         rows = self.description.episodes
         if candidates is not None:
             rows = rows.take(self.description.catalog.positions(candidates))
@@ -196,21 +152,21 @@ class LeRobotDatasetMetadata:
         return next((number for number, text in self.description.tasks.items() if text == task), None)
 
     def get_data_file_path(self, ep_index: int) -> Path:
-        """The data file that the episode points to, relative to `root`."""
-        return self._pointed_file(ep_index, None)
+        """Return the path of the episode's data file, relative to `root`."""
+        return self._find_episode_file(ep_index, None)
 
     def get_video_file_path(self, ep_index: int, vid_key: str) -> Path:
-        """The video file that the episode points to, relative to `root`."""
-        return self._pointed_file(ep_index, vid_key)
+        """Return the path of the episode's video file for the camera `vid_key`, relative to `root`."""
+        return self._find_episode_file(ep_index, vid_key)
 
     def get_chunk_settings(self) -> dict[str, int]:
         return {name: self.info[name] for name in ("chunks_size", "data_files_size_in_mb", "video_files_size_in_mb")}
 
     def ensure_readable(self) -> None:
-        """It always is."""
+        """Do nothing, as the metadata is always readable."""
 
     def finalize(self) -> None:
-        """There is never anything to flush."""
+        """Do nothing, as there is never anything to flush."""
 
     fps = property(attrgetter("info.fps"))
     features = property(attrgetter("info.features"))
@@ -226,15 +182,15 @@ class LeRobotDatasetMetadata:
 
     @property
     def image_keys(self) -> list[str]:
-        return self._keys("image")
+        return self._select_keys("image")
 
     @property
     def video_keys(self) -> list[str]:
-        return self._keys("video")
+        return self._select_keys("video")
 
     @property
     def camera_keys(self) -> list[str]:
-        return self._keys("image", "video")
+        return self._select_keys("image", "video")
 
     @property
     def depth_keys(self) -> list[str]:
@@ -265,10 +221,10 @@ class LeRobotDatasetMetadata:
 
         return copy.deepcopy(DEFAULT_TOOLS)
 
-    def _keys(self, *dtypes: str) -> list[str]:
+    def _select_keys(self, *dtypes: str) -> list[str]:
         return [name for name, feature in self.features.items() if feature["dtype"] in dtypes]
 
-    def _pointed_file(self, episode: int, camera: str | None) -> Path:
+    def _find_episode_file(self, episode: int, camera: str | None) -> Path:
         if episode not in self.description.catalog.ids:
             raise IndexError(f"The dataset has no episode {episode}.")
         if camera not in self._pointers:
@@ -276,8 +232,8 @@ class LeRobotDatasetMetadata:
         pointed = self._pointers[camera]
         return Path(pointed.names[pointed.files[self.description.catalog.ids.searchsorted(episode)]])
 
-    def _rescale(self, stats: StoredStats, unit: str | None, output_unit: str | None) -> None:
-        """From `unit`, or else the one recorded. Depth whose unit was not recorded stays as it is."""
+    def _rescale_depth(self, stats: StoredStats, unit: str | None, output_unit: str | None) -> None:
+        """Convert depth statistics in place from `unit`, or else the recorded one. With none recorded, they stay."""
         for name in stats.keys() & self.depth_keys:
             recorded = stored_unit(self.features[name])
             if recorded and output_unit and (unit or recorded) != output_unit:

@@ -1,4 +1,4 @@
-"""What a LeRobot source holds besides its frames: other files, and extra entries of its metadata."""
+"""Carries over what a LeRobot source holds besides its frames: other files, and extra entries of its metadata."""
 
 import re
 import shutil
@@ -17,6 +17,7 @@ from robowin.formats.lerobot.info import Feature, Info, feature_info, pin_presen
 from robowin.formats.lerobot.metadata import Metadata
 from robowin.io.files import LocalFile, SourceFile
 from robowin.windows import Episodes
+from robowin.writing.features import is_resized
 
 MODALITY_NAME = "meta/modality.json"
 # The column that an entry of modality.json means if it has no `original_key`.
@@ -28,7 +29,9 @@ _DEFAULT_KEYS = {
 }
 _REWRITTEN_FILES = re.compile(r"meta/(info|stats|modality|tasks|episodes|episodes_stats)(\.(jsonl?|parquet)|/.*)")
 # These hold however the frames are chosen and numbered.
-_LASTING_FILES = re.compile(r"meta/subtasks\.\w+|(.*/)?(readme|licen[cs]e|copying|notice|citation)[^/]*", re.IGNORECASE)
+_ALWAYS_COPIED_FILES = re.compile(
+    r"meta/subtasks\.\w+|(.*/)?(readme|licen[cs]e|copying|notice|citation)[^/]*", re.IGNORECASE
+)
 _REWRITTEN_COLUMNS = re.compile(
     r"episode_index|tasks|length|dataset_(from|to)_index|source_episode|(data|videos|meta/episodes|stats)/.*"
 )
@@ -53,32 +56,33 @@ class Carryover:
     episodes: Episodes
     left_behind: list[str] = field(default_factory=list)
 
-    def annotation_columns(self) -> set[str]:
-        """The columns that `modality.json` declares to be numbers in the list of tasks."""
+    def find_annotation_columns(self) -> set[str]:
+        """Find the columns that `modality.json` declares to be numbers in the list of tasks."""
         entries = (self._modality or {}).get("annotation", {})
-        return {_column_of("annotation", key, entry) for key, entry in entries.items()}
+        return {_get_column_name("annotation", key, entry) for key, entry in entries.items()}
 
     def copy_files(self, folder: Path, changes: Changes) -> None:
-        """Copy the source's other files. One of unknown meaning may refer to anything that has changed."""
+        """Copy the source's other files. After any change, those of unknown meaning may be stale, and stay."""
         names = [name for name in self.source.folder.names("") if not self._is_rewritten(name)]
         beside_frames = [name for name in names if name.partition("/")[0] in self._frame_folders]
-        self._leave(beside_frames, "among the data and video files, but of no column")
+        self._leave_behind(beside_frames, "among the data and video files, but of no column")
         names = sorted(set(names).difference(beside_frames))
         if change := self._find_change(changes):
-            self._leave([name for name in names if not _LASTING_FILES.fullmatch(name)], f"may not hold, as {change}")
-            names = list(filter(_LASTING_FILES.fullmatch, names))
+            stale = [name for name in names if not _ALWAYS_COPIED_FILES.fullmatch(name)]
+            self._leave_behind(stale, f"may not hold, as {change}")
+            names = list(filter(_ALWAYS_COPIED_FILES.fullmatch, names))
         files = pin_present(self.source.folder, names) if names else {}
-        files = {name: file for name, file in files.items() if self._is_own(file)}
-        self._leave([name for name in names if name not in files], "no file inside the dataset")
+        files = {name: file for name, file in files.items() if self._belongs_to_source(file)}
+        self._leave_behind([name for name in names if name not in files], "no file inside the dataset")
         for name, file in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with file.open() as original, (folder / name).open("xb") as copy:
                 shutil.copyfileobj(original, copy)
-        with_sound = [name for name in changes.names if feature_info(self._features.get(name, {})).get("has_audio")]
-        self._leave(with_sound, "the sound track only")
+        with_audio = [name for name in changes.names if feature_info(self._features.get(name, {})).get("has_audio")]
+        self._leave_behind(with_audio, "the sound track only")
 
     def rewrite_modality(self, names: Mapping[str, str]) -> dict[str, Any] | None:
-        """The content of `modality.json` for the written columns, under their new `names`."""
+        """Return the content of `modality.json` for the written columns, under their new `names`."""
         if self._modality is None:
             return None
         rewritten = dict(self._modality)
@@ -87,17 +91,17 @@ class Carryover:
                 continue
             rewritten[section] = {}
             for key, entry in entries.items():
-                column = _column_of(section, key, entry)
+                column = _get_column_name(section, key, entry)
                 if not column or names.get(column) == column:
                     rewritten[section][key] = entry
                 elif column in names:
                     rewritten[section][key] = entry | {"original_key": names[column]}
                 else:
-                    self._leave([f"{section}.{key} of {MODALITY_NAME}"], f"{column!r} is not written")
+                    self._leave_behind([f"{section}.{key} of {MODALITY_NAME}"], f"{column!r} is not written")
         return rewritten
 
-    def episode_columns(self, changes: Changes) -> dict[str, pa.ChunkedArray]:
-        """The further columns of the list of episodes."""
+    def collect_episode_columns(self, changes: Changes) -> dict[str, pa.ChunkedArray]:
+        """Collect the extra columns of the source's list of episodes, for the written episodes."""
         catalog = self.source.catalog
         rows = catalog.rows.take(catalog.ids.searchsorted(self.episodes.ids))
         is_json = catalog.path.endswith(".jsonl")
@@ -107,19 +111,19 @@ class Carryover:
                 continue
             label = f"{name!r} of the list of episodes"
             if name in ("task", "task_index") and changes.tasks != self.source.tasks:
-                self._leave([label], "the tasks have changed")
+                self._leave_behind([label], "the tasks have changed")
             elif (is_json and pa.types.is_null(rows[name].type)) or not _fits_parquet(rows.select([name])):
-                self._leave([label], "its values have no Parquet type in common")
+                self._leave_behind([label], "its values have no Parquet type in common")
             else:
                 columns[name] = rows[name]
         return columns
 
-    def info_entries(self) -> dict[str, Any]:
-        """The further keys of `info.json`, and its splits in the new numbering."""
+    def collect_info_entries(self) -> dict[str, Any]:
+        """Collect the extra keys of `info.json`, and its splits in the new numbering."""
         entries = {key: value for key, value in self._info.items() if key not in _REWRITTEN_KEYS}
         if not self._has_all_episodes:
             stale = [key for key in entries if re.search("episode|^total_|^num_frames", key)]
-            self._leave([f"{key!r} of info.json" for key in stale], "may not hold, as the episodes have changed")
+            self._leave_behind([f"{key!r} of info.json" for key in stale], "may not hold, as the episodes have changed")
             entries = {key: value for key, value in entries.items() if key not in stale}
         splits = self._renumber_splits()
         return entries | {"splits": splits} if splits else entries
@@ -132,7 +136,7 @@ class Carryover:
         splits = {}
         for name, text in given.items():
             if not (bounds := re.fullmatch(r"(\d{1,18}):(\d{1,18})", str(text))):
-                self._leave([f"the split {name!r}"], "it is no range of episodes")
+                self._leave_behind([f"the split {name!r}"], "it is no range of episodes")
                 continue
             start, stop = self.episodes.ids.searchsorted(list(map(int, bounds.groups())))
             if start < stop:
@@ -145,7 +149,7 @@ class Carryover:
 
     @property
     def _features(self) -> dict[str, Feature]:
-        """As in the file: a `LeRobotDataset` changes those of its description to what it serves."""
+        """The features as they are in the file. A `LeRobotDataset` changes those in `source` to what it serves."""
         return self._info["features"]
 
     @cached_property
@@ -157,7 +161,7 @@ class Carryover:
         except DatasetError:
             content = None
         if content is None or not all(_is_section(content.get(section, {})) for section in _DEFAULT_KEYS):
-            self._leave([MODALITY_NAME], "it is not JSON in GR00T's form")
+            self._leave_behind([MODALITY_NAME], "it is not JSON in GR00T's form")
             return None
         return content
 
@@ -174,6 +178,7 @@ class Carryover:
         return {"data", "videos", "images", *(template.partition("/")[0] for template in templates)}
 
     def _find_change(self, changes: Changes) -> str | None:
+        """Describe the first difference from the source that could make another file stale."""
         if not self._has_all_episodes:
             return "the episodes have changed"
         if changes.fps != self.source.fps:
@@ -198,8 +203,11 @@ class Carryover:
         cameras = [key for key, feature in self._features.items() if feature["dtype"] in ("video", "image")]
         return path.parts[0] in self._frame_folders and any(key in name for key in cameras)
 
-    def _is_own(self, file: SourceFile) -> bool:
-        """A link must not bring a private file into a dataset. The Hub's cache links all files into one folder."""
+    def _belongs_to_source(self, file: SourceFile) -> bool:
+        """Whether the file lies in the dataset, or among its blobs in the Hub's cache.
+
+        A link must not bring a private file into the written dataset.
+        """
         if not isinstance(file, LocalFile):
             return True
         path = Path(file.path).resolve()
@@ -207,19 +215,12 @@ class Carryover:
         is_blob = path.parent.name == "blobs" and path.parent == Path(self.source.info_file.path).resolve().parent
         return path.is_file() and (is_inside or is_blob)
 
-    def _leave(self, what: Iterable[str], reason: str) -> None:
+    def _leave_behind(self, what: Iterable[str], reason: str) -> None:
         if listed := list(what):
             self.left_behind.append(f"{abridge(listed)} ({reason})")
 
 
-def is_resized(source: Feature, new: Feature) -> bool:
-    """Whether a camera's pictures have another size. Sources declare their channels first, last or not at all."""
-    if new["dtype"] not in ("video", "image") or not isinstance(source.get("shape"), list | tuple):
-        return False
-    return new["shape"][:2] not in (list(source["shape"][:2]), list(source["shape"][-2:]))
-
-
-def _column_of(section: str, key: str, entry: Mapping[str, Any]) -> str:
+def _get_column_name(section: str, key: str, entry: Mapping[str, Any]) -> str:
     return str(entry.get("original_key") or _DEFAULT_KEYS.get(section, "").format(key))
 
 

@@ -17,7 +17,8 @@ from tests.support.lerobot_folders import ACTION, CAMERA, data_name, edited_info
 pytest.importorskip("werkzeug")
 from tests.support.servers import Hub, serving
 
-ID, TOKEN = Hub.ID, "hf_dummyTokenForTests"
+ID = Hub.ID
+TOKEN = "hf_dummyTokenForTests"
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +176,8 @@ def test_one_failure_does_not_choose_an_older_tag(hub, folders):
 
 
 def test_a_failed_download_is_no_damage(hub):
-    hub.fails, hub.failure_status = lambda request: request.path.endswith(video_name("v3.0", 1)), 403
+    hub.fails = lambda request: request.path.endswith(video_name("v3.0", 1))
+    hub.failure_status = 403
     with pytest.raises(ConnectionError, match=video_name("v3.0", 1)):
         LeRobotDataset(ID, on_damage="skip")
 

@@ -79,7 +79,8 @@ def write_frames(path, episode):
 def write_recording(path):
     pixels = np.random.default_rng(0).integers(256, size=(20, 100, 100, 3), dtype=np.uint8)
     with h5py.File(path, "w") as file:
-        file["observations/images/top"], file["action"] = pixels, np.arange(40.0).reshape(20, 2)
+        file["observations/images/top"] = pixels
+        file["action"] = np.arange(40.0).reshape(20, 2)
         file["observations/qpos"] = np.zeros((20, 2))
     return path
 
@@ -124,7 +125,8 @@ def test_many_files_are_listed_and_fetched_once(s3, tmp_path):
 
 
 def test_other_filesystems(root, tmp_path):
-    expected, memory = whole(LeRobotDataset(root, **WINDOWS)), f"memory://{uuid.uuid4().hex}"
+    expected = whole(LeRobotDataset(root, **WINDOWS))
+    memory = f"memory://{uuid.uuid4().hex}"
     fsspec.filesystem("memory").put(str(root), memory, recursive=True)
     archive = shutil.make_archive(tmp_path / "all", "zip", root.parent, root.name)
     with serving(static_files(root.parent)) as web:
@@ -229,7 +231,8 @@ def test_a_replaced_object_has_another_identity(s3, tmp_path):
 
 
 def test_transient_failures_are_retried(s3, root):
-    uri, seen = put(s3, root), set()
+    uri = put(s3, root)
+    seen = set()
 
     def first_time(request):
         is_first = (key := (request.method, request.full_path)) not in seen
@@ -244,7 +247,8 @@ def test_transient_failures_are_retried(s3, root):
 @pytest.mark.parametrize("status", [503, 403])
 def test_a_lasting_failure_is_named_and_is_no_damage(s3, root, name, status):
     uri = put(s3, root)
-    s3.fails, s3.failure_status = lambda request: request.path.endswith(name), status
+    s3.fails = lambda request: request.path.endswith(name)
+    s3.failure_status = status
     with pytest.raises(ConnectionError, match=f"{uri}/{name}"):
         LeRobotDataset(uri, storage_options=s3.options, on_damage="skip")
     assert sum(path.endswith(name) for _, path in s3.requests) <= 9
@@ -385,7 +389,8 @@ def test_a_bad_limit_is_refused(monkeypatch):
 
 def test_a_single_file_needs_no_right_to_list(s3, tmp_path):
     uri = put(s3, write_frames(tmp_path / "frames.parquet", 0))
-    s3.fails, s3.failure_status = lambda request: not request.path.endswith(".parquet"), 403
+    s3.fails = lambda request: not request.path.endswith(".parquet")
+    s3.failure_status = 403
     assert len(open_table(uri, storage_options=s3.options)) == 3
 
 

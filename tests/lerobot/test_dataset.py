@@ -40,7 +40,8 @@ def test_all_formats_give_equal_items(tmp_path, camera):
 def test_shapes_and_dtypes_of_windows(tmp_path, camera, offsets, shape):
     windows = dict.fromkeys([CAMERA, STATE, "index"], offsets)
     dataset = LeRobotDataset(write_folder(tmp_path, camera=camera), frame_offsets=windows, return_uint8=True)
-    item, size = dataset[4], len(offsets)
+    item = dataset[4]
+    size = len(offsets)
     assert (item[CAMERA].shape, item[STATE].shape, item["index"].shape) == ((*shape, 3, 32, 48), (size, 2), (size,))
     assert item[CAMERA].dtype == (torch.uint8 if camera == "video" else torch.float32)
     assert item[f"{CAMERA}_is_pad"].tolist() == [True, False][:size]
@@ -155,7 +156,8 @@ def test_a_pickle_holds_no_payload(tmp_path):
 
 
 def test_threads_share_a_dataset(root):
-    dataset, indices = LeRobotDataset(root, cache=False), [*range(16)] * 6
+    dataset = LeRobotDataset(root, cache=False)
+    indices = [*range(16)] * 6
     with ThreadPoolExecutor(4) as pool:
         assert [shown_numbers(item[CAMERA]) for item in pool.map(dataset.__getitem__, indices)] == indices
 

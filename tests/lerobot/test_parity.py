@@ -58,7 +58,8 @@ def recorded(tmp_path_factory):
     for name, (dtype, channels) in CAMERAS.items():
         features[name] = {"dtype": dtype, "shape": (*SIZE, channels), "names": ["height", "width", "channels"]}
         features[name]["info"] = {"is_depth_map": channels == 1}
-    root, rng = tmp_path_factory.mktemp("recorded") / "dataset", np.random.default_rng(0)
+    root = tmp_path_factory.mktemp("recorded") / "dataset"
+    rng = np.random.default_rng(0)
     writer = lerobot.LeRobotDataset.create("a/b", 10, features, root=root)
     for episode, length in enumerate((4, 3, 5)):
         for position in range(length):

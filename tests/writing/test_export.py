@@ -204,7 +204,8 @@ def test_nothing_is_overwritten_and_the_source_is_untouched(tmp_path):
     root = write_folder(tmp_path / "source")
     (tmp_path / "link").symlink_to(root)
     (tmp_path / "empty").mkdir()
-    before, table = contents(root), open_table(root)
+    before = contents(root)
+    table = open_table(root)
     for taken in (root, tmp_path):
         with pytest.raises(FileExistsError, match="overwrites nothing"):
             write_lerobot(table, taken)

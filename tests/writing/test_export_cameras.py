@@ -20,7 +20,7 @@ from tests.support.footage import X265, encoded, numbered_frame, shown_numbers, 
 from tests.support.frame_tables import every
 from tests.support.lerobot_folders import CAMERA, edit_data, edited_info, video_name, with_column, write_folder
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*open groups of pictures")
+pytestmark = pytest.mark.filterwarnings("ignore:.*open GOPs")
 
 LENGTHS = (5, 9, 7, 11, 6)
 B_FRAMES = "bframes=3:b-adapt=0:scenecut=0:keyint=8:min-keyint=8"
@@ -205,7 +205,8 @@ def test_a_resized_video_is_encoded_at_its_new_size(tmp_path, target):
 def test_raw_depth_is_stored_exactly(tmp_path, target):
     depths = np.random.default_rng(0).integers(0, 60_000, (3, 8, 12), np.uint16)
     with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
-        file["action"], file["observations/depth_images/top"] = np.zeros((3, 1)), depths
+        file["action"] = np.zeros((3, 1))
+        file["observations/depth_images/top"] = depths
     dataset = LeRobotDataset(write_lerobot(open_table(tmp_path / "episode_0.hdf5"), target, fps=10))
     (camera,) = dataset.meta.depth_keys
     assert np.array_equal(dataset.get_batch([0, 1, 2])[camera][:, 0], depths)
@@ -220,7 +221,8 @@ def test_lerobots_own_depth_and_numbers_read_the_same_afterwards(tmp_path, targe
     features["colour"] = {"dtype": "image", "shape": (64, 64, 3), "names": depth["names"]}
     features["pose"] = {"dtype": "float32", "shape": (2, 3), "names": None}
     features["note"] = {"dtype": "string", "shape": (1,), "names": None}
-    recorder, random = Recorder.create("a/b", 10, features, root=tmp_path / "source"), np.random.default_rng(0)
+    recorder = Recorder.create("a/b", 10, features, root=tmp_path / "source")
+    random = np.random.default_rng(0)
     for step in range(6):
         frame = dict.fromkeys(["video_mm", "image_mm"], random.integers(0, 9000, (64, 64, 1), np.uint16))
         frame |= {"image_m": random.random((64, 64, 1), np.float32), "pose": random.random((2, 3), np.float32)}
