@@ -7,6 +7,7 @@ which torch takes for every batch that leaves a worker, costs several times as m
 import math
 import os
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from functools import cache
 from typing import Any, ClassVar
@@ -71,11 +72,10 @@ def _map_array(lock: SharedFile, shape: tuple[int, ...], dtype: DTypeLike) -> ND
         return np.ndarray(shape, dtype, lock.map(writable=True))
 
 
-def _allocate(kind: "type[_HeapBuffer | _SharedBuffer]", shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+def _allocate(kind: "type[_Buffer]", shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Make an array on the latest released buffer of that `kind` which fits and is free, or else on a new one."""
     count = math.prod(shape)
     size = count * np.dtype(dtype).itemsize
-    buffer: _HeapBuffer | _SharedBuffer
     for buffer in reversed(kind.released.copy()):
         # Sizes need not be equal: a mixture's datasets take another share of each batch.
         if size <= len(buffer.memory) <= 2 * size and buffer.claim():
@@ -89,11 +89,29 @@ def _allocate(kind: "type[_HeapBuffer | _SharedBuffer]", shape: tuple[int, ...],
     return flat.reshape(shape)
 
 
-class _HeapBuffer:
-    """Private memory, which is free while it is in `released`."""
+class _Buffer(ABC):
+    """Memory for one array at a time. Each subclass keeps its own `released` buffers, the latest last."""
 
     # Finalizers run on any thread at any moment, so the pool uses only a deque's atomic operations, and no mutex.
-    released: ClassVar[deque["_HeapBuffer"]] = deque(maxlen=MAX_IDLE_BUFFERS)
+    released: ClassVar[deque["_Buffer"]]
+    memory: memoryview
+
+    @abstractmethod
+    def __init__(self, size: int) -> None: ...
+
+    @abstractmethod
+    def claim(self) -> bool:
+        """Take the buffer for an array. Return False if somebody else has it."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give the buffer back, once this process no longer refers to its array."""
+
+
+class _HeapBuffer(_Buffer):
+    """Private memory, which is free while it is in `released`."""
+
+    released: ClassVar[deque[_Buffer]] = deque(maxlen=MAX_IDLE_BUFFERS)
 
     def __init__(self, size: int) -> None:
         self.memory = np.empty(size, np.uint8).data
@@ -112,7 +130,7 @@ class _HeapBuffer:
             self.released.append(self)
 
 
-class _SharedBuffer:
+class _SharedBuffer(_Buffer):
     """A memfd, which is free while no process holds a lock on it.
 
     The kernel keeps a lock until the last descriptor and mapping that came from the same `open` are gone, in any
@@ -120,7 +138,7 @@ class _SharedBuffer:
     """
 
     # A buffer is listed again at every release, so one that is no longer needed drops out and is freed.
-    released: ClassVar[deque["_SharedBuffer"]] = deque(maxlen=MAX_SHARED_BUFFERS)
+    released: ClassVar[deque[_Buffer]] = deque(maxlen=MAX_SHARED_BUFFERS)
     # The locks of the buffers that this process uses, by their addresses.
     locks: ClassVar[dict[int, SharedFile]] = {}
 

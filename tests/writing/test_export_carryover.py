@@ -84,6 +84,7 @@ def test_a_whole_dataset_keeps_everything(tmp_path, source):
     assert info["features"][CAMERA]["info"]["focal_length"] == 40
 
 
+@pytest.mark.filterwarnings("always:Not carried over")
 def test_a_part_keeps_what_holds_and_names_the_rest(tmp_path, source):
     options = ["--episodes", "1,2", "--without", STATE, "--rename", f"{ACTION}=command", "--rename", f"{CAMERA}=eye"]
     status, _, said = run("convert", source, out := tmp_path / "out", *options)
@@ -103,6 +104,7 @@ def test_a_part_keeps_what_holds_and_names_the_rest(tmp_path, source):
 
 
 @pytest.mark.parametrize("options", [[], ["--without", "task"], ["--rename", "task=old_task"]])
+@pytest.mark.filterwarnings("always:Not carried over")
 def test_a_task_replaces_those_of_the_source(tmp_path, source, options):
     out = tmp_path / "out"
     assert run("convert", source, out, "--task", "sweep", *options).status == 0
