@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import robowin
-from robowin.cli.demo import SIMULATED_EPISODES, simulate
+from robowin.cli.demo import SIMULATED_EPISODES
+from robowin.cli.simulation import simulate
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"

@@ -6,13 +6,14 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from robowin.cli import options as given
+from robowin import errors
 from robowin.cli.options import (
     AsJson,
     Columns,
@@ -25,12 +26,21 @@ from robowin.cli.options import (
     OnDamage,
     OrderKey,
     SortBy,
+    make_source,
+    parse_episode,
+    parse_list,
+    parse_quantiles,
+    parse_renames,
+    parse_value,
+    refuse_given,
 )
-from robowin.cli.text import printable, with_flags
-from robowin.errors import drop_skip_offer
+from robowin.cli.text import escape
+from robowin.flags import format_flag, parse_cache, parse_image_size
 
-GROUP, ORDER = "episode_index", "frame_index"
-COMMANDS_THAT_SKIP = ("stats", "convert", "cache", "train")
+GROUP_KEY = "episode_index"
+ORDER_KEY = "frame_index"
+# The library's arguments that some command offers under another name.
+RENAMED_OPTIONS = {"cameras": "image_columns", "encoding": "codec", "episodes": "episode"}
 
 app = typer.Typer(
     add_completion=False,
@@ -48,22 +58,42 @@ def main(argv: Sequence[str] | None = None) -> None:
             stream.reconfigure(errors="backslashreplace")
     if argv is None:  # Ending by an exception, as on Ctrl-C, removes whatever is half written.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    arguments = sys.argv[1:] if argv is None else argv
+    command = next((argument for argument in arguments if not argument.startswith("-")), "")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: _complain("Warning", message)
+        warnings.showwarning = lambda warning, *_: _complain("Warning", warning, command)
         try:
             app(argv, prog_name="robowin")
         except (ValueError, OSError, ImportError) as error:
-            command = next(iter(sys.argv[1:] if argv is None else argv), None)
-            _complain("Error", error if command in COMMANDS_THAT_SKIP else drop_skip_offer(str(error)))
+            _complain("Error", error, command)
             sys.exit(1)
 
 
-def _complain(label: str, message: object) -> None:
-    print(f"{label}: " + "\n  ".join(map(printable, with_flags(str(message)).split("\n"))), file=sys.stderr)
+def _complain(label: str, error: BaseException | str, command: str) -> None:
+    """Print an error or a warning, with the flags of `command` in place of Python's arguments."""
+    message = error if isinstance(error, str) else errors.get_message(error)
+    lines = errors.spell(message, partial(_spell_flag, command)).split("\n")
+    print(f"{label}: " + "\n  ".join(map(escape, lines)), file=sys.stderr)
 
 
-def _print(report: Any, as_json: bool) -> None:
-    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+def _spell_flag(command: str, option: errors.Option) -> str | None:
+    """Write `option` as the flag that `command` has for it. None means that it has none."""
+    if command == "train":
+        from robowin.lerobot.trainer import spell_flag
+
+        return spell_flag(option)
+    parameters = typer.main.get_group(app).commands[command].params
+    flags = {parameter.name: parameter for parameter in parameters if parameter.param_type_name == "option"}
+    flag = flags.get(option.name) or flags.get(RENAMED_OPTIONS.get(option.name))
+    if flag is None:
+        return None
+    if isinstance(option.value, bool) and flag.secondary_opts:
+        return flag.opts[0] if option.value else flag.secondary_opts[0]
+    return format_flag(flag.opts[0], option)
+
+
+def _format_json(report: Any) -> str:
+    return json.dumps(report.to_dict(), indent=2)
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -86,16 +116,17 @@ def demo(
     context: typer.Context,
     path: Annotated[str | None, Argument(help="Your dataset. Without one, a simulated one is made.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The folder to write to.")] = Path("robowin-demo"),
-    group_key: GroupKey = GROUP,
-    order_key: OrderKey = ORDER,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
 ) -> None:
     """Load windows, fit a tiny policy and save a picture."""
     from robowin.cli.demo import demo
 
     if path is None:
-        given.refuse_given(context, ["group_key", "order_key", "sort_by"], "applies only to a dataset of your own")
-    for line in demo(None if path is None else given.source(path, group_key, order_key, sort_by), output):
+        refuse_given(context, ["group_key", "order_key", "sort_by"], "applies only to a dataset of your own")
+    source = None if path is None else make_source(path, group_key, order_key, sort_by)
+    for line in demo(source, output):
         print(line, flush=True)
 
 
@@ -105,18 +136,17 @@ def info(
     as_json: AsJson = False,
     image_size: ImageSize = None,
     fps: Fps = None,
-    group_key: GroupKey = GROUP,
-    order_key: OrderKey = ORDER,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Format, episodes, columns, codecs, tasks and cache size."""
     from robowin.cli.info import summarize
 
-    source = given.source(
-        path, group_key, order_key, sort_by, image_columns, fps=fps, image_size=given.size(image_size)
-    )
-    _print(summarize(source), as_json)
+    source = make_source(path, group_key, order_key, sort_by, image_columns, image_size=image_size, fps=fps)
+    summary = summarize(source)
+    print(_format_json(summary) if as_json else summary.format(partial(_spell_flag, "info")))
 
 
 @app.command()
@@ -126,17 +156,18 @@ def check(
     as_json: AsJson = False,
     episodes: Episodes = None,
     fps: Fps = None,
-    group_key: GroupKey = GROUP,
-    order_key: OrderKey = ORDER,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """List everything that is wrong. Exits with 1 for damage, or for what cannot be read."""
     from robowin.cli.check.command import check
 
-    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps)
-    _print(report := check(source, deep), as_json)
-    raise typer.Exit(int(not report.is_ok))
+    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps)
+    report = check(source, deep)
+    print(_format_json(report) if as_json else report.format(partial(_spell_flag, "check")))
+    raise typer.Exit(0 if report.is_ok else 1)
 
 
 @app.command()
@@ -149,8 +180,8 @@ def show(
     horizon: Annotated[int, Option(help="Actions in the window.")] = 16,
     output: Annotated[Path, Option("--output", "-o", help="A PNG, SVG or PDF file.")] = Path("robowin-show.png"),
     columns: Columns = None,
-    group_key: GroupKey = GROUP,
-    order_key: OrderKey = ORDER,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
@@ -158,11 +189,11 @@ def show(
     from robowin.cli.show import show
 
     if frame is None:
-        given.refuse_given(context, ["history", "horizon"], "shapes the window at --frame. Give that too")
-    source = given.source(path, group_key, order_key, sort_by, image_columns)
-    chosen = None if episode is None else given.episode_id(episode, source)
-    show(source, output, episode=chosen, frame=frame, history=history, horizon=horizon, columns=given.listed(columns))
-    print(f"Saved {printable(output)}.")
+        refuse_given(context, ["history", "horizon"], "shapes the window at --frame. Give that too")
+    source = make_source(path, group_key, order_key, sort_by, image_columns)
+    chosen = None if episode is None else parse_episode(episode, source)
+    show(source, output, episode=chosen, frame=frame, history=history, horizon=horizon, columns=parse_list(columns))
+    print(f"Saved {escape(output)}.")
 
 
 @app.command()
@@ -178,22 +209,22 @@ def stats(
     as_json: AsJson = False,
     lerobot: Annotated[bool, Option("--lerobot", help="Give JSON the form of LeRobot's stats.json.")] = False,
     on_damage: OnDamage = "error",
-    group_key: GroupKey = GROUP,
-    order_key: OrderKey = ORDER,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Count, extremes, mean, std and exact quantiles."""
     from robowin.cli.stats import measure
 
-    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage)
-    names = given.listed(columns)
+    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage)
+    names = parse_list(columns)
     if validation_share is None and not (names and set(names) & set(source.cameras)):
-        given.refuse_given(context, ["seed"], "applies only to --validation-share, or to a camera in --columns")
-    report = measure(source, names, given.shares(quantiles), validation_share, seed, lerobot)
+        refuse_given(context, ["seed"], "applies only to --validation-share, or to a camera in --columns")
+    report = measure(source, names, parse_quantiles(quantiles), validation_share, seed, lerobot)
     if output:
         report.save(output)
-    _print(report, as_json or (lerobot and not output))
+    print(_format_json(report) if as_json or (lerobot and not output) else report)
 
 
 @app.command()
@@ -213,22 +244,29 @@ def convert(
     task: Annotated[str, Option(help="The task of every frame. It replaces the source's.")] = "",
     robot_type: Annotated[str | None, Option(help="The robot to name in meta/info.json.")] = None,
     on_damage: OnDamage = "error",
-    group_key: GroupKey = GROUP,
-    order_key: OrderKey = ORDER,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
     image_columns: ImageColumns = None,
     swap_red_blue: Annotated[bool | None, Option(help="Override an HDF5 layout's colour order.")] = None,
 ) -> None:
     """Write any dataset as LeRobot v3.0, copying its videos."""
-    from robowin.cli.convert import convert, encoding_of
+    from robowin.cli.convert import convert, make_encoding
 
-    opening = {"image_size": given.size(image_size), "fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue}
-    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, **opening)
-    encoding = encoding_of(codec=codec, keyframe_every=keyframe_every, crf=crf)
-    writing = {"rename": given.renames(rename), "cameras": cameras, "task": task, "robot_type": robot_type}
-    print(
-        convert(source, target, given.listed(columns), given.listed(without, "--without"), encoding=encoding, **writing)
+    options: dict[str, Any] = {"fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue}
+    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, image_size, **options)
+    summary = convert(
+        source,
+        target,
+        columns=parse_list(columns),
+        without=parse_list(without, "--without"),
+        encoding=make_encoding(codec=codec, keyframe_every=keyframe_every, crf=crf),
+        rename=parse_renames(rename),
+        cameras=cameras,
+        task=task,
+        robot_type=robot_type,
     )
+    print(summary)
 
 
 @app.command()
@@ -239,17 +277,16 @@ def cache(
     columns: Columns = None,
     episodes: Episodes = None,
     on_damage: OnDamage = "error",
-    group_key: GroupKey = GROUP,
-    order_key: OrderKey = ORDER,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Decode every frame once, into a cache on disk."""
     from robowin.cli.cache import CacheFill
 
-    opening = {"image_size": given.size(image_size), "on_damage": on_damage}
-    source = given.source(path, group_key, order_key, sort_by, image_columns, episodes, **opening)
-    fill = CacheFill.plan(source, to, given.listed(columns))
+    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, image_size, on_damage=on_damage)
+    fill = CacheFill.plan(source, to, parse_list(columns))
     print(fill, flush=True)
     print(f"Wrote {fill.run():,} frames.")
 
@@ -271,12 +308,12 @@ def bench(
 
     report = bench(
         path,
-        columns=given.listed(columns),
+        columns=parse_list(columns),
         batch_size=batch_size,
         frames=frames,
         actions=actions,
-        image_size=given.size(image_size),
-        cache=given.cache(cache),
+        image_size=parse_value(parse_image_size, image_size, "--image-size"),
+        cache=parse_value(parse_cache, cache, "--cache"),
         epochs=epochs,
         seconds=seconds,
     )

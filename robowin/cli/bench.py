@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,32 +32,15 @@ CACHE_MAPPING = "/memfd:robowin"
 
 Interface = Literal["Loader", "DataLoader", "dataset[i]"]
 
-MIN_LATER_S, MAX_LATER_PASSES = 1.0, 200
+MIN_LATER_S = 1.0
+MAX_LATER_PASSES = 200
 PREFETCH_FILL_S = 0.3
 COMPARED_SAMPLES = 64
 
 
-def tree_memory(pid: int, cache_bytes: int = 0) -> int:
-    """Bytes, with each shared page counted once on Linux. Elsewhere this adds up resident sizes.
-
-    A process is charged only for the cached frames that it has read, so the cache counts by `cache_bytes`.
-    """
-    root, total = psutil.Process(pid), 0
-    for process in (root, *root.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            total += _own_bytes(process)
-    return total + cache_bytes if psutil.LINUX else total
-
-
-def _own_bytes(process: psutil.Process) -> int:
-    if not psutil.LINUX:
-        return process.memory_info().rss
-    return sum(mapping.pss for mapping in process.memory_maps() if not mapping.path.startswith(CACHE_MAPPING))
-
-
 @dataclass(frozen=True)
 class Workload:
-    """Shuffled batches. `seconds` limits each pass, and `later_passes` follow the first."""
+    """What to read in shuffled batches. `seconds` limits each pass, and `later_passes` follow the first."""
 
     path: str | os.PathLike[str]
     delta_timestamps: Mapping[str, list[float]]
@@ -71,6 +54,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Reader:
+    """A library, and a way to read its dataset."""
+
     library: Literal["robowin", "lerobot"]
     interface: Interface
     workers: int | None = None
@@ -83,7 +68,7 @@ class Reader:
 
 @dataclass(frozen=True)
 class Timing:
-    """Rates are samples a second. `digest` is equal between readers that give the same tensors."""
+    """How one reader did. Rates are samples a second, and `digest` is equal where the tensors are."""
 
     reader: Reader
     first_batch_s: float
@@ -97,146 +82,9 @@ class Timing:
     cache: CacheInfo
 
 
-class _Pass(NamedTuple):
-    batches: int
-    samples: int
-    seconds: float
-    first_batch_s: float
-
-
-def measure(workload: Workload, reader: Reader) -> Timing:
-    """A fresh process has a cold cache, and memory that is its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_here, workload, reader).result()
-
-
-def _measure_here(workload: Workload, reader: Reader) -> Timing:
-    warnings.filterwarnings("ignore", "This DataLoader will create")
-    open_dataset = _lerobot_opener(workload) if reader.library == "lerobot" else _robowin_opener(workload, reader)
-    started = time.perf_counter()
-    dataset = open_dataset()
-    epochs = _Epochs(dataset, reader, workload.batch_size)
-    opening_s = time.perf_counter() - started
-    first = _timed(epochs.batches(0), workload.seconds)
-    later: list[_Pass] = []
-    while len(later) < workload.later_passes or _is_too_brief(later):
-        if first.samples == len(dataset):
-            later.append(_timed(epochs.batches(len(later) + 1), workload.seconds))
-        else:
-            # The same samples again stand for a later epoch. In so short a one, starting up would weigh too much.
-            sizes, workers = islice(epochs.batches(0), first.batches), reader.workers or default_workers()
-            deque(islice(sizes, min(workers, first.batches - 1)), maxlen=0)
-            later.append(_timed(sizes, workload.seconds))
-    cache = dataset.cache_info() if reader.library == "robowin" else CacheInfo()
-    return Timing(
-        reader,
-        opening_s + first.first_batch_s,
-        first.samples / first.seconds,
-        sum(each.samples for each in later) / sum(each.seconds for each in later),
-        first.samples,
-        len(dataset),
-        _memory_with_full_queues(epochs.batches(0), 0 if isinstance(reader.cache, Path) else cache.size_bytes),
-        digest_of(dataset),
-        getattr(dataset, "_video_backend", "pyav"),
-        cache,
-    )
-
-
-def _is_too_brief(passes: list[_Pass]) -> bool:
-    return sum(each.seconds for each in passes) < MIN_LATER_S and len(passes) < MAX_LATER_PASSES
-
-
-def _robowin_opener(workload: Workload, reader: Reader) -> Any:
-    # Neither reader's imports are timed, and Arrow imports pandas, where that is installed, only on first use.
-    pa.array([0])
-    return lambda: LeRobotDataset(
-        workload.path,
-        delta_timestamps=dict(workload.delta_timestamps),
-        return_uint8=workload.return_uint8,
-        columns=workload.columns,
-        image_size=workload.image_size,
-        cache=reader.cache,
-    )
-
-
-def _lerobot_opener(workload: Workload) -> Any:
-    # LeRobot turns to the Hub for whatever it finds missing.
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset as Peer
-    from torchvision.transforms.v2 import Resize
-
-    return lambda: Peer(
-        "local/bench",
-        Path(workload.path),
-        delta_timestamps=dict(workload.delta_timestamps),
-        return_uint8=workload.return_uint8,
-        image_transforms=workload.image_size and Resize(workload.image_size),
-    )
-
-
-class _Epochs:
-    def __init__(self, dataset: Any, reader: Reader, batch_size: int) -> None:
-        self._dataset, self._order = dataset, torch.Generator()
-        self._loader: Any = None
-        if reader.interface == "Loader":
-            self._loader = Loader(dataset, batch_size, shuffle=True, num_workers=reader.workers)
-        elif reader.interface == "DataLoader":
-            self._loader = DataLoader(
-                dataset,
-                batch_size,
-                sampler=torch.utils.data.RandomSampler(dataset, generator=self._order),
-                num_workers=reader.workers or 0,
-                persistent_workers=bool(reader.workers),
-                multiprocessing_context="fork" if reader.workers and sys.platform == "linux" else None,
-            )
-
-    def batches(self, epoch: int) -> Iterator[int]:
-        """Reads the epoch, and yields each batch's size."""
-        self._order.manual_seed(epoch)
-        if self._loader is None:
-            order = torch.randperm(len(self._dataset), generator=self._order).tolist()
-            return (self._dataset[index]["episode_index"].numel() for index in order)
-        if isinstance(self._loader, Loader):
-            self._loader.set_epoch(epoch)
-        return _sizes(self._loader)
-
-
-def _sizes(loader: Iterable[Any]) -> Iterator[int]:
-    for batch in loader:
-        yield batch["episode_index"].numel()
-
-
-def _timed(sizes: Iterator[int], limit_s: float) -> _Pass:
-    started, batches, samples, first_s, seconds = time.perf_counter(), 0, 0, 0.0, 0.0
-    for size in sizes:
-        seconds = time.perf_counter() - started
-        batches, samples, first_s = batches + 1, samples + size, first_s or seconds
-        if seconds > limit_s:
-            break
-    return _Pass(batches, samples, seconds, first_s)
-
-
-def _memory_with_full_queues(sizes: Iterator[int], cache_bytes: int) -> int:
-    """Caches and handles only grow, so use peaks at the end. Sampling during a pass would slow it."""
-    next(sizes)
-    time.sleep(PREFETCH_FILL_S)
-    return tree_memory(os.getpid(), cache_bytes)
-
-
-def digest_of(dataset: Any) -> str:
-    """A hash of a spread of samples, which is equal between datasets that give the same."""
-    digest = xxhash.xxh3_64()
-    for index in range(0, len(dataset), max(len(dataset) // COMPARED_SAMPLES, 1)):
-        for key, value in sorted(dataset[index].items()):
-            is_tensor = isinstance(value, torch.Tensor)
-            digest.update(f"{key} {(value.dtype, value.shape) if is_tensor else value}".encode())
-            digest.update(value.numpy().tobytes() if is_tensor else b"")
-    return digest.hexdigest()
-
-
 @dataclass(frozen=True)
 class BenchReport:
-    """`peer` is LeRobot at its best worker count; if there is none, `no_peer` says why."""
+    """Our timings, beside the `peer`: LeRobot at its best worker count. If there is none, `no_peer` says why."""
 
     ours: list[Timing]
     peer: Timing | None
@@ -244,19 +92,21 @@ class BenchReport:
 
     def __str__(self) -> str:
         header = f"{'':32}{'first batch':>12}{'first pass':>20}{'later passes':>22}{'peak memory':>14}"
-        rows = [self._row(timing) for timing in [*self.ours, *filter(None, [self.peer])]]
-        return "\n".join([header, *rows, "", *self._notes()])
+        rows = [self._format_row(timing) for timing in [*self.ours, *filter(None, [self.peer])]]
+        return "\n".join([header, *rows, "", *self._list_notes()])
 
-    def _row(self, timing: Timing) -> str:
-        first, later = f"{timing.first_rate:,.0f}/s", f"{timing.later_rate:,.0f}/s"
+    def _format_row(self, timing: Timing) -> str:
+        first = f"{timing.first_rate:,.0f}/s"
+        later = f"{timing.later_rate:,.0f}/s"
         if self.peer and timing is not self.peer:
             first += f" {timing.first_rate / self.peer.first_rate:.1f}x"
             later += f" {timing.later_rate / self.peer.later_rate:.1f}x"
         memory = f"{timing.peak_bytes / 1e9:.2f} GB"
         return f"{timing.reader!s:32}{timing.first_batch_s:>10.2f} s{first:>20}{later:>22}{memory:>14}"
 
-    def _notes(self) -> list[str]:
-        timing, cache = self.ours[0], self.ours[0].cache
+    def _list_notes(self) -> list[str]:
+        timing = self.ours[0]
+        cache = self.ours[0].cache
         notes = [f"Cache: {cache.frames:,} frames in {cache.size_bytes / 1e9:.2f} GB, hit rate {cache.hit_rate:.0%}."]
         if timing.samples_a_pass < timing.samples:
             notes.append(
@@ -283,11 +133,11 @@ def bench(
     seconds: float = 8.0,
 ) -> BenchReport:
     """Time shuffled batches of `frames` consecutive frames and `actions` actions from a LeRobot dataset."""
-    for name, count in (("batch_size", batch_size), ("frames", frames), ("actions", actions)):
+    for name, count in (("--batch-size", batch_size), ("--frames", frames), ("--actions", actions)):
         check_count(name, count)
-    check_count("epochs", epochs, least=2)
+    check_count("--epochs", epochs, least=2)
     if not seconds > 0:
-        raise ValueError(f"seconds must be above 0, not {seconds}.")
+        raise ValueError(f"--seconds must be above 0, not {seconds}.")
     dataset = LeRobotDataset(path, columns=columns, image_size=image_size, cache=cache)
     if not dataset.cameras and (frames > 1 or image_size):
         raise ValueError("--frames and --image-size apply to cameras, and none is read. Leave them out.")
@@ -318,8 +168,181 @@ def window_times(dataset: LeRobotDataset, frames: int, actions: int) -> dict[str
 
 
 def best_peer(workload: Workload) -> Timing:
-    """LeRobot under a `DataLoader`, with the best of no workers, one a core, and half as many again."""
+    """Time LeRobot under a `DataLoader` with no workers, one a core, and half as many again. Return the best."""
     cores = default_workers()
     readers = [Reader("lerobot", "DataLoader", workers) for workers in sorted({0, cores, cores * 3 // 2})]
     timings = [measure(workload, reader) for reader in tqdm(readers, "lerobot", leave=False, disable=None)]
     return max(timings, key=lambda timing: timing.later_rate)
+
+
+def measure(workload: Workload, reader: Reader) -> Timing:
+    """Time `reader` in a fresh process, which has a cold cache and memory of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure_here, workload, reader).result()
+
+
+class _Pass(NamedTuple):
+    batches: int
+    samples: int
+    seconds: float
+    first_batch_s: float
+
+
+def _measure_here(workload: Workload, reader: Reader) -> Timing:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    open_dataset = _prepare_lerobot(workload) if reader.library == "lerobot" else _prepare_robowin(workload, reader)
+    started = time.perf_counter()
+    dataset = open_dataset()
+    epochs = _Epochs(dataset, reader, workload.batch_size)
+    opening_s = time.perf_counter() - started
+    first = _time_pass(epochs.read(0), workload.seconds)
+    later: list[_Pass] = []
+    while len(later) < workload.later_passes or _is_too_brief(later):
+        if first.samples == len(dataset):
+            later.append(_time_pass(epochs.read(len(later) + 1), workload.seconds))
+        else:
+            # The same samples again stand for a later epoch. In so short a one, starting up would weigh too much.
+            sizes = islice(epochs.read(0), first.batches)
+            workers = reader.workers or default_workers()
+            deque(islice(sizes, min(workers, first.batches - 1)), maxlen=0)
+            later.append(_time_pass(sizes, workload.seconds))
+    cache = dataset.cache_info() if reader.library == "robowin" else CacheInfo()
+    resident_cache_bytes = 0 if isinstance(reader.cache, Path) else cache.size_bytes
+    return Timing(
+        reader=reader,
+        first_batch_s=opening_s + first.first_batch_s,
+        first_rate=first.samples / first.seconds,
+        later_rate=sum(each.samples for each in later) / sum(each.seconds for each in later),
+        samples_a_pass=first.samples,
+        samples=len(dataset),
+        peak_bytes=_measure_peak_memory(epochs.read(0), resident_cache_bytes),
+        digest=digest_of(dataset),
+        decoder=getattr(dataset, "_video_backend", "pyav"),
+        cache=cache,
+    )
+
+
+def _is_too_brief(passes: list[_Pass]) -> bool:
+    return sum(each.seconds for each in passes) < MIN_LATER_S and len(passes) < MAX_LATER_PASSES
+
+
+def _prepare_robowin(workload: Workload, reader: Reader) -> Callable[[], Any]:
+    """Do robowin's imports, which are not timed, and return a function that opens the dataset."""
+    # Arrow imports pandas, where that is installed, only on first use.
+    pa.array([0])
+    return lambda: LeRobotDataset(
+        workload.path,
+        delta_timestamps=dict(workload.delta_timestamps),
+        return_uint8=workload.return_uint8,
+        columns=workload.columns,
+        image_size=workload.image_size,
+        cache=reader.cache,
+    )
+
+
+def _prepare_lerobot(workload: Workload) -> Callable[[], Any]:
+    """Do LeRobot's imports, which are not timed, and return a function that opens the dataset."""
+    # LeRobot turns to the Hub for whatever it finds missing.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset as Peer
+    from torchvision.transforms.v2 import Resize
+
+    return lambda: Peer(
+        "local/bench",
+        Path(workload.path),
+        delta_timestamps=dict(workload.delta_timestamps),
+        return_uint8=workload.return_uint8,
+        image_transforms=workload.image_size and Resize(workload.image_size),
+    )
+
+
+class _Epochs:
+    """Reads a dataset through a reader's interface, in an order that depends only on the epoch."""
+
+    def __init__(self, dataset: Any, reader: Reader, batch_size: int) -> None:
+        self._dataset = dataset
+        self._order = torch.Generator()
+        self._loader: Any = None
+        if reader.interface == "Loader":
+            self._loader = Loader(dataset, batch_size, shuffle=True, num_workers=reader.workers)
+        elif reader.interface == "DataLoader":
+            self._loader = DataLoader(
+                dataset,
+                batch_size,
+                sampler=torch.utils.data.RandomSampler(dataset, generator=self._order),
+                num_workers=reader.workers or 0,
+                persistent_workers=bool(reader.workers),
+                multiprocessing_context="fork" if reader.workers and sys.platform == "linux" else None,
+            )
+
+    def read(self, epoch: int) -> Iterator[int]:
+        """Read an epoch, and yield each batch's size."""
+        self._order.manual_seed(epoch)
+        if self._loader is None:
+            order = torch.randperm(len(self._dataset), generator=self._order).tolist()
+            return (self._dataset[index]["episode_index"].numel() for index in order)
+        if isinstance(self._loader, Loader):
+            self._loader.set_epoch(epoch)
+        return _read_batches(self._loader)
+
+
+def _read_batches(loader: Iterable[Any]) -> Iterator[int]:
+    for batch in loader:
+        yield batch["episode_index"].numel()
+
+
+def _time_pass(sizes: Iterator[int], limit_s: float) -> _Pass:
+    started = time.perf_counter()
+    batches = 0
+    samples = 0
+    first_s = 0.0
+    seconds = 0.0
+    for size in sizes:
+        seconds = time.perf_counter() - started
+        batches += 1
+        samples += size
+        first_s = first_s or seconds
+        if seconds > limit_s:
+            break
+    return _Pass(batches, samples, seconds, first_s)
+
+
+def _measure_peak_memory(sizes: Iterator[int], cache_bytes: int) -> int:
+    """Measure memory once the prefetch queues are full.
+
+    Caches and handles only grow, so use peaks after the last pass. Sampling during a pass would slow it.
+    """
+    next(sizes)
+    time.sleep(PREFETCH_FILL_S)
+    return tree_memory(os.getpid(), cache_bytes)
+
+
+def digest_of(dataset: Any) -> str:
+    """A hash of a spread of samples, which is equal between datasets that give the same."""
+    digest = xxhash.xxh3_64()
+    for index in range(0, len(dataset), max(len(dataset) // COMPARED_SAMPLES, 1)):
+        for key, value in sorted(dataset[index].items()):
+            is_tensor = isinstance(value, torch.Tensor)
+            digest.update(f"{key} {(value.dtype, value.shape) if is_tensor else value}".encode())
+            digest.update(value.numpy().tobytes() if is_tensor else b"")
+    return digest.hexdigest()
+
+
+def tree_memory(pid: int, cache_bytes: int = 0) -> int:
+    """Measure the bytes that a process and its children use.
+
+    On Linux each shared page counts once; elsewhere resident sizes are added up. A process is charged only for the
+    cached frames that it has read, so the cache counts as `cache_bytes`.
+    """
+    root = psutil.Process(pid)
+    total = 0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += _measure_process_memory(process)
+    return total + cache_bytes if psutil.LINUX else total
+
+
+def _measure_process_memory(process: psutil.Process) -> int:
+    if not psutil.LINUX:
+        return process.memory_info().rss
+    return sum(mapping.pss for mapping in process.memory_maps() if not mapping.path.startswith(CACHE_MAPPING))

@@ -8,14 +8,14 @@ from pathlib import Path
 from tqdm import tqdm
 from typing_extensions import Self
 
-from robowin.cli.source import Source
+from robowin.cli.source import Source, list_columns
 from robowin.io.locations import check_local
 from robowin.io.system import default_workers
 from robowin.media.camera import Camera
 from robowin.media.frame_cache import room_for_cache
 from robowin.types import Ints
 
-ROWS_A_TASK = 512
+ROWS_PER_TASK = 512
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,15 @@ class CacheFill:
 
     @classmethod
     def plan(cls, source: Source, folder: Path, columns: Sequence[str] | None) -> Self:
+        """Choose the cameras among `columns`, or all, and open them with their cache in `folder`."""
         check_local(folder)
         table = source.open(cache=folder, columns=columns)
-        names = columns or [name for name, kind in table.kinds.items() if kind == "camera"]
+        names = columns or list_columns(table.kinds, "camera")
         cameras = [column for column in table.open(names).values() if isinstance(column, Camera)]
         if not cameras:
             raise ValueError(f"There is nothing to cache: none of {list(columns or table.kinds)} is a camera.")
         if others := [name for name in names if table.kinds[name] != "camera"]:
-            raise ValueError(f"columns names {others}, which are no cameras. Only cameras are cached.")
+            raise ValueError(f"--columns names {others}, which are no cameras. Only cameras are cached.")
         return cls(folder, cameras, table.episodes.rows())
 
     @property
@@ -54,14 +55,15 @@ class CacheFill:
             tqdm(total=len(self.rows) * len(self.cameras), unit="frame", disable=None) as progress,
             ThreadPoolExecutor(default_workers()) as pool,
         ):
-            for done in pool.map(self._fill, self._tasks()):
+            for done in pool.map(self._fill, self._split_work()):
                 progress.update(done)
         if not all(camera.cache.has_room() for camera in self.cameras):
-            raise OSError(f"{self.folder} is full. What was written is usable; for a smaller cache, set an image size.")
+            raise OSError(f"{self.folder} is full. What was written is usable; for a smaller cache, give --image-size.")
         return sum(camera.cache_info().frames for camera in self.cameras)
 
-    def _tasks(self) -> Iterator[tuple[Camera, Ints]]:
-        size = min(ROWS_A_TASK, len(self.rows) // (4 * default_workers()) + 1)
+    def _split_work(self) -> Iterator[tuple[Camera, Ints]]:
+        """Yield runs of rows that are short enough for every thread to get several."""
+        size = min(ROWS_PER_TASK, len(self.rows) // (4 * default_workers()) + 1)
         for camera in self.cameras:
             yield from ((camera, self.rows[start : start + size]) for start in range(0, len(self.rows), size))
 

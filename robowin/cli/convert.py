@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from robowin.cli.source import Source
-from robowin.cli.text import counted, printable
+from robowin.cli.text import escape, format_count
 from robowin.media.encoding import Encoding
 from robowin.tables.columns import select_names
+from robowin.tables.table import Table
 from robowin.writing.writer import write_lerobot
 
 
@@ -21,30 +22,35 @@ def convert(
     without = select_names("--without", without, source.kinds) if without else []
     if both := [name for name in columns or () if name in without]:
         raise ValueError(f"--columns and --without both name {both}. Leave them out of one.")
-    table = source.open(columns=_chosen(source, columns, without))
+    table = source.open(columns=_choose_columns(source, columns, without))
     has_other_task = options.get("task") or "task" in (options.get("rename") or {}).values()
     if "task" in without and not has_other_task:
         raise ValueError("A LeRobot dataset always has tasks. To replace them, give --task TEXT.")
-    numbering = {table.group_key, table.order_key} & {"episode_index", "frame_index"}
-    if source.description:
-        numbering |= {"index", "task_index"}
-    if needed := [name for name in without if name in numbering]:
-        raise ValueError(f"--without names {needed}, which number the frames of every LeRobot dataset.")
+    _check_numbering_kept(source, table, without)
     # A LeRobot table has its timestamps and numbering whether or not they were chosen.
-    write_lerobot(
-        table, target, columns=[name for name in table.kinds if name not in without], progress=True, **options
-    )
-    return f"Wrote {counted(len(table.episodes), 'episode')} and {counted(len(table), 'frame')} to {printable(target)}."
+    kept = [name for name in table.kinds if name not in without]
+    write_lerobot(table, target, columns=kept, progress=True, **options)
+    episodes = format_count(len(table.episodes), "episode")
+    return f"Wrote {episodes} and {format_count(len(table), 'frame')} to {escape(target)}."
 
 
-def encoding_of(**settings: Any) -> Encoding | None:
-    """None if nothing is set, so that videos are copied."""
+def make_encoding(**settings: Any) -> Encoding | None:
+    """Make an `Encoding` of the settings that are given. With none, return None, so that videos are copied."""
     chosen = {name: value for name, value in settings.items() if value is not None}
     return Encoding(**chosen) if chosen else None
 
 
-def _chosen(source: Source, columns: Sequence[str] | None, without: Sequence[str]) -> list[str] | None:
+def _choose_columns(source: Source, columns: Sequence[str] | None, without: Sequence[str]) -> list[str] | None:
+    """The columns to open, with the task unless it is left out. None means all."""
     if not columns and not without:
         return None
     wanted = dict.fromkeys([*(columns or source.kinds), *source.kinds.keys() & {"task"}])
     return [name for name in wanted if name not in without]
+
+
+def _check_numbering_kept(source: Source, table: Table, without: Sequence[str]) -> None:
+    numbering = {table.group_key, table.order_key} & {"episode_index", "frame_index"}
+    if source.metadata:
+        numbering |= {"index", "task_index"}
+    if needed := [name for name in without if name in numbering]:
+        raise ValueError(f"--without names {needed}, which number the frames of every LeRobot dataset.")

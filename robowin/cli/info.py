@@ -1,23 +1,18 @@
 """`robowin info`: what a dataset holds."""
 
-import io
 from collections import Counter
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 
-from robowin.cli.source import Source, damage_in, unread_parts
-from robowin.cli.text import counted, printable, shortened, tabulated
-from robowin.errors import DatasetError, abridge
-from robowin.formats.arrow import ArrowStorage
+from robowin.cli.source import Source, get_cause
+from robowin.cli.text import escape, format_count, format_table, shorten
+from robowin.errors import DatasetError, Message, Spelling, abridge, spell
 from robowin.media.camera import Camera
 from robowin.media.frame_cache import auto_budget
-from robowin.media.images import FORMATS
-from robowin.media.video_source import VideoSource
 from robowin.tables.table import Table
 from robowin.writing.columns import task_texts
 
@@ -26,7 +21,7 @@ MAX_TASKS_SHOWN = 20
 
 @dataclass(frozen=True)
 class ColumnInfo:
-    """`cache_bytes` is what all of a camera's frames take in the cache. `note` gives its codec, or its fault."""
+    """One column. `note` gives a camera's codec, or a fault; `cache_bytes`, the size of all its frames in the cache."""
 
     name: str
     dtype: str = ""
@@ -37,7 +32,7 @@ class ColumnInfo:
 
 @dataclass(frozen=True)
 class Summary:
-    """`tasks` counts frames. The totals leave out the `damaged_episodes`. `unread` tells what is no column."""
+    """A dataset. `tasks` counts frames, the totals leave out the `damaged_episodes`, and `unread` is no column."""
 
     path: str
     format: str
@@ -56,20 +51,30 @@ class Summary:
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
 
-    def __str__(self) -> str:
+    def format(self, spelling: Spelling) -> str:
         columns = [
-            (column.name, column.dtype, "" if column.shape is None else list(column.shape), column.note)
+            (
+                column.name,
+                column.dtype,
+                "" if column.shape is None else list(column.shape),
+                spell(column.note, spelling),
+            )
             for column in self.columns
         ]
-        parts = [f"{printable(self.path)}\n{tabulated(self._facts(), '  ')}", f"Columns\n{tabulated(columns, '  ')}"]
+        parts = [
+            f"{escape(self.path)}\n{format_table(self._list_facts(), '  ')}",
+            f"Columns\n{format_table(columns, '  ')}",
+        ]
         if self.unread:
-            parts.append("Not read\n" + tabulated([[each] for each in self.unread], "  "))
-        return "\n\n".join([*parts, self._task_list()] if self.tasks else parts)
+            parts.append("Not read\n" + format_table([[part] for part in self.unread], "  "))
+        if self.tasks:
+            parts.append(self._format_tasks())
+        return "\n\n".join(parts)
 
-    def _facts(self) -> list[tuple[str, str]]:
+    def _list_facts(self) -> list[tuple[str, str]]:
         duration = f" at {self.fps:g} fps, {timedelta(seconds=round(self.frames / self.fps))}" if self.fps else ""
         damaged = f"{abridge(self.damaged_episodes)}, not counted here; see `robowin check`"
-        cache = f'{_size(self.cache_bytes)}; cache="auto" may take {_size(auto_budget().ceiling())} here'
+        cache = f'{_format_size(self.cache_bytes)}; cache="auto" may take {_format_size(auto_budget().ceiling())} here'
         lengths = " to ".join(f"{length:,}" for length in sorted({self.shortest_episode, self.longest_episode}))
         facts = {
             "Format": self.format,
@@ -81,21 +86,22 @@ class Summary:
         }
         return [(name, str(fact)) for name, fact in facts.items() if fact]
 
-    def _task_list(self) -> str:
-        rows = [(counted(frames, "frame"), shortened(task, 300)) for task, frames in self.tasks.items()]
+    def _format_tasks(self) -> str:
+        rows = [(format_count(frames, "frame"), shorten(task, 300)) for task, frames in self.tasks.items()]
         more = f"\n  and {len(rows) - MAX_TASKS_SHOWN:,} more" if len(rows) > MAX_TASKS_SHOWN else ""
-        return f"Tasks\n{tabulated(rows[:MAX_TASKS_SHOWN], '  ')}{more}"
+        return f"Tasks\n{format_table(rows[:MAX_TASKS_SHOWN], '  ')}{more}"
 
 
 def summarize(source: Source) -> Summary:
-    """Reads the metadata, the tasks and one episode, so it is quick on any size."""
-    table = source.lightly([name for name in source.kinds if name not in source.cameras])
-    lengths, description = table.episodes.lengths, source.description
-    columns = [_column_info(source, table, name) for name in source.kinds]
+    """Describe a dataset from its metadata, its tasks and one episode, which is quick at any size."""
+    table = source.open_or_skip(source.non_cameras)
+    lengths = table.episodes.lengths
+    metadata = source.metadata
+    columns = [_describe_column(source, table, name) for name in source.kinds]
     return Summary(
         path=str(source),
-        format=f"LeRobot {description.version}" if description else _format_name(table),
-        robot_type=description.robot_type if description else None,
+        format=table.storage.format_name,
+        robot_type=metadata.robot_type if metadata else None,
         fps=table.fps,
         episodes=len(lengths),
         frames=len(table),
@@ -103,41 +109,41 @@ def summarize(source: Source) -> Summary:
         longest_episode=int(lengths.max()),
         damaged_episodes=table.skipped_episodes,
         columns=columns,
-        tasks=_tasks(table),
+        tasks=_count_tasks(table),
         cache_bytes=sum(column.cache_bytes for column in columns),
-        unread=unread_parts(table),
+        unread=list(table.storage.unread),
     )
 
 
-def _column_info(source: Source, whole: Table, name: str) -> ColumnInfo:
+def _describe_column(source: Source, table: Table, name: str) -> ColumnInfo:
     try:
-        first = {"columns": [name], "episodes": whole.episodes.ids[:1], "cache": "auto"}
-        table = source.open(**first) if name in source.cameras else whole
-        column, row = table.open([name])[name], table.episodes.starts[:1]
-        if isinstance(column, Camera):
-            shape, dtype = column.layout
-            size = len(whole) * column.cache.packing.nbytes
-            return ColumnInfo(name, dtype.name, shape, f"{_storage_of(column, row)}; {_size(size)} cached", size)
-        cell = column.take(row)[0]
+        if name in source.cameras:
+            return _describe_camera(source, table, name)
+        cell = table.open([name])[name].take(table.episodes.starts[:1])[0]
     except DatasetError as error:
-        return ColumnInfo(name, note=f"unreadable: {damage_in(error, source)[0].cause}; see `robowin check`")
+        return ColumnInfo(name, note=Message("unreadable: ", get_cause(error), "; see `robowin check`"))
     if not isinstance(cell, np.ndarray | np.number | np.bool_):
         return ColumnInfo(name, type(cell).__name__)
     return ColumnInfo(name, cell.dtype.name, cell.shape)
 
 
-def _storage_of(camera: Camera, row: np.ndarray) -> str:
+def _describe_camera(source: Source, table: Table, name: str) -> ColumnInfo:
+    """Describe a camera by the first episode of `table`, which has only the other columns."""
+    first = source.open(columns=[name], episodes=table.episodes.ids[:1], cache="auto")
+    camera = first.open([name])[name]
+    assert isinstance(camera, Camera)
+    shape, dtype = camera.layout
+    cache_bytes = len(table) * camera.cache.packing.nbytes
     depth = "depth " if camera.is_depth else ""
-    if isinstance(video := camera.source, VideoSource):
-        file, frame = video.locate(row.item())
-        spacing = f"a keyframe every {len(video.index(file).group(frame))}"
-        return f"{depth}video, {video.format.codec}, {video.format.pixel_format}, {spacing}"
-    (cell,) = camera.cells(row)
-    format = Image.open(io.BytesIO(cell), formats=FORMATS).format if isinstance(cell, bytes) else "raw"
-    return f"{depth}images, {format}"
+    encoding = _describe_encoding(camera, first.episodes.starts.item(0))
+    return ColumnInfo(name, dtype.name, shape, f"{depth}{encoding}; {_format_size(cache_bytes)} cached", cache_bytes)
 
 
-def _tasks(table: Table) -> dict[str, int]:
+def _describe_encoding(camera: Camera, row: int) -> str:
+    return "TODO"
+
+
+def _count_tasks(table: Table) -> dict[str, int]:
     try:
         columns = table.open({"task"}.intersection(table.kinds))
     except DatasetError:  # Its line among the columns says why.
@@ -146,9 +152,5 @@ def _tasks(table: Table) -> dict[str, int]:
     return {task: frames for task, frames in counts.most_common() if task}
 
 
-def _format_name(table: Table) -> str:
-    return "Parquet" if isinstance(table.storage, ArrowStorage) else "HDF5"
-
-
-def _size(size_bytes: int) -> str:
+def _format_size(size_bytes: int) -> str:
     return tqdm.format_sizeof(size_bytes, "B")

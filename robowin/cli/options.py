@@ -1,16 +1,19 @@
-"""Options that several commands share, and their values from text. It imports nothing slow."""
+"""Options that several commands share, and the parsing of their values. It imports nothing slow."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, BadParameter, Context, Option
+
+from robowin.flags import parse_image_size
 
 if TYPE_CHECKING:
     from robowin.cli.source import Source
 
 MAX_EPISODES = 10_000_000
+
+Value = TypeVar("Value")
 
 DataPath = Annotated[
     str, Argument(metavar="PATH", help="A LeRobot folder, or a file, folder or glob of Parquet or HDF5.")
@@ -27,38 +30,34 @@ SortBy = Annotated[str | None, Option(metavar="COLUMN", help="Times to order fra
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def source(
+def make_source(
     path: str,
     group_key: str,
     order_key: str,
     sort_by: str | None,
     image_columns: list[str] | None = None,
     episodes: list[str] | None = None,
+    image_size: str | None = None,
     **options: Any,
 ) -> "Source":
+    """Turn the shared options, as they were typed, into a `Source`. The other `options` go to `open_table`."""
     from robowin.cli.source import Source
 
-    keys = {"group_key": group_key, "order_key": order_key}
-    options |= {name: None if key.lower() == "none" else key for name, key in keys.items()}
-    options |= {"sort_by": sort_by, "cameras": listed(image_columns, "--image-columns") or ()}
-    whole = Source(path, options)
-    chosen = whole
-    if items := listed(episodes, "--episodes", "episode"):
-        chosen = Source(path, options | {"episodes": [id_ for item in items for id_ in _episode_ids(item, whole)]})
-    chosen = chosen.with_found_images()
-    if options.get("image_size") and not chosen.cameras:
-        raise ValueError(f"{chosen} has no camera for --image-size to resize. Leave it out.")
-    return chosen
-
-
-def listed(given: list[str] | None, flag: str = "--columns", noun: str = "column") -> list[str] | None:
-    """The values of an option that may be repeated, or hold several between commas."""
-    if not given:
-        return None
-    # An unset shell variable must not choose everything.
-    if not (items := [item.strip() for text in given for item in text.split(",") if item.strip()]):
-        raise BadParameter(f"it names no {noun}.", param_hint=flag)
-    return items
+    options |= {
+        "group_key": None if group_key.lower() == "none" else group_key,
+        "order_key": None if order_key.lower() == "none" else order_key,
+        "sort_by": sort_by,
+        "cameras": parse_list(image_columns, "--image-columns") or (),
+        "image_size": parse_value(parse_image_size, image_size, "--image-size"),
+    }
+    source = Source(path, options)
+    if items := parse_list(episodes, "--episodes", "episode"):
+        ids = [id_ for item in items for id_ in _parse_episode_range(item, source)]
+        source = Source(path, options | {"episodes": ids})
+    source = source.detect_cameras()
+    if image_size and not source.cameras:
+        raise ValueError(f"{source} has no camera for --image-size to resize. Leave it out.")
+    return source
 
 
 def refuse_given(context: Context, names: Iterable[str], reason: str) -> None:
@@ -69,50 +68,54 @@ def refuse_given(context: Context, names: Iterable[str], reason: str) -> None:
             raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
 
-def episode_id(text: str, source: "Source") -> int | str:
-    """A number, unless the source names its episodes by text."""
-    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) and not source.text_ids else text
+def parse_value(parse: Callable[[str], Value], text: str | None, flag: str) -> Value | None:
+    """Call `parse` on the text of `flag`, if it was given. A `ValueError` becomes a malformed command."""
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise BadParameter(str(error), param_hint=flag) from None
 
 
-def _episode_ids(item: str, source: "Source") -> Iterable[int | str]:
-    ends = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", item)
-    if not ends or item in source.text_ids:
-        return [episode_id(item, source)]
-    span = range(int(ends[1]), int(ends[2]) + 1)
-    if not 0 < len(span) <= MAX_EPISODES:
-        raise BadParameter(f"{item} must rise, by less than {MAX_EPISODES:,}.", param_hint="--episodes")
-    return map(str, span) if source.text_ids else span
-
-
-def size(text: str | None) -> tuple[int, int] | None:
-    if text is None:
+def parse_list(texts: list[str] | None, flag: str = "--columns", noun: str = "column") -> list[str] | None:
+    """Collect the values of an option that may be repeated, or hold several between commas."""
+    if not texts:
         return None
-    if not (sides := re.fullmatch(r"([0-9]+)(?:[x, ]([0-9]+))?", text.lower())):
-        raise BadParameter(f"{text!r} is not a height and a width, such as 224x224.", param_hint="--image-size")
-    return int(sides[1]), int(sides[2] or sides[1])
+    items = [item.strip() for text in texts for item in text.split(",") if item.strip()]
+    if not items:  # An unset shell variable must not choose everything.
+        raise BadParameter(f"it names no {noun}.", param_hint=flag)
+    return items
 
 
-def renames(given: list[str] | None) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for pair in listed(given, "--rename") or ():
+def parse_renames(texts: list[str] | None) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for pair in parse_list(texts, "--rename") or ():
         old, _, new = pair.partition("=")
         if not (old and new):
             raise BadParameter(f"{pair!r} is not of the form OLD=NEW.", param_hint="--rename")
-        if found.setdefault(old, new) != new:
+        if renames.setdefault(old, new) != new:
             raise BadParameter(f"{old!r} is given two new names.", param_hint="--rename")
-    return found
+    return renames
 
 
-def shares(text: str) -> list[float]:
+def parse_quantiles(text: str) -> list[float]:
     try:
         return [float(share) for share in text.split(",") if share.strip()]
     except ValueError:
         raise BadParameter(f"{text!r} is not a list of shares, such as 0.01,0.99.", param_hint="--quantiles") from None
 
 
-def cache(text: str) -> bool | str | Path:
-    from robowin.media.frame_cache import parse_size
+def parse_episode(text: str, source: "Source") -> int | str:
+    """Read an episode's id: a number, unless the source names its episodes by text."""
+    is_number = re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text)
+    return int(text) if is_number and not source.text_ids else text
 
-    if text.lower() in ("off", "false", "none"):
-        return False
-    return text if text == "auto" or parse_size(text) is not None else Path(text)
+
+def _parse_episode_range(item: str, source: "Source") -> Iterable[int | str]:
+    """Read one id, or a range such as `5-9` that includes its end."""
+    ends = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", item)
+    if not ends or item in source.text_ids:
+        return [parse_episode(item, source)]
+    ids = range(int(ends[1]), int(ends[2]) + 1)
+    if not 0 < len(ids) <= MAX_EPISODES:
+        raise BadParameter(f"{item} must rise, by less than {MAX_EPISODES:,}.", param_hint="--episodes")
+    return map(str, ids) if source.text_ids else ids

@@ -14,21 +14,29 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from robowin.checks import check_count
-from robowin.cli.source import Source, action_columns, dimension_labels, measurements, state_columns
-from robowin.cli.text import counted, shortened
+from robowin.cli.source import Source, label_dimensions, list_actions, list_columns, list_measurements, list_states
+from robowin.cli.text import format_count, shorten
 from robowin.datasets.window_dataset import WindowDataset
 from robowin.io.locations import check_target
 from robowin.tables.table import Table
 from robowin.types import Ints, Mask
 
-WIDTH_IN, TITLE_IN, CURVES_IN, LABELS_IN, MAX_FRAME_IN = 13.0, 0.75, 2.3, 0.65, 2.3
-MAX_CURVES, LEGEND_ROWS, MAX_DOTS = 48, 11, 64
-PADDING, MUTED = "#c2410c", "#555555"
+# Sizes are in inches.
+WIDTH_IN = 13.0
+TITLE_IN = 0.75
+CURVES_IN = 2.3
+LABELS_IN = 0.65
+MAX_FRAME_IN = 2.3
+MAX_CURVES = 48
+LEGEND_ROWS = 11
+MAX_DOTS = 64
+PADDING_COLOUR = "#c2410c"
+MUTED_COLOUR = "#555555"
 
 STRIP_FRAMES = 7
 MAX_DEFAULT_PANELS = 6
-
-
+DASHES = [dash for dash in ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))) for _ in range(10)]
+SMALL_LEGEND: Any = {"fontsize": 7.5, "frameon": False, "labelspacing": 0.3, "columnspacing": 0.8}
 STYLE: Any = {
     # Or a task that mentions "$5 and $6" would be typeset as a formula.
     "text.parse_math": False,
@@ -36,118 +44,9 @@ STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": MUTED,
+    "axes.edgecolor": MUTED_COLOUR,
     "grid.color": "#e8e8e8",
 }
-
-
-@dataclass(frozen=True)
-class Strip:
-    """A camera's `pixels [T, C, H, W]` at `frames [T]`."""
-
-    name: str
-    frames: Ints
-    is_pad: Mask
-    pixels: NDArray[Any]
-
-    @property
-    def height_in(self) -> float:
-        height, width = self.pixels.shape[-2:]
-        return min(0.95 * WIDTH_IN / len(self.frames) * height / width, MAX_FRAME_IN) + LABELS_IN
-
-    def draw(self, figure: Any, anchor: int | None) -> None:
-        _heading(figure, self.name)
-        # One scale for the strip, so that equal depths look equal.
-        finite = self.pixels[np.isfinite(self.pixels)]
-        scale = (0, 255) if self.pixels.dtype == np.uint8 else (finite.min(initial=0), finite.max(initial=0))
-        colours = "gray" if self.pixels.dtype == np.uint8 else "viridis"
-        for at, axes in enumerate(figure.subplots(1, len(self.frames), squeeze=False)[0]):
-            axes.imshow(_displayable(self.pixels[at]), cmap=colours, vmin=scale[0], vmax=scale[1])
-            axes.set(xticks=[], yticks=[], frame_on=False)
-            if self.is_pad[at]:
-                axes.axhspan(*axes.get_ylim(), facecolor=(1, 1, 1, 0.55), edgecolor=PADDING, hatch="//", linewidth=0)
-            role = " (padding)" if self.is_pad[at] else " (anchor)" if self.frames[at] == anchor else ""
-            axes.set_xlabel(f"frame {self.frames[at]}{role}", color=PADDING if self.is_pad[at] else MUTED)
-
-
-@dataclass(frozen=True)
-class Curves:
-    """A numeric column's `values [T, D]` at `frames [T]`, with a label for each dimension."""
-
-    name: str
-    frames: Ints
-    is_pad: Mask
-    values: NDArray[Any]
-    labels: Sequence[str]
-
-    def draw(self, axes: Axes, anchor: int | None) -> None:
-        shown = self.values[:, :MAX_CURVES].astype(np.float64)
-        count = shown.shape[1]
-        cut = f" (the first {count} of {len(self.labels)} dimensions)" if count < len(self.labels) else ""
-        axes.set_title(shortened(self.name, 90) + cut, loc="left", fontsize=10, fontweight="bold")
-        axes.set_prop_cycle(color=matplotlib.colormaps["tab10"](range(10)).tolist() * 5, linestyle=_DASHES)
-        lines = axes.plot(self.frames, shown, marker="." if len(shown) <= MAX_DOTS else "", linewidth=1.3)
-        if count > 1:
-            labels = [shortened(label, 24) for label in self.labels[:count]]
-            columns = math.ceil(count / LEGEND_ROWS)
-            axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1.04), ncols=columns, **_SMALL_LEGEND)
-        self._mark_padding(axes)
-        if anchor is not None:
-            axes.axvline(anchor, color=MUTED, linestyle=":", linewidth=1.2)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.margins(x=0.01, y=0.05 if anchor is None else 0.15)
-        axes.grid()
-
-    def _mark_padding(self, axes: Axes) -> None:
-        for padded in np.split(self.frames, np.flatnonzero(np.diff(self.is_pad)) + 1)[int(not self.is_pad[0]) :: 2]:
-            axes.axvspan(padded[0] - 0.5, padded[-1] + 0.5, color=PADDING, alpha=0.12, linewidth=0)
-            on_top = axes.get_xaxis_transform()
-            axes.text(padded.mean(), 0.98, "padding", transform=on_top, color=PADDING, ha="center", va="top")
-
-
-@dataclass(frozen=True)
-class Picture:
-    """`anchor` is the frame to mark, if this is a window."""
-
-    title: str
-    task: str
-    strips: Sequence[Strip]
-    curves: Sequence[Curves]
-    anchor: int | None
-
-    def save(self, path: Path) -> None:
-        """In the format that the suffix names, such as PNG, SVG or PDF."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with matplotlib.rc_context(STYLE):
-            self._figure().savefig(path, dpi=110, format=path.suffix[1:] or "png")
-
-    def _figure(self) -> Figure:
-        heights = [TITLE_IN, *(strip.height_in for strip in self.strips), CURVES_IN * len(self.curves) + 0.01]
-        figure = Figure((WIDTH_IN, sum(heights)), layout="constrained")
-        head, *strips, foot = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights, hspace=0)[:, 0]
-        head.text(0.01, 0.68, shortened(self.title, 100), fontsize=14, fontweight="bold", va="center")
-        head.text(0.01, 0.27, self.task, fontsize=11, color=MUTED, va="center")
-        for strip, part in zip(self.strips, strips, strict=True):
-            strip.draw(part, self.anchor)
-        if self.curves:
-            panels = foot.subplots(len(self.curves), 1, sharex=True, squeeze=False)[:, 0]
-            for curves, axes in zip(self.curves, panels, strict=True):
-                curves.draw(axes, self.anchor)
-            panels[-1].set_xlabel("frame" if self.anchor is None else "frame (the dotted line is the anchor)")
-        return figure
-
-
-_DASHES = [dash for dash in ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))) for _ in range(10)]
-_SMALL_LEGEND: Any = {"fontsize": 7.5, "frameon": False, "labelspacing": 0.3, "columnspacing": 0.8}
-
-
-def _heading(figure: Any, name: str) -> None:
-    figure.suptitle(shortened(name, 90), x=0.01, ha="left", fontsize=10, fontweight="bold")
-
-
-def _displayable(frame: NDArray[Any]) -> NDArray[Any]:
-    """`[H, W, 3]` for eight-bit colour, and otherwise the first channel."""
-    return frame[:3].transpose(1, 2, 0) if len(frame) >= 3 and frame.dtype == np.uint8 else frame[0]
 
 
 def show(
@@ -167,79 +66,190 @@ def show(
     check_target(output)
     if episode is None:
         episode = source.episode_ids.item(0)
-    plain = [name for name, kind in source.kinds.items() if kind == "numeric" or name == "task"]
-    wanted = [*plain, *source.readable_cameras([episode])] if columns is None else [*columns, *{"task"} & {*plain}]
-    table = source.open(columns=list(dict.fromkeys(wanted)), episodes=[episode])
-    names = _drawable(table, columns)
-    if frame is None:
-        episode_picture(table, names).save(output)
+    if columns is None:
+        wanted = [*list_columns(source.kinds, "numeric"), *source.find_readable_cameras([episode])]
     else:
-        window_picture(table, names, frame, history, horizon).save(output)
+        wanted = list(columns)
+    if "task" in source.kinds:
+        wanted.append("task")
+    table = source.open(columns=list(dict.fromkeys(wanted)), episodes=[episode])
+    names = _choose_columns(table, columns)
+    if frame is None:
+        _read_episode(table, names).save(output)
+    else:
+        _read_window(table, names, frame, history, horizon).save(output)
 
 
-def episode_picture(table: Table, columns: Sequence[str]) -> Picture:
-    """Of the table's first episode."""
+@dataclass(frozen=True)
+class Strip:
+    """A camera's `pixels [T, C, H, W]` at `frames [T]`."""
+
+    name: str
+    frames: Ints
+    is_pad: Mask
+    pixels: NDArray[Any]
+
+    @property
+    def height_in(self) -> float:
+        height, width = self.pixels.shape[-2:]
+        return min(0.95 * WIDTH_IN / len(self.frames) * height / width, MAX_FRAME_IN) + LABELS_IN
+
+    def draw(self, figure: Any, anchor: int | None) -> None:
+        figure.suptitle(shorten(self.name, 90), x=0.01, ha="left", fontsize=10, fontweight="bold")
+        # One scale for the strip, so that equal depths look equal.
+        finite = self.pixels[np.isfinite(self.pixels)]
+        scale = (0, 255) if self.pixels.dtype == np.uint8 else (finite.min(initial=0), finite.max(initial=0))
+        colours = "gray" if self.pixels.dtype == np.uint8 else "viridis"
+        for at, axes in enumerate(figure.subplots(1, len(self.frames), squeeze=False)[0]):
+            axes.imshow(_to_image(self.pixels[at]), cmap=colours, vmin=scale[0], vmax=scale[1])
+            axes.set(xticks=[], yticks=[], frame_on=False)
+            if self.is_pad[at]:
+                axes.axhspan(
+                    *axes.get_ylim(), facecolor=(1, 1, 1, 0.55), edgecolor=PADDING_COLOUR, hatch="//", linewidth=0
+                )
+            role = " (padding)" if self.is_pad[at] else " (anchor)" if self.frames[at] == anchor else ""
+            axes.set_xlabel(f"frame {self.frames[at]}{role}", color=PADDING_COLOUR if self.is_pad[at] else MUTED_COLOUR)
+
+
+@dataclass(frozen=True)
+class Curves:
+    """A numeric column's `values [T, D]` at `frames [T]`, with a label for each dimension."""
+
+    name: str
+    frames: Ints
+    is_pad: Mask
+    values: NDArray[Any]
+    labels: Sequence[str]
+
+    def draw(self, axes: Axes, anchor: int | None) -> None:
+        shown = self.values[:, :MAX_CURVES].astype(np.float64)
+        count = shown.shape[1]
+        cut = f" (the first {count} of {len(self.labels)} dimensions)" if count < len(self.labels) else ""
+        axes.set_title(shorten(self.name, 90) + cut, loc="left", fontsize=10, fontweight="bold")
+        axes.set_prop_cycle(color=matplotlib.colormaps["tab10"](range(10)).tolist() * 5, linestyle=DASHES)
+        lines = axes.plot(self.frames, shown, marker="." if len(shown) <= MAX_DOTS else "", linewidth=1.3)
+        if count > 1:
+            labels = [shorten(label, 24) for label in self.labels[:count]]
+            columns = math.ceil(count / LEGEND_ROWS)
+            axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1.04), ncols=columns, **SMALL_LEGEND)
+        self._mark_padding(axes)
+        if anchor is not None:
+            axes.axvline(anchor, color=MUTED_COLOUR, linestyle=":", linewidth=1.2)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.margins(x=0.01, y=0.05 if anchor is None else 0.15)
+        axes.grid()
+
+    def _mark_padding(self, axes: Axes) -> None:
+        runs = np.split(self.frames, np.flatnonzero(np.diff(self.is_pad)) + 1)
+        for padded in runs[::2] if self.is_pad[0] else runs[1::2]:
+            axes.axvspan(padded[0] - 0.5, padded[-1] + 0.5, color=PADDING_COLOUR, alpha=0.12, linewidth=0)
+            on_top = axes.get_xaxis_transform()
+            axes.text(padded.mean(), 0.98, "padding", transform=on_top, color=PADDING_COLOUR, ha="center", va="top")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A title and a task above strips of frames and panels of curves. A window has an `anchor` frame to mark."""
+
+    title: str
+    task: str
+    strips: Sequence[Strip]
+    curves: Sequence[Curves]
+    anchor: int | None
+
+    def save(self, path: Path) -> None:
+        """Draw into a file of the format that its suffix names, such as PNG, SVG or PDF."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with matplotlib.rc_context(STYLE):
+            self._draw().savefig(path, dpi=110, format=path.suffix[1:] or "png")
+
+    def _draw(self) -> Figure:
+        heights = [TITLE_IN, *(strip.height_in for strip in self.strips), CURVES_IN * len(self.curves) + 0.01]
+        figure = Figure((WIDTH_IN, sum(heights)), layout="constrained")
+        head, *strips, foot = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights, hspace=0)[:, 0]
+        head.text(0.01, 0.68, shorten(self.title, 100), fontsize=14, fontweight="bold", va="center")
+        head.text(0.01, 0.27, self.task, fontsize=11, color=MUTED_COLOUR, va="center")
+        for strip, part in zip(self.strips, strips, strict=True):
+            strip.draw(part, self.anchor)
+        if self.curves:
+            panels = foot.subplots(len(self.curves), 1, sharex=True, squeeze=False)[:, 0]
+            for curves, axes in zip(self.curves, panels, strict=True):
+                curves.draw(axes, self.anchor)
+            panels[-1].set_xlabel("frame" if self.anchor is None else "frame (the dotted line is the anchor)")
+        return figure
+
+
+def _to_image(frame: NDArray[Any]) -> NDArray[Any]:
+    """`[H, W, 3]` for eight-bit colour, and otherwise the first channel."""
+    return frame[:3].transpose(1, 2, 0) if len(frame) >= 3 and frame.dtype == np.uint8 else frame[0]
+
+
+def _read_episode(table: Table, columns: Sequence[str]) -> Picture:
+    """Read the table's first episode."""
     length = table.episodes.lengths.item(0)
-    offsets = {name: _thinned(range(length)) if table.kinds[name] == "camera" else range(length) for name in columns}
+    offsets = {
+        name: _thin_offsets(range(length)) if table.kinds[name] == "camera" else range(length) for name in columns
+    }
     duration = f", {length / table.fps:.1f} s" if table.fps else ""
-    return _picture(table, offsets, 0, f"{counted(length, 'frame')}{duration}", anchor=None)
+    return _read_picture(table, offsets, 0, f"{format_count(length, 'frame')}{duration}", anchor=None)
 
 
-def window_picture(table: Table, columns: Sequence[str], frame: int, history: int, horizon: int) -> Picture:
-    """Of the window at `frame` of the table's first episode. A negative one counts from the end."""
-    check_count("history", history)
-    check_count("horizon", horizon)
-    first, length = table.episodes.first_steps.item(0), table.episodes.lengths.item(0)
+def _read_window(table: Table, columns: Sequence[str], frame: int, history: int, horizon: int) -> Picture:
+    """Read the window at `frame` of the table's first episode. A negative frame counts from the end."""
+    check_count("--history", history)
+    check_count("--horizon", horizon)
+    first = table.episodes.first_steps.item(0)
+    length = table.episodes.lengths.item(0)
     position = frame + length if frame < 0 else frame - first
     if not 0 <= position < length:
-        raise ValueError(f"frame is {frame}, and the episode has frames {first} to {first + length - 1}.")
+        raise ValueError(f"--frame is {frame}, and the episode has frames {first} to {first + length - 1}.")
     past = range(1 - history, 1)
     offsets: dict[str, Sequence[int]] = {
-        name: _thinned(past) if table.kinds[name] == "camera" else past for name in columns
+        name: _thin_offsets(past) if table.kinds[name] == "camera" else past for name in columns
     }
-    offsets |= {name: range(horizon) for name in action_columns(table.kinds) if name in columns}
+    offsets |= {name: range(horizon) for name in list_actions(table.kinds) if name in columns}
     caption = f"the window at frame {first + position} of {first} to {first + length - 1}"
-    return _picture(table, offsets, position, caption, anchor=first + position)
+    return _read_picture(table, offsets, position, caption, anchor=first + position)
 
 
-def _picture(
+def _read_picture(
     table: Table, offsets: Mapping[str, Sequence[int]], position: int, caption: str, anchor: int | None
 ) -> Picture:
     """Read through `WindowDataset`, so that the picture shows what training gets."""
     columns = list({*offsets, *table.kinds.keys() & {"task"}})
     sample = WindowDataset(table, columns=columns, frame_offsets=offsets, boundary="pad", return_uint8=True)[position]
-    strips, curves = [], []
+    strips = []
+    curves = []
     for name, own in offsets.items():
         frames = np.asarray(own) + table.episodes.first_steps[0] + position
-        values, is_pad = sample[name].numpy(), sample[f"{name}_is_pad"].numpy()
+        values = sample[name].numpy()
+        is_pad = sample[f"{name}_is_pad"].numpy()
         if table.kinds[name] == "camera":
             strips.append(Strip(name, frames, is_pad, values))
         else:
-            labels = dimension_labels(table, name, values.shape[1:])
+            labels = label_dimensions(table, name, values.shape[1:])
             curves.append(Curves(name, frames, is_pad, values.reshape(len(frames), -1), labels))
     title = f"Episode {table.episodes.ids[0]}: {caption}"
-    return Picture(title, _task(sample), strips, curves, anchor)
+    task = shorten(sample["task"][0] or "", 130) if "task" in sample else ""
+    return Picture(title, task, strips, curves, anchor)
 
 
-def _drawable(table: Table, columns: Sequence[str] | None) -> list[str]:
-    cameras, numeric = [name for name, kind in table.kinds.items() if kind == "camera"], measurements(table)
+def _choose_columns(table: Table, columns: Sequence[str] | None) -> list[str]:
+    """Check that `columns` can be drawn. By default, choose the cameras and a few states and actions."""
+    cameras = list_columns(table.kinds, "camera")
+    numeric = list_measurements(table)
     if columns is None:
-        states, actions = (
-            [name for name in role(table.kinds) if name in numeric] for role in (state_columns, action_columns)
-        )
-        actions = actions[: MAX_DEFAULT_PANELS // 2]
+        states = [name for name in list_states(table.kinds) if name in numeric]
+        actions = [name for name in list_actions(table.kinds) if name in numeric][: MAX_DEFAULT_PANELS // 2]
         others = states or [name for name in numeric if name not in actions]
         columns = [*cameras, *others[: MAX_DEFAULT_PANELS - len(actions)], *actions]
     if unfit := [name for name in columns if name not in cameras + numeric]:
-        raise ValueError(f"columns names {unfit}, which cannot be drawn. Only cameras and measurements can.")
+        raise ValueError(f"--columns names {unfit}, which cannot be drawn. Only cameras and measurements can.")
     if not columns:
         raise ValueError(f"There is nothing to draw: none of {table.column_names} is a camera or a measurement.")
     return list(columns)
 
 
-def _thinned(offsets: range) -> list[int]:
+def _thin_offsets(offsets: range) -> list[int]:
+    """Choose as many evenly spaced offsets as a strip has room for."""
     return np.unique(np.linspace(offsets[0], offsets[-1], STRIP_FRAMES).round().astype(int)).tolist()
-
-
-def _task(sample: Mapping[str, Any]) -> str:
-    return shortened(sample["task"][0] or "", 130) if "task" in sample else ""

@@ -3,9 +3,8 @@
 import argparse
 import inspect
 import json
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
@@ -16,18 +15,61 @@ from unittest.mock import patch
 
 from typing_extensions import Self
 
-from robowin.errors import DatasetError
+from robowin.errors import Option, get_message, list_options, spell
+from robowin.flags import CACHE_CHOICES, format_flag, parse_cache, parse_image_size
 from robowin.io.locations import is_hub_id
-from robowin.media.frame_cache import CacheOption, parse_size
+from robowin.media.frame_cache import CacheOption
 
-FILE_NAME, VERSION = "robowin.json", 1
+FILE_NAME = "robowin.json"
+VERSION = 1
 
-TRAINER, FACTORY = "lerobot.scripts.lerobot_train", "lerobot.datasets.factory"
+TRAINER = "lerobot.scripts.lerobot_train"
+FACTORY = "lerobot.datasets.factory"
+
+
+# The names that robowin calls or stands in for.
+LEROBOT_NAMES = {
+    TRAINER: ("main", "train", "make_train_eval_datasets", "submit_to_hf", "TrainPipelineConfig"),
+    FACTORY: ("load_dataset_metadata", "LeRobotDataset"),
+}
+INSTALL = 'On Python 3.12 or newer, run: pip install "lerobot[training]==0.7.1"'
+# The flag for each of the library's arguments that a run can set. The first four are robowin's.
+FLAGS = {
+    "cache": "--cache",
+    "columns": "--columns",
+    "image_size": "--image-size",
+    "on_damage": "--on-damage",
+    "episodes": "--dataset.episodes",
+    "root": "--dataset.root",
+    "revision": "--dataset.revision",
+    "depth_output_unit": "--dataset.depth_output_unit",
+    "tolerance_s": "--tolerance_s",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Train a policy. `argv` holds `lerobot-train`'s flags and robowin's, and defaults to the command line."""
+    given, stock_flags = split_flags(sys.argv[1:] if argv is None else argv)
+    trainer, factory = _import_trainer()
+    # LeRobot reads the command line in several places, and takes no arguments in its stead.
+    with patch.object(sys, "argv", ["robowin train", *stock_flags]), _Hook(trainer, factory, given).install():
+        try:
+            trainer.main()
+        except ValueError as error:
+            message = get_message(error)
+            if list_options(message):
+                raise type(error)(spell(message, spell_flag)) from error
+            raise
+
+
+def spell_flag(option: Option) -> str | None:
+    """Write `option` as the flag that `robowin train` has for it. None means that it has none."""
+    return format_flag(FLAGS[option.name], option, "=") if option.name in FLAGS else None
 
 
 @dataclass(frozen=True)
 class ReadingOptions:
-    """In the plain values that JSON keeps. None means every camera, every column, or the stored size."""
+    """robowin's flags, in the plain values that JSON keeps. None means all cameras or columns, or the stored size."""
 
     cache: str = "auto"
     cameras: list[str] | None = None
@@ -41,16 +83,13 @@ class ReadingOptions:
             return False
         return Path(self.cache) if Path(self.cache).is_absolute() else self.cache
 
-    def updated(self, given: Mapping[str, Any]) -> Self:
-        return replace(self, **given)
-
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / FILE_NAME).write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=4) + "\n")
 
     @classmethod
     def saved_in(cls, folder: Path | None) -> Self:
-        """The defaults, if none are saved there, as in a checkpoint of `lerobot-train`."""
+        """Load the options in `folder`. With none there, as in a checkpoint of `lerobot-train`, return the defaults."""
         if folder is None or not (path := folder / FILE_NAME).is_file():
             return cls()
         try:
@@ -65,8 +104,8 @@ class ReadingOptions:
 
 
 def split_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """The options that `argv` sets, and the rest of it. Asked for help, this prints robowin's part."""
-    parser = _parser()
+    """Divide `argv` into robowin's options and LeRobot's flags. Asked for help, print robowin's part of it."""
+    parser = _make_parser()
     try:
         given, rest = parser.parse_known_args(argv)
     except argparse.ArgumentError as error:
@@ -76,7 +115,7 @@ def split_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     return vars(given), rest
 
 
-def _parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "robowin train",
         usage="%(prog)s [these options] [lerobot-train's options]",
@@ -86,69 +125,55 @@ def _parser() -> argparse.ArgumentParser:
         exit_on_error=False,
     )
     add = parser.add_argument
-    add("--cache", type=_cache, metavar="WHERE", help="auto, off, a size such as 8GB, or a folder")
-    add("--cameras", type=_names, metavar="NAMES", help="only these cameras, as top,wrist; or none")
-    add("--columns", type=_names, metavar="NAMES", help="only these features, as observation.state,action")
-    add("--image-size", "--image_size", type=_size, metavar="HxW", help="resize every camera, as in 224x224")
+    add("--cache", type=_parse_cache, metavar="WHERE", help=CACHE_CHOICES)
+    add("--cameras", type=_parse_names, metavar="NAMES", help="only these cameras, as top,wrist; or none")
+    add("--columns", type=_parse_names, metavar="NAMES", help="only these features, as observation.state,action")
+    add("--image-size", "--image_size", type=_parse_size, metavar="HxW", help="resize every camera, as in 224x224")
     add("--on-damage", "--on_damage", choices=("error", "skip"), help="with skip, leave damaged episodes out")
     return parser
 
 
-def _cache(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("give auto, off, a size such as 8GB, or a folder")
-    if text.lower() in ("off", "false", "none"):
-        return "off"
-    # A run may be resumed from another working directory.
-    return text if text == "auto" or parse_size(text) is not None else str(Path(text).expanduser().absolute())
+def _parse_cache(text: str) -> str:
+    cache = _parse_value(parse_cache, text)
+    if isinstance(cache, Path):  # A run may be resumed from another working directory.
+        return str(cache.expanduser().absolute())
+    return cache or "off"
 
 
-def _names(text: str) -> list[str]:
-    """From `a,b`, or from `["a", "b"]`, as LeRobot's flags have lists."""
+def _parse_names(text: str) -> list[str]:
+    """Read `a,b`, or `["a", "b"]`, as LeRobot's flags have lists."""
     names = [name.strip(" \"'") for name in text.strip("[]").split(",")]
     return [name for name in names if name not in ("", "none")]
 
 
-def _size(text: str) -> list[int]:
-    if not (sides := re.fullmatch(r"\[?([1-9]\d*)(?:[x, ] ?([1-9]\d*))?\]?", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a height and a width, such as 224x224")
-    return [int(sides[1]), int(sides[2] or sides[1])]
+def _parse_size(text: str) -> list[int]:
+    return list(_parse_value(parse_image_size, text))
 
 
-# The names that robowin calls or stands in for.
-SEAM = {
-    TRAINER: ("main", "train", "make_train_eval_datasets", "submit_to_hf", "TrainPipelineConfig"),
-    FACTORY: ("load_dataset_metadata", "LeRobotDataset"),
-}
-INSTALL = 'On Python 3.12 or newer, run: pip install "lerobot[training]==0.7.1"'
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    """Train a policy. `argv` holds `lerobot-train`'s flags and robowin's, and defaults to the command line."""
-    given, stock_flags = split_flags(sys.argv[1:] if argv is None else argv)
-    trainer, factory = _import_seam()
-    # LeRobot reads the command line in several places, and takes no arguments in its stead.
-    with patch.object(sys, "argv", ["robowin train", *stock_flags]), _Hook(trainer, factory, given).installed():
-        try:
-            trainer.main()
-        except DatasetError as error:
-            raise DatasetError(str(error).replace('on_damage="skip"', "--on-damage=skip")) from error
+def _parse_value(parse: Callable[[str], Any], text: str) -> Any:
+    """Call `parse`, and pass on its message. argparse would replace that of a `ValueError`."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 class _Hook:
     """Gives the trainer its datasets, and puts robowin's options into each checkpoint."""
 
     def __init__(self, trainer: ModuleType, factory: ModuleType, given: dict[str, Any]) -> None:
-        self._trainer, self._factory, self._given = trainer, factory, given
+        self._trainer = trainer
+        self._factory = factory
+        self._given = given
         self._make_stock_datasets = trainer.make_train_eval_datasets
         self._options = ReadingOptions(**given)
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def install(self) -> Iterator[None]:
         config_class = self._trainer.TrainPipelineConfig
         with (
             patch.multiple(self._trainer, make_train_eval_datasets=self._make_datasets, submit_to_hf=_refuse_job),
-            patch.object(config_class, "save_pretrained", self._saving_options(config_class.save_pretrained)),
+            patch.object(config_class, "save_pretrained", self._wrap_save(config_class.save_pretrained)),
         ):
             yield
 
@@ -156,17 +181,17 @@ class _Hook:
         from robowin.lerobot.trainer_dataset import TrainerDataset, TrainingSource, complete_stats
 
         _refuse_other_readers(config)
-        self._options = _saved_options(config, self._given).updated(self._given)
+        self._options = replace(_load_options(config, self._given), **self._given)
         source = TrainingSource(config, self._options)
         source.update_policy_cameras(self._given)
         with patch.multiple(self._factory, load_dataset_metadata=source.metadata, LeRobotDataset=source.dataset):
-            train, held_out = self._make_stock_datasets(source.renumbered_config())
+            train, held_out = self._make_stock_datasets(source.renumber_config())
         if not isinstance(train, TrainerDataset) or not isinstance(held_out, TrainerDataset | None):
-            raise _moved("its factory built a dataset of its own")
+            raise _make_version_error("its factory built a dataset of its own")
         complete_stats(train, config.trainable_config)
         return train, held_out
 
-    def _saving_options(self, save_config: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_save(self, save_config: Callable[..., Any]) -> Callable[..., Any]:
         # A file of their own, since LeRobot would refuse a train_config.json with keys that it does not know.
         def save(config: Any, save_directory: str | Path, **options: Any) -> Any:
             self._options.save(Path(save_directory))
@@ -175,39 +200,46 @@ class _Hook:
         return save
 
 
-def _import_seam() -> tuple[ModuleType, ModuleType]:
+def _import_trainer() -> tuple[ModuleType, ModuleType]:
+    """Import LeRobot's trainer and its dataset factory, and check that they still have what robowin replaces."""
     try:
-        modules = {name: import_module(name) for name in SEAM}
+        modules = {name: import_module(name) for name in LEROBOT_NAMES}
         import_module("accelerate")
     except ImportError as error:
         raise ImportError(
             f"robowin train needs LeRobot's trainer, which cannot be imported ({error}). {INSTALL}"
         ) from error
-    if lost := [f"{where}.{name}" for where in SEAM for name in SEAM[where] if not hasattr(modules[where], name)]:
-        raise _moved(f"it has no {', '.join(lost)}")
+    missing = [
+        f"{module}.{name}"
+        for module, names in LEROBOT_NAMES.items()
+        for name in names
+        if not hasattr(modules[module], name)
+    ]
+    if missing:
+        raise _make_version_error(f"it has no {', '.join(missing)}")
     if "make_train_eval_datasets" not in inspect.unwrap(modules[TRAINER].train).__code__.co_names:
-        raise _moved("its trainer does not call make_train_eval_datasets")
+        raise _make_version_error("its trainer does not call make_train_eval_datasets")
     return modules[TRAINER], modules[FACTORY]
 
 
-def _moved(finding: str) -> ImportError:
+def _make_version_error(reason: str) -> ImportError:
     version = getattr(sys.modules.get("lerobot"), "__version__", "of this version")
-    return ImportError(f"robowin cannot put its dataset under lerobot {version}: {finding}. {INSTALL}")
+    return ImportError(f"robowin cannot put its dataset under lerobot {version}: {reason}. {INSTALL}")
 
 
-def _saved_options(config: Any, given: dict[str, Any]) -> ReadingOptions:
-    """All those of the run that is resumed or repeated; or else those that shaped the policy that is loaded."""
-    folder = _config_folder(config)
+def _load_options(config: Any, given: dict[str, Any]) -> ReadingOptions:
+    """Load all the options of the run that is resumed or repeated, or else those that shaped the loaded policy."""
+    folder = _find_config_folder(config)
     if config.checkpoint_path or (folder and (folder / FILE_NAME).is_file()):
         return ReadingOptions.saved_in(folder)
-    saved = ReadingOptions.saved_in(_pretrained_folder(config.trainable_config))
+    saved = ReadingOptions.saved_in(_find_pretrained_folder(config.trainable_config))
     # The saved names are those of the earlier dataset, and --columns makes its own choice of cameras.
     if config.rename_map or "columns" in given:
         return ReadingOptions(image_size=saved.image_size)
     return ReadingOptions(cameras=saved.cameras, columns=saved.columns, image_size=saved.image_size)
 
 
-def _pretrained_folder(policy: Any) -> Path | None:
+def _find_pretrained_folder(policy: Any) -> Path | None:
     """Where the options of the policy that is loaded would be. Those of one on the Hub are downloaded."""
     from huggingface_hub import errors, hf_hub_download
 
@@ -222,7 +254,7 @@ def _pretrained_folder(policy: Any) -> Path | None:
         return None
 
 
-def _config_folder(config: Any) -> Path | None:
+def _find_config_folder(config: Any) -> Path | None:
     """Where the configuration of this run was read from, if that was a checkpoint or another local file."""
     from lerobot.configs.parser import parse_arg
 
@@ -234,15 +266,16 @@ def _config_folder(config: Any) -> Path | None:
 
 
 def _refuse_other_readers(config: Any) -> None:
+    """Refuse the flags with which LeRobot would read the dataset itself."""
     if config.dataset.streaming:
-        raise _bypass("--dataset.streaming=true")
+        raise _make_bypass_error("--dataset.streaming=true")
     if config.policy and config.policy.type == "groot" and config.policy.use_relative_actions:
-        raise _bypass("--policy.use_relative_actions=true with --policy.type=groot")
+        raise _make_bypass_error("--policy.use_relative_actions=true with --policy.type=groot")
 
 
 def _refuse_job(config: Any) -> None:
-    raise _bypass(f"--job.target={config.job.target}")
+    raise _make_bypass_error(f"--job.target={config.job.target}")
 
 
-def _bypass(flag: str) -> ValueError:
+def _make_bypass_error(flag: str) -> ValueError:
     return ValueError(f"{flag} reads with LeRobot's own dataset, not robowin's. Leave it out, or run lerobot-train.")

@@ -1,4 +1,4 @@
-"""The datasets that LeRobot's trainer sees."""
+"""The datasets that LeRobot's trainer sees: renumbered episodes, the chosen features, and complete statistics."""
 
 import copy
 import logging
@@ -49,7 +49,8 @@ class Numbering:
     def firsts(self) -> Ints:
         return self.lengths.cumsum() - self.lengths
 
-    def numbers(self, ids: Ints) -> Ints:
+    def renumber(self, ids: Ints) -> Ints:
+        """The trainer's numbers for stored episode `ids`."""
         return self.ids.searchsorted(ids)
 
 
@@ -66,10 +67,15 @@ class TrainerDataset(AnchoredDataset):
         image_transforms: ImageTransform | None,
     ) -> None:
         super().__init__(table, fields, Anchors.scheduled(table.episodes.lengths))
-        self.meta, self.episodes, self.image_transforms = meta, episodes, image_transforms
-        self.repo_id, self.root, self.revision = meta.repo_id, meta.root, meta.revision
-        self.num_frames, self.num_episodes = len(table), len(table.episodes)
-        self._numbers = numbering.numbers(table.episodes.ids)
+        self.meta = meta
+        self.episodes = episodes
+        self.image_transforms = image_transforms
+        self.repo_id = meta.repo_id
+        self.root = meta.root
+        self.revision = meta.revision
+        self.num_frames = len(table)
+        self.num_episodes = len(table.episodes)
+        self._numbers = numbering.renumber(table.episodes.ids)
         self._firsts = numbering.firsts[self._numbers]
         self._steps = camera_steps(image_transforms, self.cameras)
         self.absolute_to_relative_idx = RelativeIndices(self._firsts, table.episodes.lengths)
@@ -100,24 +106,26 @@ class TrainingSource:
         location = {name: getattr(config.dataset, name) for name in LOCATION_FLAGS}
         stored = LeRobotDatasetMetadata(**location)
         catalog = stored.description.catalog
-        self._config, self._chosen = config, _chosen_episodes(config.dataset, catalog.ids.tolist())
-        self._opened = opened = LeRobotDataset(
+        self._config = config
+        self._chosen = _choose_episodes(config.dataset, catalog.ids.tolist())
+        opened = LeRobotDataset(
             **location,
             episodes=self._chosen,
             tolerance_s=config.tolerance_s,
             depth_output_unit=config.dataset.depth_output_unit,
-            columns=_chosen_columns(stored, options),
+            columns=_choose_columns(stored, options),
             image_size=options.image_size,
             cache=options.cache_option,
             on_damage=options.on_damage,
         )
-        is_sound = ~np.isin(catalog.ids, opened.skipped_episodes)
-        self._numbering = Numbering(catalog.ids[is_sound], catalog.lengths[is_sound].clip(min=0))
+        self._opened = opened
+        is_undamaged = ~np.isin(catalog.ids, opened.skipped_episodes)
+        self._numbering = Numbering(catalog.ids[is_undamaged], catalog.lengths[is_undamaged].clip(min=0))
         _check_action(config, stored, opened.meta)
         _check_scores(config, self._numbering)
         _check_shapes(opened)
-        _show_episodes(opened.meta, opened.meta.description.episodes.filter(is_sound), self._numbering)
-        _show_cameras(opened)
+        _renumber_metadata(opened.meta, opened.meta.description.episodes.filter(is_undamaged), self._numbering)
+        _declare_camera_shapes(opened)
         opened.meta.stats = opened.meta.stats or {}
         self._stored_cameras = stored.camera_keys
 
@@ -147,16 +155,18 @@ class TrainingSource:
                     )
                 inputs[key] = PolicyFeature(FeatureType.VISUAL, shape)
 
-    def renumbered_config(self) -> Any:
-        """A copy for the factory alone, so that checkpoints keep the user's own episode numbers."""
+    def renumber_config(self) -> Any:
+        """Copy the config for the factory, with the trainer's episode numbers. Checkpoints keep the user's own."""
         config = copy.copy(self._config)
         config.dataset = copy.copy(config.dataset)
         # The order stays the user's, since the evaluation split takes the last episodes of the list.
         kept = np.array(self._chosen)[np.isin(self._chosen, self._opened.table.episodes.ids)]
-        config.dataset.episodes, config.dataset.exclude_episodes = self._numbering.numbers(kept).tolist(), None
+        config.dataset.episodes = self._numbering.renumber(kept).tolist()
+        config.dataset.exclude_episodes = None
         return config
 
     def metadata(self, repo_id: str, **_location: Any) -> LeRobotDatasetMetadata:
+        """Stand in for `load_dataset_metadata`."""
         return self._opened.meta
 
     def dataset(
@@ -169,18 +179,23 @@ class TrainingSource:
         return_uint8: bool,
         **_applied_on_opening: Any,
     ) -> TrainerDataset:
-        meta, tolerance_s = self._opened.meta, self._config.tolerance_s
+        """Stand in for `LeRobotDataset`. `episodes` are the trainer's numbers."""
+        meta = self._opened.meta
+        tolerance_s = self._config.tolerance_s
         table = self._opened.table.select(self._numbering.ids[list(episodes)])
         windows = parse_offsets(None, delta_timestamps, meta.fps, tolerance_s)
         fields = item_fields(table, meta.features, windows, return_uint8)
         return TrainerDataset(table, fields, meta, self._numbering, list(episodes), image_transforms)
 
 
-def _chosen_episodes(flags: Any, ids: list[int]) -> list[int]:
-    known, excluded = set(ids), set(flags.exclude_episodes or ())
+def _choose_episodes(flags: Any, ids: list[int]) -> list[int]:
+    """Apply `--dataset.episodes` and `--dataset.exclude_episodes` to the stored `ids`."""
+    known = set(ids)
+    excluded = set(flags.exclude_episodes or ())
     if absent := sorted(excluded - known):
         warnings.warn(f"--dataset.exclude_episodes names episodes that do not exist: {abridge(absent)}.", stacklevel=2)
-    chosen = [id_ for id_ in dict.fromkeys(ids if flags.episodes is None else flags.episodes) if id_ not in excluded]
+    wanted = ids if flags.episodes is None else flags.episodes
+    chosen = [id_ for id_ in dict.fromkeys(wanted) if id_ not in excluded]
     if absent := [id_ for id_ in chosen if id_ not in known]:
         raise ValueError(f"--dataset.episodes names unknown episodes [{abridge(absent)}]. Choose from {abridge(ids)}.")
     if not chosen:
@@ -188,14 +203,16 @@ def _chosen_episodes(flags: Any, ids: list[int]) -> list[int]:
     return chosen
 
 
-def _chosen_columns(meta: LeRobotDatasetMetadata, options: ReadingOptions) -> list[str] | None:
+def _choose_columns(meta: LeRobotDatasetMetadata, options: ReadingOptions) -> list[str] | None:
+    """Combine `--cameras` and `--columns` into the columns to read. None means all."""
     if options.cameras is None:
         return options.columns
     others = [name for name in options.columns or readable_features(meta.description) if name not in meta.camera_keys]
-    return others + [_full_name(camera, meta.camera_keys) for camera in options.cameras]
+    return others + [_find_camera(camera, meta.camera_keys) for camera in options.cameras]
 
 
-def _full_name(camera: str, cameras: list[str]) -> str:
+def _find_camera(camera: str, cameras: list[str]) -> str:
+    """Find the one of `cameras` whose name is `camera`, or ends in it."""
     matches = [camera] if camera in cameras else [name for name in cameras if name.endswith(f".{camera}")]
     if len(matches) != 1:
         raise ValueError(f"--cameras names {camera!r}, which matches {len(matches)} cameras. Choose from {cameras}.")
@@ -225,7 +242,8 @@ def _check_scores(config: Any, numbering: Numbering) -> None:
         )
 
 
-def _show_episodes(meta: LeRobotDatasetMetadata, rows: pa.Table, numbering: Numbering) -> None:
+def _renumber_metadata(meta: LeRobotDatasetMetadata, rows: pa.Table, numbering: Numbering) -> None:
+    """Make `meta` list the episodes `rows` by the trainer's numbers."""
     renumbered = {
         "episode_index": np.arange(len(rows)),
         "dataset_from_index": numbering.firsts,
@@ -233,11 +251,15 @@ def _show_episodes(meta: LeRobotDatasetMetadata, rows: pa.Table, numbering: Numb
     }
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     vars(meta)["episodes"] = datasets.Dataset(pa.table(columns | renumbered))
-    meta.info.total_episodes, meta.info.total_frames = len(rows), int(numbering.lengths.sum())
+    meta.info.total_episodes = len(rows)
+    meta.info.total_frames = int(numbering.lengths.sum())
 
 
-def _show_cameras(dataset: LeRobotDataset) -> None:
-    """Policies size their layers by these entries, and tell the channel axis by a name that datasets often lack."""
+def _declare_camera_shapes(dataset: LeRobotDataset) -> None:
+    """State each camera's served shape, and name its axes, in the metadata.
+
+    Policies size their layers by these entries, and tell the channel axis by a name that datasets often lack.
+    """
     for name in dataset.meta.camera_keys:
         channels, height, width = dataset.cameras[name].layout.shape
         dataset.meta.features[name].update(shape=(height, width, channels), names=["height", "width", "channels"])
@@ -250,24 +272,28 @@ def complete_stats(train: TrainerDataset, policy_config: Any) -> None:
     """
     stats = train.meta.stats
     assert stats is not None
-    if not (lacking := _lacking(train, stats, getattr(policy_config, "normalization_mapping", {}))):
+    modes = getattr(policy_config, "normalization_mapping", {})
+    lacking = _find_lacking_stats(train, stats, modes)
+    if not lacking:
         return
     logging.info("Measuring %s on the training episodes, as the dataset has no usable statistics for them", lacking)
     for name, measured in compute_stats(train.table, columns=lacking).to_lerobot().items():
         arrays = {statistic: np.array(values) for statistic, values in measured.items()}
-        stats[name] = arrays | _usable(stats.get(name, {}), arrays["mean"].size)
+        stats[name] = arrays | _keep_usable(stats.get(name, {}), arrays["mean"].size)
 
 
-def _lacking(train: TrainerDataset, stats: Mapping[str, Any], modes: Mapping[str, str]) -> list[str]:
+def _find_lacking_stats(train: TrainerDataset, stats: Mapping[str, Any], modes: Mapping[str, str]) -> list[str]:
+    """List the features whose normalization mode needs a statistic that is absent or unusable."""
     lacking = []
     for name, feature in dataset_to_policy_features(train.meta.features).items():
         size = feature.shape[0] if name in train.cameras else int(np.prod(feature.shape))
         needed = NEEDED_BY_MODE.get(modes.get(feature.type, "IDENTITY"), ())
-        if train.table.kinds[name] != "cells" and set(needed) - set(_usable(stats.get(name, {}), size)):
+        if train.table.kinds[name] != "cells" and set(needed) - set(_keep_usable(stats.get(name, {}), size)):
             lacking.append(name)
     return lacking
 
 
-def _usable(stored: Mapping[str, Any], size: int) -> dict[str, Any]:
+def _keep_usable(stored: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """Keep the statistics that have `size` values, all finite."""
     arrays = {statistic: np.asarray(values, np.float64) for statistic, values in stored.items()}
     return {name: stored[name] for name, values in arrays.items() if values.size == size and np.isfinite(values).all()}

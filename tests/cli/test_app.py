@@ -37,7 +37,8 @@ def test_version():
 
 
 def test_train_passes_on_its_arguments(monkeypatch):
-    seen, arguments = [], ["--help", "--policy.type=act", "-h", "--steps", "3"]
+    seen = []
+    arguments = ["--help", "--policy.type=act", "-h", "--steps", "3"]
     monkeypatch.setattr("robowin.lerobot.trainer.main", seen.append)
     assert run("train", *arguments).status == 0
     assert seen == [arguments]

@@ -65,7 +65,8 @@ def test_oddities_are_warnings(tmp_path):
     with edited_rows(root / data_name("v3.0", 1)) as rows:
         rows[-1]["timestamp"] += 0.04
     with edited_info(root) as info:
-        info["total_frames"], info["features"][ACTION]["shape"] = 99, [3]
+        info["total_frames"] = 99
+        info["features"][ACTION]["shape"] = [3]
     assert findings(root) == (
         0,
         [

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import robowin
-from robowin.cli.demo import simulate
+from robowin.cli.simulation import simulate
 from tests.support.commands import contents, run
 from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames, saved, with_cells

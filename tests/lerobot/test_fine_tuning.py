@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from robowin.lerobot.trainer import FILE_NAME, ReadingOptions, _saved_options
+from robowin.lerobot.trainer import FILE_NAME, ReadingOptions, _load_options
 from tests.lerobot.test_training import no_help_texts, train  # noqa: F401
 from tests.support.lerobot_folders import CAMERA, EPISODES_FILE, edited_info, edited_rows, write_folder
 
@@ -47,4 +47,4 @@ def test_a_policy_on_the_hub_passes_on_only_what_shaped_it(tmp_path, monkeypatch
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, revision: files[repo, name, revision])
     policy = SimpleNamespace(pretrained_path="me/policy", pretrained_revision="v1")
     config = SimpleNamespace(checkpoint_path=None, trainable_config=policy, rename_map={})
-    assert _saved_options(config, {}) == ReadingOptions(cameras=["top"], image_size=[8, 8])
+    assert _load_options(config, {}) == ReadingOptions(cameras=["top"], image_size=[8, 8])

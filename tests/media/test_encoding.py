@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from robowin.cli.demo import simulate
+from robowin.cli.simulation import simulate
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="SVT-AV1 raises priorities only under root")

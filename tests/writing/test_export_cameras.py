@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from robowin import Encoding, LeRobotDataset, open_table, write_lerobot
-from robowin.cli.demo import simulate
+from robowin.cli.simulation import simulate
 from tests.support.footage import X265, encoded, numbered_frame, shown_numbers, write_video
 from tests.support.frame_tables import every
 from tests.support.lerobot_folders import CAMERA, edit_data, edited_info, video_name, with_column, write_folder

@@ -1,4 +1,4 @@
-"""Going through a dataset part by part, and collecting the findings."""
+"""Going through a dataset part by part, and collecting its problems."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,79 +7,95 @@ from dataclasses import replace
 from typing import get_args
 
 from robowin.cli.check.frames import Motion, check_every_frame, check_sampled_frames
-from robowin.cli.check.report import Finding, Report, Severity
-from robowin.cli.check.values import check_camera_metadata, check_values
-from robowin.cli.source import Source, unread_parts
-from robowin.errors import DatasetError
+from robowin.cli.check.metadata import check_camera_metadata, check_row_metadata
+from robowin.cli.check.report import Report, make_warning
+from robowin.cli.check.values import check_values
+from robowin.cli.source import Source
+from robowin.errors import DatasetError, Message, Problem, Severity, get_message
 from robowin.formats.lerobot.metadata import Metadata
 from robowin.tables.table import Table
+
+WARNING_REMEDY = "robowin reads the rest as it is. Correct the source if this is not what you meant."
 
 
 def check(source: Source, deep: bool = False) -> Report:
     """Check the structure, the numbers and a sample of frames; with `deep`, decode every frame."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        findings = list(_surviving(source, _findings(source, deep)))
-    remedy = "robowin reads the rest as it is. Correct the source if this is not what you meant."
-    causes = (str(warning.message).rstrip(".") for warning in caught if warning.category is UserWarning)
-    findings += [Finding("warning", "structure", str(source), (), cause, remedy) for cause in causes]
+        problems = list(_catch_errors(source, _check_parts(source, deep)))
+    for warning in caught:
+        if type(warning.message) is UserWarning:
+            cause = _drop_full_stop(get_message(warning.message))
+            problems.append(make_warning("structure", str(source), cause, WARNING_REMEDY))
     # Each part meets the damage that they share, and may give another remedy for it.
-    distinct: dict[Finding, Finding] = {}
-    for finding in findings:
-        distinct.setdefault(replace(finding, remedy=""), finding)
-    ordered = sorted(distinct.values(), key=lambda finding: get_args(Severity).index(finding.severity))
+    distinct: dict[Problem, Problem] = {}
+    for problem in problems:
+        distinct.setdefault(replace(problem, remedy="", column=None), problem)
+    ordered = sorted(distinct.values(), key=lambda problem: get_args(Severity).index(problem.severity))
     return Report(str(source), deep, ordered)
 
 
-def _findings(source: Source, deep: bool) -> Iterator[Finding]:
-    # Each part is opened alone, so that an episode with a broken camera still has the rest checked.
+def _check_parts(source: Source, deep: bool) -> Iterator[Problem]:
+    """Open the rows and each camera alone, so that an episode with a broken camera still has the rest checked."""
     cameras = source.cameras
     motion = None
     try:
-        rows = source.sound([name for name in source.kinds if name not in cameras])
+        table = source.open_undamaged(source.non_cameras)
     except DatasetError as error:
-        yield from _stopped_by(error, source)
+        yield from _list_problems(error, source)
     else:
-        yield from _surviving(source, _in_rows(source, rows, deep))
+        yield from _catch_errors(source, _check_rows(source, table, deep))
         with suppress(DatasetError):  # The check of the rows has told of it.
-            motion = Motion(rows) if deep and cameras else None
+            motion = Motion(table) if deep and cameras else None
     for name in cameras:
-        yield from _surviving(source, _in_camera(source, name, deep, motion))
+        yield from _catch_errors(source, _check_camera(source, name, deep, motion))
 
 
-def _in_rows(source: Source, table: Table, deep: bool) -> Iterator[Finding]:
-    yield from map(Finding.of, table.damage)
-    for unread in unread_parts(table):
-        yield Finding("note", "not_read", str(source), (), f"not read: {unread}", "The rest reads without it.")
+def _check_rows(source: Source, table: Table, deep: bool) -> Iterator[Problem]:
+    yield from table.damage
+    for unread in table.storage.unread:
+        cause = f"not read: {unread}"
+        yield Problem(str(source), (), cause, "The rest reads without it.", kind="not_read", severity="note")
     if source.options.get("fps") and "timestamp" not in table.kinds and not (deep and source.cameras):
         raise ValueError("--fps would change nothing: there is no timestamp column to compare it with. Leave it out.")
-    yield from check_values(table, str(source), _description_if_whole(source, table))
+    measured = yield from check_values(table, str(source))
+    if metadata := _get_metadata_if_whole(source, table):
+        yield from check_row_metadata(table, metadata, measured)
 
 
-def _in_camera(source: Source, name: str, deep: bool, motion: Motion | None) -> Iterator[Finding]:
-    table = source.sound([name])
-    yield from map(Finding.of, table.damage)
-    found = list(check_every_frame(table, name, motion) if deep else check_sampled_frames(table, name))
-    yield from found
-    description = _description_if_whole(source, table)
-    if description and not any(finding.severity == "damage" for finding in found):
-        yield from _surviving(source, check_camera_metadata(table, name, description), "corrupt_frame")
+def _check_camera(source: Source, name: str, deep: bool, motion: Motion | None) -> Iterator[Problem]:
+    table = source.open_undamaged([name])
+    yield from table.damage
+    problems = list(check_every_frame(table, name, motion) if deep else check_sampled_frames(table, name))
+    yield from problems
+    metadata = _get_metadata_if_whole(source, table)
+    if metadata and not any(problem.severity == "damage" for problem in problems):
+        yield from _catch_errors(source, check_camera_metadata(table, name, metadata), "corrupt_frame")
 
 
-def _description_if_whole(source: Source, table: Table) -> Metadata | None:
-    return source.description if not table.damage and source.options.get("episodes") is None else None
+def _get_metadata_if_whole(source: Source, table: Table) -> Metadata | None:
+    """The LeRobot metadata, if `table` has all the episodes that it describes."""
+    is_whole = not table.damage and source.options.get("episodes") is None
+    return source.metadata if is_whole else None
 
 
-def _surviving(source: Source, findings: Iterator[Finding], kind: str = "structure") -> Iterator[Finding]:
-    """`findings`, and then what stopped them, if anything did. Damage that does is of this `kind`."""
+def _catch_errors(source: Source, problems: Iterator[Problem], kind: str = "structure") -> Iterator[Problem]:
+    """Yield `problems`, and then what stopped them, if anything did. Damage that does is of this `kind`."""
     try:
-        yield from findings
+        yield from problems
     except DatasetError as error:
-        yield from _stopped_by(error, source, kind)
+        yield from _list_problems(error, source, kind)
 
 
-def _stopped_by(error: DatasetError, source: Source, kind: str = "structure") -> list[Finding]:
+def _list_problems(error: DatasetError, source: Source, kind: str = "structure") -> list[Problem]:
     if not error.damage:
-        return [Finding("error", "not_read", str(source), (), str(error), "")]
+        return [Problem(str(source), (), error.message, "", kind="not_read", severity="error")]
     # Damaged episodes were being skipped already, so that is no remedy for this.
-    return [Finding.of(damage.unskippable(), kind) for damage in error.damage]
+    return [replace(problem.unskippable(), kind=kind) for problem in error.damage]
+
+
+def _drop_full_stop(text: str) -> str:
+    if type(text) is not Message:
+        return text if isinstance(text, Message) else text.rstrip(".")
+    *parts, last = text.parts
+    return Message(*parts, _drop_full_stop(last) if isinstance(last, str) else last)

@@ -1,8 +1,8 @@
-"""Checks of the cameras' frames."""
+"""Checks of the cameras' frames: whether they decode, and whether they are black or frozen."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from robowin.cli.check.report import Finding, by_file
-from robowin.cli.source import action_columns, array_columns, state_columns
-from robowin.cli.text import printable
-from robowin.errors import DatasetError
+from robowin.cli.check.report import LEAVE_EPISODES_OUT, make_warning, split_by_file
+from robowin.cli.source import list_actions, list_arrays, list_states
+from robowin.cli.text import escape
+from robowin.errors import DatasetError, Message, Problem
 from robowin.io.system import default_workers
 from robowin.media.camera import Camera
 from robowin.media.resize import Resize
@@ -42,16 +42,26 @@ BLOCK_SIDE = 4
 MAX_BLOCK_CHANGE = 6
 PEAK_TO_MEAN = 8
 MIN_FROZEN_FRAMES = 4
-REMEDY = "Look at it with `robowin show`. If the camera failed, leave those episodes out with `episodes`."
+REMEDY = Message("Look at it with `robowin show`. If the camera failed, ", LEAVE_EPISODES_OUT, ".")
+
+
+def check_sampled_frames(table: Table, name: str) -> Iterator[Problem]:
+    """Decode the middle frame of each episode of the camera `name`."""
+    return _check_episodes(table, name, _inspect_middle)
+
+
+def check_every_frame(table: Table, name: str, motion: "Motion | None") -> Iterator[Problem]:
+    """Decode every frame of the camera `name`. With `motion`, a still picture of a resting robot is not frozen."""
+    return _check_episodes(table, name, partial(_inspect_all, table, motion))
 
 
 class Motion:
-    """Judged by the table's state columns, or else by its actions."""
+    """Tells when the robot moves, by the table's state columns, or else by its actions."""
 
     def __init__(self, table: Table) -> None:
-        dense = array_columns(table)
+        dense = list_arrays(table)
         kinds = {name: table.kinds[name] for name in dense}
-        self._columns = table.open(state_columns(kinds) or action_columns(kinds))
+        self._columns = table.open(list_states(kinds) or list_actions(kinds))
         self._episodes: Episodes = table.episodes
         self._starts = dict(zip(table.episodes.ids.tolist(), table.episodes.starts.tolist(), strict=True))
         self._min_travels = {name: self._measure_min_travel(name) for name in self._columns}
@@ -65,23 +75,25 @@ class Motion:
             values = self._read(name, self._starts[episode] + position, count)
             is_far = np.ptp(values, axis=0) > min_travel
             is_smooth = np.mean(np.diff(values, axis=0) ** 2, axis=0) < MAX_ROUGHNESS * values.var(axis=0)
-            if any(len(np.unique(own)) >= MIN_DISTINCT_VALUES for own in values.T[is_far & is_smooth]):
+            moving = values.T[is_far & is_smooth]
+            if any(len(np.unique(dimension)) >= MIN_DISTINCT_VALUES for dimension in moving):
                 return True
         return False
 
     def _measure_min_travel(self, name: str) -> NDArray[Any]:
-        spans = zip(self._episodes.starts.tolist(), self._episodes.lengths.tolist(), strict=True)
-        travel = np.max([np.ptp(self._read(name, start, length), axis=0) for start, length in spans], axis=0)
+        """How far each dimension of a column must travel to count as moving."""
+        extents = zip(self._episodes.starts.tolist(), self._episodes.lengths.tolist(), strict=True)
+        travel = np.max([np.ptp(self._read(name, start, length), axis=0) for start, length in extents], axis=0)
         return np.maximum(MIN_TRAVEL_SHARE * travel, MIN_COLUMN_SHARE * travel.max(initial=0))
 
     def _read(self, name: str, start: int, count: int) -> NDArray[np.float64]:
-        """`[count, dimensions]`, with zeros for values that are not finite, which are reported elsewhere."""
+        """Read `[count, dimensions]`, with zeros for values that are not finite, which are reported elsewhere."""
         cells = np.asarray(self._columns[name].take(np.arange(start, start + count)), np.float64)
         return np.where(np.isfinite(cells), cells, 0).reshape(count, -1)
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _BadRun:
     """Black or frozen frames, the first of them at `row`. `extent` tells how many."""
 
     kind: str
@@ -89,64 +101,58 @@ class _Sighting:
     extent: str
 
 
-def check_sampled_frames(table: Table, name: str) -> Iterator[Finding]:
-    """Decode the middle frame of each episode."""
-    return _check_episodes(table, name, _inspect_middle)
-
-
-def check_every_frame(table: Table, name: str, motion: Motion | None) -> Iterator[Finding]:
-    return _check_episodes(table, name, partial(_inspect_all, table, motion))
-
-
-def _check_episodes(table: Table, name: str, inspect: Callable[[Camera, Span], list[_Sighting]]) -> Iterator[Finding]:
+def _check_episodes(table: Table, name: str, inspect: Callable[[Camera, Span], list[_BadRun]]) -> Iterator[Problem]:
+    """Run `inspect` on every episode, in threads, and report what it finds or fails to decode."""
     camera = table.open([name])[name]
     assert isinstance(camera, Camera)
-    sightings: list[_Sighting] = []
+    runs: list[_BadRun] = []
     with (
-        tqdm(total=len(table), desc=printable(name), unit="frame", disable=None) as progress,
+        tqdm(total=len(table), desc=escape(name), unit="frame", disable=None) as progress,
         ThreadPoolExecutor(default_workers()) as pool,
     ):
         futures = [(span, pool.submit(inspect, camera, span)) for span in spans(table.episodes)]
         try:
             for span, future in futures:
                 try:
-                    sightings += future.result()
+                    runs += future.result()
                 except DatasetError as error:
                     if not error.damage:
                         raise
-                    yield from (Finding.of(damage, "corrupt_frame") for damage in error.damage)
+                    yield from (replace(problem, kind="corrupt_frame") for problem in error.damage)
                 progress.update(span.length)
         finally:
             pool.shutdown(cancel_futures=True)
     for kind in ("black", "frozen"):
-        yield from _findings(table, name, [seen for seen in sightings if seen.kind == kind])
+        yield from _report_runs(table, name, [run for run in runs if run.kind == kind])
 
 
-def _inspect_middle(camera: Camera, span: Span) -> list[_Sighting]:
+def _inspect_middle(camera: Camera, span: Span) -> list[_BadRun]:
     row = span.start + span.length // 2
     blocks = _average_blocks(camera.take(np.array([row])))[0]
-    return [_Sighting("black", row, "in the one frame sampled")] if _is_black(blocks) else []
+    return [_BadRun("black", row, "in the one frame sampled")] if _is_black(blocks) else []
 
 
-def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: Span) -> list[_Sighting]:
-    is_black, still_starts = _scan(camera, span)
-    found = []
+def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: Span) -> list[_BadRun]:
+    """Find an episode's black frames, and its first frozen run."""
+    is_black, still_starts = _scan_episode(camera, span)
+    runs = []
     if is_black.any():
-        found.append(_Sighting("black", span.start + int(is_black.argmax()), f"for {is_black.sum()} frames"))
+        runs.append(_BadRun("black", span.start + int(is_black.argmax()), f"for {is_black.sum()} frames"))
     episode = table.episodes.ids[table.episodes.find_owners(np.array([span.start]))].item()
     shortest = max(min(table.fps or 30, span.length / 2), MIN_FROZEN_FRAMES)
-    for start, count in zip(still_starts, np.diff([*still_starts, span.length]).tolist(), strict=True):
+    still_counts = np.diff([*still_starts, span.length]).tolist()
+    for start, count in zip(still_starts, still_counts, strict=True):
         if count < shortest or is_black[start]:
             continue
         if motion and motion.is_known(episode):
             if motion.is_moving(episode, start, count):
-                return [*found, _Sighting("frozen", span.start + start, f"for {count} frames while the robot moves")]
+                return [*runs, _BadRun("frozen", span.start + start, f"for {count} frames while the robot moves")]
         elif count >= span.length / 2:
-            return [*found, _Sighting("frozen", span.start + start, f"for {count} frames")]
-    return found
+            return [*runs, _BadRun("frozen", span.start + start, f"for {count} frames")]
+    return runs
 
 
-def _scan(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[int]]:
+def _scan_episode(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[int]]:
     """Whether each of the episode's frames is black, and the positions at which the picture changes, from 0."""
     is_black: list[bool] = []
     starts: list[int] = []
@@ -171,7 +177,7 @@ def _is_black(blocks: NDArray[Any]) -> bool:
 
 
 def _is_same_picture(first: tuple[NDArray[Any], ...], second: tuple[NDArray[Any], ...]) -> bool:
-    """Each is a thumbnail and its blocks."""
+    """Whether two frames differ only by compression. Each is given as its thumbnail and its blocks."""
     coarse, fine = (np.abs(one.astype(np.float32) - other) for one, other in zip(first, second, strict=True))
     if first[0].dtype != np.uint8:  # Depth is stored exactly, and needs no allowance.
         return not fine.any()
@@ -182,9 +188,10 @@ def _is_same_picture(first: tuple[NDArray[Any], ...], second: tuple[NDArray[Any]
     )
 
 
-def _findings(table: Table, name: str, sightings: list[_Sighting]) -> Iterator[Finding]:
-    seen = {sighting.row: sighting for sighting in sightings}
-    for file, row, episodes in by_file(table, name, seen):
-        first = seen[row]
+def _report_runs(table: Table, name: str, runs: list[_BadRun]) -> Iterator[Problem]:
+    """Give one warning for each file that has any of the `runs`."""
+    runs_by_row = {run.row: run for run in runs}
+    for file, row, episodes in split_by_file(table, name, runs_by_row):
+        first = runs_by_row[row]
         cause = f"{name!r} is {first.kind} {first.extent}, first at {table.episodes.describe(row)}"
-        yield Finding("warning", f"{first.kind}_camera", file, episodes, cause, REMEDY)
+        yield make_warning(f"{first.kind}_camera", file, cause, REMEDY, episodes)
