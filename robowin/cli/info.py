@@ -135,12 +135,15 @@ def _describe_camera(source: Source, table: Table, name: str) -> ColumnInfo:
     shape, dtype = camera.layout
     cache_bytes = len(table) * camera.cache.packing.nbytes
     depth = "depth " if camera.is_depth else ""
-    encoding = _describe_encoding(camera, first.episodes.starts.item(0))
+    encoding = _format_encoding(camera.source.describe())
     return ColumnInfo(name, dtype.name, shape, f"{depth}{encoding}; {_format_size(cache_bytes)} cached", cache_bytes)
 
 
-def _describe_encoding(camera: Camera, row: int) -> str:
-    return "TODO"
+def _format_encoding(facts: dict[str, Any]) -> str:
+    """Put a frame source's description into words."""
+    if "codec" in facts:
+        return f"video, {facts['codec']}, {facts['pixel_format']}, a keyframe every {facts['keyframe_interval']}"
+    return f"images, {facts.get('format', 'raw')}"
 
 
 def _count_tasks(table: Table) -> dict[str, int]:

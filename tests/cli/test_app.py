@@ -1,11 +1,13 @@
 import subprocess
 import sys
+import warnings
 from importlib.metadata import version
 
 import matplotlib.mathtext
 import pytest
 
 import robowin
+from robowin.errors import SKIP_EPISODES, Message, Option, Problem, Remedy
 from tests.support.commands import contents, run
 from tests.support.lerobot_folders import data_name, write_folder
 
@@ -13,6 +15,7 @@ COMMANDS = ["demo", "info", "check", "show", "stats", "convert", "cache", "bench
 HOSTILE = "\x1b[2J\x9b\u202e[bold]$\\nope{$\r\nend"
 
 
+@pytest.mark.slow
 def test_help_lists_every_command_and_imports_nothing_slow():
     finished = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "robowin", "--help"], capture_output=True, text=True
@@ -81,6 +84,8 @@ def test_train_passes_on_its_arguments(monkeypatch):
         ("convert data out --without ,", "names no column"),
         ("convert data out --rename action=a,action=b", "two new names"),
         ("info data --image-size 8x8", "no camera"),
+        ("bench data --cache=", "auto, off"),
+        ("info data --image-size 0x4", "224x224"),
         ("bench data --frames 2", "apply to cameras"),
         ("bench data --seconds 0", "above 0"),
         ("frobnicate", "No such command"),
@@ -100,6 +105,44 @@ def test_skipping_is_offered_only_by_a_command_that_can(tmp_path):
     assert 'on_damage="skip"' in run("check", tmp_path / "data").out
     refusal = run("show", tmp_path / "data", "--episode", 2, "-o", tmp_path / "a.png").err
     assert "Restore the file" in refusal and "skip" not in refusal.replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("demo data", "Restore it, or pass --group-key none."),
+        ("info data", "Restore it, or pass --group-key none, or give --image-size 8x12."),
+        (
+            "convert data out",
+            "Restore it, or pass --on-damage skip to leave those episodes out, or pass --group-key none, "
+            "or give --image-size 8x12, or pass --no-swap-red-blue.",
+        ),
+    ],
+)
+def test_a_remedy_has_the_flags_of_its_command_and_no_others(monkeypatch, line, remedy):
+    offered = Remedy(
+        "restore it",
+        SKIP_EPISODES,
+        Message("pass ", Option("group_key", None)),
+        Message("give ", Option("image_size", (8, 12))),
+        Message("pass ", Option("swap_red_blue", False)),
+        Message("filter with ", Option("where")),
+    )
+
+    def fail(*_):
+        raise robowin.DatasetError(Problem("image_size", (), "group_key=None is its text", offered))
+
+    monkeypatch.setattr("robowin.cli.source.Source.detect_cameras", fail)
+    assert run(*line.split()).err == f"Error: image_size: group_key=None is its text. {remedy}\n"
+
+
+def test_train_warns_in_its_own_flags(monkeypatch):
+    warning = UserWarning(Remedy(SKIP_EPISODES, Message("set ", Option("episodes")), Message("set ", Option("fps"))))
+    monkeypatch.setattr("robowin.lerobot.trainer.main", lambda _: warnings.warn(warning, stacklevel=1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        printed = run("train").err
+    assert printed == "Warning: Pass --on-damage=skip to leave those episodes out, or set --dataset.episodes.\n"
 
 
 def test_text_from_a_dataset_stays_text(tmp_path, monkeypatch):

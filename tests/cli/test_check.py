@@ -35,7 +35,7 @@ def findings(*arguments):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_sound_dataset_has_no_findings_and_is_left_alone(tmp_path, version):
+def test_an_undamaged_dataset_has_no_findings_and_is_left_alone(tmp_path, version):
     before = contents(write_folder(tmp_path, version))
     assert findings(tmp_path, "--deep") == (0, [])
     assert contents(tmp_path) == before
@@ -108,7 +108,7 @@ def test_a_deep_check_finds_corrupt_black_and_frozen_frames(tmp_path):
     )
 
 
-def filmed(root, pictures, state):
+def find_camera_faults(root, pictures, state):
     """One episode of 30 frames at 10 fps, with these pictures and values of the state."""
     write_folder(root, "v2.1", lengths=[30], size=pictures[0].shape[:2])
     write_video(root / video_name("v2.1", 0), pictures)
@@ -120,10 +120,12 @@ def test_a_still_picture_is_frozen_only_while_the_robot_moves(tmp_path):
     still = [numbered_frame(5)] * 30
     ramp = np.linspace([0, 0], [1, 2], 30)
     noise = np.random.default_rng(0).normal(0, 1e-3, (30, 2))
-    assert filmed(tmp_path / "moving", still, ramp + noise) == ["frozen_camera"]
-    assert filmed(tmp_path / "resting", still, 1 + noise) == []
+    assert find_camera_faults(tmp_path / "moving", still, ramp + noise) == ["frozen_camera"]
+    assert find_camera_faults(tmp_path / "resting", still, 1 + noise) == []
     stopping = np.minimum(np.arange(30), 10)
-    assert filmed(tmp_path / "stopping", [numbered_frame(n) for n in stopping], ramp[stopping] + noise) == []
+    assert (
+        find_camera_faults(tmp_path / "stopping", [numbered_frame(n) for n in stopping], ramp[stopping] + noise) == []
+    )
 
 
 @pytest.mark.parametrize("background", [0, 120])
@@ -131,10 +133,10 @@ def test_a_small_moving_object_is_neither_frozen_nor_black(tmp_path, background)
     pictures = np.full((30, 240, 320, 3), background, np.uint8)
     for step, picture in enumerate(pictures):
         picture[100:103, 50 + step : 53 + step] = (220, 60, 60)
-    assert filmed(tmp_path, list(pictures), np.linspace([0, 0], [1, 2], 30)) == []
+    assert find_camera_faults(tmp_path, list(pictures), np.linspace([0, 0], [1, 2], 30)) == []
 
 
-def faulted_statistics(root, stored):
+def find_wrong_statistics(root, stored):
     (root / "meta/stats.json").write_text(json.dumps(stored))
     return [each["cause"] for each in run("check", "--json", root).json["findings"] if each["kind"] == "statistics"]
 
@@ -142,8 +144,8 @@ def faulted_statistics(root, stored):
 def test_a_cameras_stored_std(tmp_path):
     pixels = np.stack([numbered_frame(n) for n in range(16)]).reshape(-1, 3) / 255
     stored = {"mean": pixels.mean(0).reshape(3, 1, 1).tolist(), "std": pixels.std(0).reshape(3, 1, 1).tolist()}
-    assert faulted_statistics(write_folder(tmp_path), {CAMERA: stored}) == []
-    (cause,) = faulted_statistics(tmp_path, {CAMERA: stored | {"std": [[[0.006]]] * 3}})
+    assert find_wrong_statistics(write_folder(tmp_path), {CAMERA: stored}) == []
+    (cause,) = find_wrong_statistics(tmp_path, {CAMERA: stored | {"std": [[[0.006]]] * 3}})
     assert "a std of 0.006 is really about 0.2" in cause
 
 
@@ -153,9 +155,9 @@ def test_statistics_of_large_values_and_of_cells_with_two_axes(tmp_path):
     columns = {"episode_index": [0] * 12, "frame_index": np.arange(12), "points": points, "large": large}
     root = robowin.write_lerobot(robowin.open_table(columns), tmp_path / "data", fps=10, task="pick")
     pooled = {name: getattr(np, name)(points, axis=(0, 1)).tolist() for name in ("mean", "std", "min", "max")}
-    assert faulted_statistics(root, {"points": pooled, "large": {"std": [0.8165]}}) == []
-    assert len(faulted_statistics(root, {"points": pooled | {"std": [1, 1, 1]}})) == 1
-    assert "a std of 0 is really 0.816" in faulted_statistics(root, {"large": {"std": [0.0]}})[0]
+    assert find_wrong_statistics(root, {"points": pooled, "large": {"std": [0.8165]}}) == []
+    assert len(find_wrong_statistics(root, {"points": pooled | {"std": [1, 1, 1]}})) == 1
+    assert "a std of 0 is really 0.816" in find_wrong_statistics(root, {"large": {"std": [0.0]}})[0]
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -191,7 +193,7 @@ def test_a_parquet_table(tmp_path):
     assert (status, found) == (1, [("structure", "frames.parquet", ["c"]), ("not_finite", "frames.parquet", ["b"])])
 
 
-def test_a_table_without_a_sound_episode(tmp_path):
+def test_a_table_without_an_undamaged_episode(tmp_path):
     path = saved(with_cells(frames(ids="abc"), "state", {0: None, 5: None, 11: None}), tmp_path / "frames.parquet")
     assert findings(path) == (1, [("structure", "frames.parquet", ["a", "b", "c"])])
 

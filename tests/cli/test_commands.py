@@ -25,7 +25,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    return write_folder(tmp_path_factory.mktemp("sound"))
+    return write_folder(tmp_path_factory.mktemp("undamaged"))
 
 
 @pytest.fixture
@@ -50,6 +50,7 @@ def test_info(root):
     assert summary["tasks"] == {TASKS[0]: 9, TASKS[1]: 7}
     assert summary["cache_bytes"] == 16 * 3 * 32 * 48
     assert run("info", root, "--json", "--image-size", "8x10").json["cache_bytes"] == 16 * 3 * 8 * 10
+    assert run("info", root, "--json", "--image-size", "[8, 10]").json["cache_bytes"] == 16 * 3 * 8 * 10
     assert re.search(rf"{CAMERA} +uint8 +\[3, 32, 48\] +video, h264, yuv420p", run("info", root).out)
 
 

@@ -63,7 +63,8 @@ def run_stock(argv):
 
 def record(start, argv):
     run = Run()
-    make_policy, make_loaders = trainer.make_policy, trainer.make_dataloaders
+    make_policy = trainer.make_policy
+    make_loaders = trainer.make_dataloaders
     preprocess = trainer._preprocess_dataset_batch
 
     def watched_policy(**arguments):
@@ -119,7 +120,8 @@ def test_act_losses_equal_the_stock_trainers_with_a_split_workers_and_a_resume(t
     assert len(set(stock.losses)) == 7 + 3 * 2
     assert ours.losses == stock.losses
     assert train(plain, *common, "--num_workers=1", output="workers").losses == stock.losses
-    checkpoint, after_step_4 = tmp_path / "output/checkpoints/000004", stock.losses[4 + 2 * 2 :]
+    checkpoint = tmp_path / "output/checkpoints/000004"
+    after_step_4 = stock.losses[4 + 2 * 2 :]
     assert resume(checkpoint, "--save_checkpoint=false").losses == after_step_4
     assert resume(checkpoint, "--save_checkpoint=false", start=run_stock).losses == after_step_4
 

@@ -38,5 +38,5 @@ def test_saved_options_name_the_same_cache_folder_from_any_directory(tmp_path, m
 
 def test_without_lerobot_it_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "lerobot.scripts.lerobot_train", None)
-    with pytest.raises(ImportError, match=r'pip install "lerobot\[dataset\]==0\.7\.1"'):
+    with pytest.raises(ImportError, match=r'pip install "lerobot\[training\]==0\.7\.1"'):
         main(["--policy.type=act"])

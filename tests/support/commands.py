@@ -21,7 +21,8 @@ class Outcome(NamedTuple):
 
 
 def run(*arguments):
-    out, err = io.StringIO(), io.StringIO()
+    out = io.StringIO()
+    err = io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ending:
         main(list(map(str, arguments)))
     return Outcome(ending.value.code, out.getvalue(), err.getvalue())

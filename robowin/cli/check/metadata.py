@@ -39,7 +39,7 @@ def check_camera_metadata(table: Table, name: str, metadata: Metadata) -> Iterat
     """Check the videos and the statistics of a camera. `table` has all the episodes, with no damage found."""
     camera = table.open([name])[name]
     assert isinstance(camera, Camera)
-    if name in metadata.video_keys:
+    if camera.source.paths:
         videos = [file for file in metadata.folder.names("videos") if file.endswith(VIDEO_SUFFIXES)]
         own = [file for file in videos if f"/{name}/" in file]
         yield from _find_unlisted(metadata, name, own, camera.source.paths)

@@ -94,8 +94,8 @@ def split_by_file(table: Table, name: str, rows: Iterable[int]) -> Iterator[File
     column = table.open([name])[name]
     rows_by_file: dict[str, list[int]] = {}
     for row in rows:
-        file = column.source.path_of(row) if isinstance(column, Camera) else None
-        rows_by_file.setdefault(file or table.storage.origin(row)[0], []).append(row)
+        file = column.source.path_of(row) if isinstance(column, Camera) else table.storage.origin(row)[0]
+        rows_by_file.setdefault(file, []).append(row)
     for file, own in rows_by_file.items():
         ids = table.episodes.ids[table.episodes.find_owners(own)].tolist()
         yield FileRows(file, own[0], tuple(dict.fromkeys(ids)))
