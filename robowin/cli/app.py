@@ -40,7 +40,7 @@ from robowin.flags import format_flag, parse_cache, parse_image_size
 GROUP_KEY = "episode_index"
 ORDER_KEY = "frame_index"
 # The library's arguments that some command offers under another name.
-RENAMED_OPTIONS = {"cameras": "image_columns", "encoding": "codec", "episodes": "episode"}
+RENAMED_OPTIONS = {"encoding": "codec", "episodes": "episode"}
 
 app = typer.Typer(
     add_completion=False,
@@ -84,7 +84,9 @@ def _spell_flag(command: str, option: errors.Option) -> str | None:
         return spell_flag(option)
     parameters = typer.main.get_group(app).commands[command].params
     flags = {parameter.name: parameter for parameter in parameters if parameter.param_type_name == "option"}
-    flag = flags.get(option.name) or flags.get(RENAMED_OPTIONS.get(option.name))
+    # `open_table`'s cameras are columns, while `write_lerobot`'s are always suggested with a way to store them.
+    name = "image_columns" if option.name == "cameras" and not isinstance(option.value, str) else option.name
+    flag = flags.get(name) or flags.get(RENAMED_OPTIONS.get(name))
     if flag is None:
         return None
     if isinstance(option.value, bool) and flag.secondary_opts:
@@ -146,7 +148,7 @@ def info(
 
     source = make_source(path, group_key, order_key, sort_by, image_columns, image_size=image_size, fps=fps)
     summary = summarize(source)
-    print(_format_json(summary) if as_json else summary.format(partial(_spell_flag, "info")))
+    print(_format_json(summary) if as_json else summary.to_text(partial(_spell_flag, "info")))
 
 
 @app.command()
@@ -166,7 +168,7 @@ def check(
 
     source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps)
     report = check(source, deep)
-    print(_format_json(report) if as_json else report.format(partial(_spell_flag, "check")))
+    print(_format_json(report) if as_json else report.to_text(partial(_spell_flag, "check")))
     raise typer.Exit(0 if report.is_ok else 1)
 
 
@@ -253,6 +255,8 @@ def convert(
     """Write any dataset as LeRobot v3.0, copying its videos."""
     from robowin.cli.convert import convert, make_encoding
 
+    if cameras not in ("auto", "video", "image"):
+        raise ValueError(f"--cameras must be auto, video or image, not {cameras!r}.")
     options: dict[str, Any] = {"fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue}
     source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, image_size, **options)
     summary = convert(

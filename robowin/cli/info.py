@@ -51,7 +51,7 @@ class Summary:
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, **asdict(self)}
 
-    def format(self, spelling: Spelling) -> str:
+    def to_text(self, spelling: Spelling) -> str:
         columns = [
             (
                 column.name,

@@ -56,6 +56,7 @@ def test_train_passes_on_its_arguments(monkeypatch):
         ("convert data .", "overwrites nothing"),
         ("convert data out --rename action", "OLD=NEW"),
         ("convert data out --without actoin", "actoin"),
+        ("convert data out --cameras gif", "--cameras must be"),
         ("convert data out --codec gif", "Choose from"),
         ("convert data out --episodes 3-1", "must rise"),
         ("convert data out --episodes ,", "names no episode"),
@@ -139,9 +140,7 @@ def test_a_remedy_has_the_flags_of_its_command_and_no_others(monkeypatch, line, 
 def test_train_warns_in_its_own_flags(monkeypatch):
     warning = UserWarning(Remedy(SKIP_EPISODES, Message("set ", Option("episodes")), Message("set ", Option("fps"))))
     monkeypatch.setattr("robowin.lerobot.trainer.main", lambda _: warnings.warn(warning, stacklevel=1))
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        printed = run("train").err
+    printed = run("train").err
     assert printed == "Warning: Pass --on-damage=skip to leave those episodes out, or set --dataset.episodes.\n"
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -21,9 +22,16 @@ class Outcome(NamedTuple):
 
 
 def run(*arguments):
+    """Run a command. Its warnings are printed, as they are for a user."""
     out = io.StringIO()
     err = io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ending:
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        warnings.catch_warnings(),
+        pytest.raises(SystemExit) as ending,
+    ):
+        warnings.simplefilter("always", UserWarning)
         main(list(map(str, arguments)))
     return Outcome(ending.value.code, out.getvalue(), err.getvalue())
 

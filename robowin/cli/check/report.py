@@ -41,7 +41,7 @@ class Report:
         findings = [{name: getattr(problem, name) for name in JSON_FIELDS} for problem in self.problems]
         return {"version": 1, "path": self.path, "deep": self.is_deep, "ok": self.is_ok, "findings": findings}
 
-    def format(self, spelling: Spelling) -> str:
+    def to_text(self, spelling: Spelling) -> str:
         """A paragraph for each cause, however many files have it, and then the verdict."""
         alike: dict[tuple[str, str], list[Problem]] = {}
         for problem in self.problems:
