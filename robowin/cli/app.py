@@ -86,7 +86,7 @@ def _spell_flag(command: str, option: errors.Option) -> str | None:
     flags = {parameter.name: parameter for parameter in parameters if parameter.param_type_name == "option"}
     # `open_table`'s cameras are columns, while `write_lerobot`'s are always suggested with a way to store them.
     name = "image_columns" if option.name == "cameras" and not isinstance(option.value, str) else option.name
-    flag = flags.get(name) or flags.get(RENAMED_OPTIONS.get(name))
+    flag = flags.get(name) or flags.get(RENAMED_OPTIONS.get(name, name))
     if flag is None:
         return None
     if isinstance(option.value, bool) and flag.secondary_opts:

@@ -27,8 +27,8 @@ def check_row_metadata(table: Table, metadata: Metadata, measured: Statistics) -
     stored = [name for name in metadata.folder.names("data") if name.endswith(".parquet")]
     yield from _find_unlisted(metadata, None, stored, (file.path for file in table.storage.files))
     if metadata.stats is None:
-        cause = "there are no stored statistics, which LeRobot's policies need"
-        yield make_warning("statistics", f"{metadata.folder.path}/meta", cause, STATS_REMEDY)
+        absence = "there are no stored statistics, which LeRobot's policies need"
+        yield make_warning("statistics", f"{metadata.folder.path}/meta", absence, STATS_REMEDY)
         return
     for name in measured:
         if cause := _compare_stats(table, name, metadata.stats.get(name), measured[name]):
