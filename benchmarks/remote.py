@@ -46,7 +46,7 @@ def lean(moto, root):
 
 def bytes_used(dataset, rows):
     """Those of the tables, and of the distinct groups of pictures that hold `rows`."""
-    used = sum(file.size for file in dataset.table.storage.placement.files)
+    used = sum(file.size for file in dataset.table.storage.files)
     for camera in dataset.table.open(dataset.meta.video_keys).values():
         video = camera.source
         groups = {(file, video.index(file).group(frame)) for file, frame in map(video.locate, rows)}

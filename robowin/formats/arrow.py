@@ -1,17 +1,17 @@
-"""Tables of Arrow data: the part that Parquet shares, and tables in memory."""
+"""What tables in Parquet files and in memory share: episodes from key columns, and columns from Arrow types."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
+from numpy.typing import NDArray
 
-from robowin.errors import DatasetError, Problem
-from robowin.formats.base import GROUP_KEY, ORDER_KEY, OpenOptions
+from robowin.errors import DatasetError, Message, Option, Problem, Remedy
+from robowin.formats.base import Format, OpenOptions
 from robowin.io.files import SourceFile
 from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource
@@ -19,7 +19,6 @@ from robowin.tables.arrow_types import (
     as_frame,
     cell_layout,
     check_resizes,
-    from_numpy,
     holds_pictures,
     is_binary,
     is_camera,
@@ -28,23 +27,29 @@ from robowin.tables.arrow_types import (
     sized_by_name,
     without_views,
 )
-from robowin.tables.column_builder import BATCH_ROWS, NULL, NULL_IMAGE, RAGGED, Piece, build_columns, dense
-from robowin.tables.columns import NO_ROWS, ArrayColumn, Column, Kind
-from robowin.tables.damage import Flaw, FlawedColumn, as_damage, without_damage
-from robowin.tables.filters import GAP_REMEDY, filtered_columns, matching_rows
-from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, Break, arrange, key_columns, numbered
+from robowin.tables.columns import NO_ROWS, Column, Kind
+from robowin.tables.damage import (
+    NULL,
+    NULL_IMAGE,
+    RAGGED,
+    FlawedColumn,
+    get_rows,
+    has_complaint,
+    is_among,
+    name_episodes,
+)
+from robowin.tables.filters import find_filtered_columns, find_matching_rows
+from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, key_columns, number_rows
 from robowin.tables.table import Table
 from robowin.types import Ints
-from robowin.windows import Episodes, Rows, as_array, compact
+from robowin.windows import Episodes
 
 # Pandas saves its row labels beside the columns.
 PANDAS_LABELS = "__index_level_"
 
-PATH = "the table in memory"
-
 
 class ArrowRows(Protocol):
-    """Stored rows, in a table's order."""
+    """Stored rows, in a table's order. What shares a name with `Storage` means the same."""
 
     @property
     def identity(self) -> str: ...
@@ -55,16 +60,137 @@ class ArrowRows(Protocol):
     @property
     def files(self) -> Sequence[SourceFile]: ...
 
-    def load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]: ...
+    def load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Problem]]:
+        """Load these columns. Each problem has the file, the column and the rows of some unusable cells."""
 
     def origin(self, row: int) -> tuple[str, str, int]: ...
 
     def verify(self, row: int) -> None: ...
 
 
+class ArrowFormat(Format):
+    """Rows in any order, which key columns sort into episodes. A subclass's constructor calls `arrange_rows`."""
+
+    takes = ("group_key", "order_key", "sort_by")
+    # A filter may be what removes rows with null or repeated keys.
+    applies_where = True
+    finds_all_damage = True
+
+    @abstractmethod
+    def select_rows(self, order: Ints) -> ArrowRows:
+        """Make the rows of a table whose row `r` is the stored row `order[r]`."""
+
+    def arrange_rows(self, index: pa.Table, sizes: Sequence[int], fields: Iterable[pa.Field]) -> None:
+        """Find the episodes and columns of sources that have `sizes` rows, and whose index columns `index` joins."""
+        options = self.options
+        fields = [field for field in fields if not field.name.startswith(PANDAS_LABELS)]
+        names = [field.name for field in fields]
+        self._keys = options.name_keys(names)
+        index = _add_counted_keys(without_views(index), sizes, self._keys, options)
+        kept = None if options.where is None else find_matching_rows(index, options.where, names)
+        keys = index if kept is None else index.select(self._keys).take(kept)
+        order, self._episodes, self._gaps = arrange(keys, *self._keys)
+        self._order = order if kept is None else kept[order]
+        self._choose_columns(fields, {key: kind_of(index[key].type) for key in self._keys})
+        if options.sort_by is not None:
+            self._gaps = [self._restate_by_time(gap, options.sort_by, index) for gap in self._gaps]
+        self.ids = self._episodes.ids
+        if kept is not None and options.episodes is not None:
+            # `episodes` may name one of which the filter left nothing.
+            self.ids = np.array(sorted(pc.unique(index[self._keys[0]]).drop_null().to_pylist()), self.ids.dtype)
+
+    def index(self, ids: NDArray[Any]) -> list[Problem]:
+        if not self._gaps:
+            return []
+        chosen = set(ids.tolist())
+        rows = self.select_rows(self._order)
+        gaps = [gap for gap in self._gaps if gap.episodes[0] in chosen]
+        return [replace(gap, file=rows.origin(get_rows(gap).item())[0], rows=None) for gap in gaps]
+
+    def open(self, ids: NDArray[Any]) -> Table:
+        episodes = self._episodes
+        order = self._order
+        if not np.array_equal(ids, episodes.ids):
+            # The storage holds the chosen episodes alone, so that no other is ever loaded.
+            chosen = episodes.take(is_among(episodes.ids, set(ids.tolist())))
+            order = order[chosen.rows()]
+            episodes = Episodes.packed(chosen.ids, chosen.lengths, chosen.first_steps)
+        rows = self.select_rows(order)
+        storage = ArrowStorage(rows, episodes, self._keys, self._kinds, self._pictures, self.options.camera_options)
+        return Table(episodes, storage, None, *self._keys)
+
+    def damage(self, table: Table) -> list[Problem]:
+        assert isinstance(table.storage, ArrowStorage)
+        return table.storage.damage()
+
+    def _choose_columns(self, fields: Sequence[pa.Field], key_kinds: dict[str, Kind]) -> None:
+        stored = {field.name: kind_of(field.type) for field in fields}
+        self._pictures = set(self._find_pictures(field for field in fields if stored[field.name] == "numeric"))
+        stored.update(dict.fromkeys(self._pictures, "camera"))
+        self._kinds = key_kinds | self.options.choose_columns(key_kinds | stored)
+        # A dataset may yet decode any binary column.
+        resizable = [field.name for field in fields if stored[field.name] == "camera" or is_binary(field.type)]
+        check_resizes(self.options.camera_options, self._kinds.keys() & resizable, self._kinds)
+
+    def _find_pictures(self, numeric: Iterable[pa.Field]) -> Iterator[str]:
+        """Yield the columns of raw frames. Where lists have no fixed size, the first row shows the shape."""
+        options = self.options
+        camera_options = options.camera_options
+        for field in numeric:
+            name = field.name
+            shape = cell_layout(field)[0]
+            is_wanted = options.columns is None or name in options.columns or name in sized_by_name(camera_options)
+            if holds_pictures(field):
+                yield name
+            elif len(shape) > 1 and is_wanted and may_be_camera(name, camera_options, options.cameras):
+                if None in shape:
+                    columns, _ = self.select_rows(self._order[:1]).load({name: "numeric"})
+                    shape = np.shape(columns[name].take(NO_ROWS))[1:]
+                if is_camera(name, shape, camera_options, options.cameras):
+                    yield name
+
+    def _restate_by_time(self, gap: Problem, sort_by: str, index: pa.Table) -> Problem:
+        """Describe a gap in frame numbers that the user never saw by the column that they were counted from."""
+        time = index[sort_by][self._order[get_rows(gap).item()]]
+        is_unknown = pc.is_null(time, nan_is_null=True).as_py()
+        complaint = "is null or NaN" if is_unknown else f"is {time} twice, or rows before that were filtered out"
+        return replace(gap, cause=f"group {gap.episodes[0]!r} has no clear order: its {sort_by!r} {complaint}")
+
+
+def list_index_columns(path: str, names: Sequence[str], options: OpenOptions) -> list[str]:
+    """List those of a source's columns that opening must read: its keys, and what the filter needs.
+
+    Names that do not fit raise a `DatasetError` without damage, as nothing need be wrong with the source.
+    """
+    if len(set(names)) < len(names):
+        raise DatasetError(f"{path}: two columns share a name, among {list(names)}. Rename one.")
+    choices = [name for name in names if not name.startswith(PANDAS_LABELS)]
+    for argument, key, alternatives in (
+        ("group_key", options.group_key, [Message("pass ", Option("group_key", None), " if each file is one episode")]),
+        ("order_key", options.order_key, WITHOUT_FRAME_NUMBERS),
+        ("sort_by", options.sort_by, []),
+    ):
+        if key is not None and key not in names:
+            remedy = Remedy(Message("choose ", Option(argument), f" from {choices}"), *alternatives)
+            raise DatasetError(Message(f"{path}: there is no column {key!r}. ", remedy))
+    wanted = {options.group_key, options.order_key, options.sort_by, *find_filtered_columns(options.where, names)}
+    return [name for name in names if name in wanted]
+
+
+def _add_counted_keys(index: pa.Table, sizes: Sequence[int], keys: tuple[str, str], options: OpenOptions) -> pa.Table:
+    """Add those of the `keys` that the sources do not store."""
+    group_key, order_key = keys
+    columns = dict(zip(index.column_names, index.columns, strict=True))
+    if options.group_key is None:
+        columns[group_key] = np.arange(len(sizes)).repeat(sizes)
+    if options.order_key is None:
+        columns[order_key] = number_rows(pa.table(columns), group_key, options.sort_by)
+    return pa.table(columns)
+
+
 @dataclass(frozen=True, eq=False)
 class ArrowStorage:
-    """`pictures` are the cameras whose cells are raw pixels."""
+    """The `Storage` of Arrow rows. `pictures` are the cameras whose cells are raw pixels."""
 
     rows: ArrowRows
     episodes: Episodes
@@ -89,20 +215,21 @@ class ArrowStorage:
         return f"{self.rows.identity} {self.keys}"
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
-        columns, flaws = self._load([name for name in names if name not in self.keys])
-        if fatal := [flaw for flaw in flaws if flaw.problem not in (NULL, NULL_IMAGE, RAGGED)]:
-            raise DatasetError(*(as_damage(flaw, self.episodes) for flaw in fatal))
-        opened = key_columns(self.episodes, *self.keys)
-        for name, column in columns.items():
-            opened[name] = self._finished(name, column, [flaw for flaw in flaws if flaw.column == name])
-        return {name: opened[name] for name in names}
+        loaded, problems = self._load(names)
+        if fatal := [problem for problem in problems if not has_complaint(problem, NULL, NULL_IMAGE, RAGGED)]:
+            raise DatasetError(*(name_episodes(problem, self.episodes) for problem in fatal))
+        columns = key_columns(self.episodes, *self.keys)
+        for name, column in loaded.items():
+            columns[name] = self._finish(name, column, [problem for problem in problems if problem.column == name])
+        return {name: columns[name] for name in names}
 
     def damage(self) -> list[Problem]:
-        """Every null number, bad image header, and column that a file lacks."""
-        columns, flaws = self._load([name for name in self.kinds if name not in self.keys])
-        damage = [as_damage(flaw, self.episodes) for flaw in flaws if not self._is_ragged(flaw)]
+        """Find every null number, bad image header, and column that a file lacks."""
+        columns, problems = self._load(list(self.kinds))
+        damage = [name_episodes(problem, self.episodes) for problem in problems if not self._is_ragged(problem)]
         for name in filter(self._is_encoded, columns):
-            damage += ImageSource(name, columns[name], self.rows, self.episodes).damage()
+            source = ImageSource(name, columns[name], self.rows, self.episodes)
+            damage += (source.allow_any_size() if self.camera_options.resize(name) else source).damage()
         return damage
 
     def origin(self, row: int) -> tuple[str, str, int]:
@@ -111,23 +238,25 @@ class ArrowStorage:
     def verify(self, row: int) -> None:
         self.rows.verify(row)
 
-    def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Flaw]]:
-        return self.rows.load({name: "numeric" if name in self.pictures else self.kinds[name] for name in names})
+    def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
+        stored = [name for name in names if name not in self.keys]
+        return self.rows.load({name: "numeric" if name in self.pictures else self.kinds[name] for name in stored})
 
     def _is_encoded(self, name: str) -> bool:
         return self.kinds[name] == "camera" and name not in self.pictures
 
-    def _is_ragged(self, flaw: Flaw) -> bool:
-        """Lists of different lengths are no damage: they come as lists."""
-        return flaw.problem == RAGGED and flaw.column not in self.pictures
+    def _is_ragged(self, problem: Problem) -> bool:
+        """Tell whether it is only about lists of different lengths, which are no damage: they come as lists."""
+        return has_complaint(problem, RAGGED) and problem.column not in self.pictures
 
-    def _finished(self, name: str, column: Column, flaws: Sequence[Flaw]) -> Column:
+    def _finish(self, name: str, column: Column, problems: Sequence[Problem]) -> Column:
+        """Turn a loaded column into the one to serve: lists if it is ragged, and a camera if it holds frames."""
         is_encoded = self._is_encoded(name)
-        if flaws and not is_encoded:
+        if problems and not is_encoded:
             cells = self.rows.load({name: "cells"})[0][name]
-            if any(map(self._is_ragged, flaws)):
+            if any(map(self._is_ragged, problems)):
                 return cells
-            column = FlawedColumn(column, cells, flaws, self.episodes)
+            column = FlawedColumn(column, cells, problems, self.episodes)
         if self.kinds[name] != "camera":
             return column
         stored = column if is_encoded else RawFrames(column)
@@ -142,215 +271,3 @@ class RawFrames:
 
     def cells(self, rows: Ints) -> list[Any]:
         return [as_frame(frame) for frame in self.column.take(rows)]
-
-
-# Given each stored row's row in the table, or -1 if it has none, the rows in that order.
-Place = Callable[[Ints], ArrowRows]
-
-
-def index_columns(path: str, names: Sequence[str], request: OpenOptions) -> list[str]:
-    """Those of a source's columns `names` that opening must read: its keys, and what the filter needs."""
-    if len(set(names)) < len(names):
-        raise DatasetError(Problem(path, (), f"two columns share a name, among {list(names)}", "Rename one."))
-    choices = [name for name in names if not name.startswith(PANDAS_LABELS)]
-    for argument, key, otherwise in (
-        ("group_key", request.group_key, ", or pass group_key=None if each file is one episode"),
-        ("order_key", request.order_key, f". {WITHOUT_FRAME_NUMBERS}"),
-        ("sort_by", request.sort_by, ""),
-    ):
-        if key is not None and key not in names:
-            remedy = f"Choose {argument} from {choices}{otherwise}."
-            raise DatasetError(Problem(path, (), f"there is no column {key!r}", remedy))
-    wanted = {request.group_key, request.order_key, request.sort_by, *filtered_columns(request.where, names)}
-    return [name for name in names if name in wanted]
-
-
-def assemble(
-    index: pa.Table, sizes: Sequence[int], fields: Iterable[pa.Field], place: Place, request: OpenOptions
-) -> Table:
-    """The table of sources with these `sizes` and `fields`, whose `index_columns` are joined in `index`."""
-    fields = [field for field in fields if not field.name.startswith(PANDAS_LABELS)]
-    pictures = {field.name for field in fields if holds_pictures(field)}
-    stored: dict[str, Kind] = {each.name: "camera" if each.name in pictures else kind_of(each.type) for each in fields}
-    index, keys = _with_keys(without_views(index), sizes, stored, request)
-    key_kinds: dict[str, Kind] = {key: kind_of(index[key].type) for key in keys}
-    kept = None if request.where is None else matching_rows(index, request.where, stored)
-    order, episodes, breaks = arrange(index if kept is None else index.select(keys).take(kept), *keys)
-    order = order if kept is None else kept[order]
-
-    def rows_of(order: Ints) -> ArrowRows:
-        targets = np.full(len(index), -1)
-        targets[order] = np.arange(len(order))
-        return place(targets)
-
-    numeric = [field for field in fields if stored[field.name] == "numeric"]
-    pictures.update(_other_pictures(numeric, lambda: rows_of(order[:1]), request))
-    stored.update(dict.fromkeys(pictures, "camera"))
-    kinds = key_kinds | request.chosen(key_kinds | stored)
-    # A dataset may yet decode any binary column.
-    resizable = [field.name for field in fields if stored[field.name] == "camera" or is_binary(field.type)]
-    check_resizes(request.cameras, kinds.keys() & resizable, kinds)
-
-    def storage_of(order: Ints, episodes: Episodes) -> ArrowStorage:
-        return ArrowStorage(rows_of(order), episodes, keys, kinds, pictures, request.cameras)
-
-    storage = storage_of(order, episodes)
-    table = Table(episodes, storage, None, *keys)
-    if request.episodes is not None:
-        filtered_out = set(pc.unique(index[keys[0]]).to_pylist()).difference(episodes.ids.tolist())
-        table = table.select(id_ for id_ in request.episodes if id_ not in filtered_out)
-
-    def packed(table: Table) -> tuple[Table, ArrowStorage]:
-        """`table` over a storage of its own episodes alone, so that no other is ever loaded."""
-        if len(table.episodes) == len(episodes):
-            return table, storage
-        rows = episodes.take(episodes.ids.searchsorted(table.episodes.ids)).rows()
-        own = storage_of(
-            order[rows], Episodes.packed(table.episodes.ids, table.episodes.lengths, table.episodes.first_steps)
-        )
-        return Table(own.episodes, own, None, *keys, table.damage), own
-
-    if request.sort_by is not None:
-        breaks = [_in_times(found, request.sort_by, index[request.sort_by][order[found.row]]) for found in breaks]
-    chosen = set(table.episodes.ids.tolist()) if breaks else set()
-    damage = [Problem(storage.origin(row)[0], (id_,), cause, GAP_REMEDY) for id_, row, cause in breaks if id_ in chosen]
-    if request.on_damage == "skip":
-        damage += packed(table)[1].damage()
-    return packed(without_damage(table, damage, request.on_damage))[0]
-
-
-def _other_pictures(
-    numeric: Iterable[pa.Field], first_row: Callable[[], ArrowRows], request: OpenOptions
-) -> Iterator[str]:
-    """The `numeric` columns that `is_camera` takes. Where lists have no fixed size, the first row shows the shape."""
-    for field in numeric:
-        name = field.name
-        shape = cell_layout(field)[0]
-        is_wanted = request.columns is None or name in request.columns or name in sized_by_name(request.cameras)
-        if len(shape) < 2 or not is_wanted or not may_be_camera(name, request.cameras, request.camera_names):
-            continue
-        if None in shape:
-            columns, _ = first_row().load({name: "numeric"})
-            shape = np.shape(columns[name].take(NO_ROWS))[1:]
-        if is_camera(name, shape, request.cameras, request.camera_names):
-            yield name
-
-
-def _in_times(found: Break, sort_by: str, time: pa.Scalar) -> Break:
-    """A break in numbers that the user never saw, told by the column that they came from."""
-    is_unknown = pc.is_null(time, nan_is_null=True).as_py()
-    fault = "is null or NaN" if is_unknown else f"is {time} twice, or rows before that were filtered out"
-    return found._replace(cause=f"group {found.episode!r} has no clear order: its {sort_by!r} {fault}")
-
-
-def _with_keys(
-    index: pa.Table, sizes: Sequence[int], names: Collection[str], request: OpenOptions
-) -> tuple[pa.Table, tuple[str, str]]:
-    """`index` with the keys that the sources do not store, and the two keys' names."""
-    group_key = request.group_key or ("file_index" if GROUP_KEY in names else GROUP_KEY)
-    order_key = request.order_key or ("row_index" if ORDER_KEY in names else ORDER_KEY)
-    columns = dict(zip(index.column_names, index.columns, strict=True))
-    if request.group_key is None:
-        columns[group_key] = np.arange(len(sizes)).repeat(sizes)
-    if request.order_key is None:
-        columns[order_key] = numbered(pa.table(columns), group_key, request.sort_by)
-    return pa.table(columns), (group_key, order_key)
-
-
-def open_in_memory(source: pa.Table | Mapping[str, Any], request: OpenOptions) -> Table:
-    if isinstance(source, Mapping):
-        frames = _from_arrays(source)
-    else:
-        # `pa.table` would export a Table and import it again, and pyarrow 20 crashes on exporting some views.
-        frames = source if isinstance(source, pa.Table) else pa.table(source)
-    index = frames.select(index_columns(PATH, frames.column_names, request))
-    return assemble(index, [len(frames)], frames.schema, lambda targets: MemoryRows(frames, compact(targets)), request)
-
-
-@dataclass(frozen=True, eq=False)
-class MemoryRows:
-    """Row `r` of `frames` is the table's row `targets[r]`, or none if that is -1."""
-
-    frames: pa.Table
-    targets: Rows
-
-    format_name = "Arrow"
-    files = ()
-
-    @cached_property
-    def identity(self) -> str:
-        digest = _Digest(as_array(self.targets).tobytes())
-        with pa.ipc.new_stream(pa.PythonFile(digest, "w"), self.frames.schema) as writer:
-            writer.write_table(self.frames)
-        return digest.hash.hexdigest()
-
-    def load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]:
-        views = {name: self._view(name) for name in kinds if kinds[name] == "numeric"}
-        rest = {name: kind for name, kind in kinds.items() if views.get(name) is None}
-        num_rows = int(as_array(self.targets).max(initial=-1)) + 1 if rest else 0
-        columns, faults = build_columns(self._stream, num_rows, rest, {}, spills=False)
-        columns.update({name: ArrayColumn(view) for name, view in views.items() if view is not None})
-        return columns, [Flaw.of(fault._replace(rows=np.sort(fault.rows)), PATH) for fault in faults]
-
-    def origin(self, row: int) -> tuple[str, str, int]:
-        return PATH, self.identity, row
-
-    def verify(self, row: int) -> None:
-        """Arrow's arrays do not change."""
-
-    def _view(self, name: str) -> Any:
-        """The column's own memory, where that is already one dense array in the table's order."""
-        in_order = isinstance(self.targets, range) and self.targets.start == 0
-        return dense(self.frames[name].chunk(0)) if in_order and self.frames[name].num_chunks == 1 else None
-
-    def _stream(self, names: Sequence[str]) -> Iterator[Piece]:
-        start = 0
-        for batch in self.frames.select(names).to_batches(BATCH_ROWS):
-            rows, start = as_array(self.targets[start : start + len(batch)]), start + len(batch)
-            if (kept := rows >= 0).any():
-                yield Piece(rows, batch) if kept.all() else Piece(rows[kept], without_views(batch).filter(kept))
-
-
-class _Digest:
-    """A file that keeps only the hash of what is written to it."""
-
-    closed = False
-
-    def __init__(self, start: bytes) -> None:
-        self.hash = xxhash.xxh3_128(start)
-
-    def write(self, data: bytes) -> None:
-        self.hash.update(data)
-
-
-def _from_arrays(arrays: Mapping[str, Any]) -> pa.Table:
-    """A copy of `arrays`, each an array, a tensor or a list with one cell a frame."""
-    columns = {}
-    for name, values in arrays.items():
-        try:
-            columns[name] = _as_arrow(values)
-        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise ValueError(
-                f"Column {name!r} must be an array or a list of like cells, one a frame: {error}."
-            ) from None
-    if len({len(column) for column in columns.values()}) > 1:
-        lengths = {name: len(column) for name, column in columns.items()}
-        raise ValueError(f"Every column must have one cell a frame, and their lengths are {lengths}.")
-    return pa.table(columns)
-
-
-def _as_arrow(values: Any) -> pa.Array:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
-        raise TypeError(f"it is a {type(values).__name__}")
-    if np.ma.isMaskedArray(values):
-        return pa.array(values.tolist())
-    if hasattr(values, "__array__") and (array := np.asarray(values)).dtype != object:
-        # Copied, so that a later change to the caller's array is not seen. A read-only map stays on disk.
-        is_fixed = isinstance(values, np.memmap) and not array.flags.writeable
-        return from_numpy(array if is_fixed else array.copy())
-    cells = list(values)
-    if cells and all(hasattr(cell, "__array__") for cell in cells) and len({np.shape(cell) for cell in cells}) == 1:
-        return from_numpy(np.stack(cells))
-    return pa.array([cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells])

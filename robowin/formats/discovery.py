@@ -1,107 +1,189 @@
-"""Finding a table's files, and naming what is found that is no table."""
+"""From what a user names to the folders and files behind it, which formats are detected in."""
 
-import codecs
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from robowin.errors import DatasetError, abridge
+from robowin.formats.signatures import describe_other_formats, identify_table_file
 from robowin.io.files import Folder, SourceFile
 from robowin.io.locations import (
     DATA_SUFFIXES,
     INFO_NAME,
     SIGNED_URL,
-    Location,
     find_folder,
     is_uri,
     open_folder,
     split_chain,
 )
 from robowin.io.remote import redact
-from robowin.io.remote_files import HDF5_SUFFIXES
 
-HEAD_BYTES = 1 << 14
-MAX_KINDS_SAMPLED = 8
-
-PARQUET = "a Parquet file"
-HDF5 = "an HDF5 file"
-READABLE = "robowin reads LeRobot datasets, Parquet and HDF5."
-CONVERT = f"{READABLE} Convert it to one of those."
-UNPACK = f"{READABLE} Unpack it first, if it holds one of those."
-LOAD = f"{READABLE} Load it yourself, and give open_table a dict of arrays or a data frame."
-NO_EPISODES = f"{READABLE} Name the dataset that it belongs to."
-
-# How a file starts, what that makes it, and what to do with it. The first match counts.
-SIGNATURES = (
-    (rb"PAR1", PARQUET, "End its name in .parquet."),
-    (rb"\x89HDF\r\n\x1a\n", HDF5, "End its name in .hdf5."),
-    (rb"PARE", "an encrypted Parquet file", "Decrypt it first."),
-    (rb"\x89MCAP", "an MCAP recording", CONVERT),
-    (rb"#ROSBAG V", "a ROS bag", CONVERT),
-    (rb"SQLite format 3\0", "an SQLite database, such as a ROS 2 bag", CONVERT),
-    (rb"RRF\d", "a Rerun recording", CONVERT),
-    (rb"ARROW1|\xff{4}..\0\0\x10\0\0\0", "an Arrow file", LOAD),
-    (rb"\x93NUMPY", "a NumPy array (npy)", LOAD),
-    (rb"PK\x03\x04.{26}[^\0]{1,200}?\.npy", "a NumPy archive (npz)", LOAD),
-    (rb"PK\x03\x04.{26}[^\0]{1,200}?/data\.pkl", "a PyTorch file, which holds a pickle", LOAD),
-    (rb"PK\x03\x04.{26}[^\0]{0,200}?(\.zgroup|\.zattrs|\.zarray|zarr\.json)", "a Zarr store in a zip archive", LOAD),
-    (rb"PK\x03\x04", "a zip archive", UNPACK),
-    (rb".{257}ustar", "a tar archive", UNPACK),
-    (rb"\x1f\x8b\x08", "a gzip archive", UNPACK),
-    (rb"BZh[1-9]1AY", "a bzip2 archive", UNPACK),
-    (rb"\xfd7zXZ\0", "an xz archive", UNPACK),
-    (rb"\x28\xb5\x2f\xfd", "a Zstandard archive", UNPACK),
-    (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", UNPACK),
-    (rb"Rar!\x1a\x07", "a RAR archive", UNPACK),
-    (rb".{4}ftyp|\x1a\x45\xdf\xa3|RIFF.{4}AVI ", "a video", NO_EPISODES),
-    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP", "an image", NO_EPISODES),
-    (rb"RIFF.{4}WAVE|fLaC|OggS", "an audio file", NO_EPISODES),
-    (rb'.{4}\0{4}\{"', "a safetensors file", LOAD),
-    # A record's length and checksum, and then the first field of a tf.Example.
-    (rb".{4}\0{4}.{4}\x0a", "a TFRecord file, as in RLDS", CONVERT),
-    (rb"\x80[\x04\x05]\x95|\x80[\x02\x03][}\](c]", "a pickle", LOAD),
-    (rb"(?i)\s*<(!doctype html|html)", "a web page (HTML)", "If it was meant to be data, download it again."),
-)
-ZARR_NAMES = (".zgroup", ".zarray", "zarr.json")
+StorageOptions = Mapping[str, Any] | None
 
 
-Options = Mapping[str, Any] | None
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """The files of one location, by their `names` in `folder`: all below a folder, a glob's matches, or one file."""
+
+    folder: Folder
+    names: Sequence[str]
+    is_whole_folder: bool = False
+    # A location that is one file was pinned to find that out.
+    file: SourceFile | None = None
+
+    def pin(self, names: Sequence[str]) -> list[SourceFile]:
+        """Pin some of `names`. This may download them."""
+        return [self.file] if self.file and names else self.folder.pin(names)
 
 
-def identify_table_file(file: SourceFile) -> str:
-    """`PARQUET` or `HDF5`. Any other file is refused by name.
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What was `given` to `open_table`. Each property is worked out once, when a format first asks for it."""
 
-    A file named as Parquet is believed, as its head would cost a remote one a request. See `refuse_misnamed`.
-    """
-    if not file.size:
-        raise DatasetError(f"{file.path} is empty (0 bytes). Restore it from a good copy, or delete it.")
-    name = file.path.lower()
-    if name.endswith(HDF5_SUFFIXES):
-        refuse_misnamed(file, HDF5)
-        return HDF5
-    if name.endswith(DATA_SUFFIXES):
-        return PARQUET
-    if name.endswith(f"/{INFO_NAME}"):
-        root = file.path[: -len(INFO_NAME) - 1]
-        raise DatasetError(f"{file.path} is the metadata of a LeRobot dataset. Name its folder, {root}.")
-    format, remedy = _identify(file) or ("neither Parquet nor HDF5", READABLE)
-    if format not in (PARQUET, HDF5):
-        raise DatasetError(f"{file.path} is {format}. {remedy}")
-    return format
+    given: Any
+    storage_options: StorageOptions = None
+
+    @cached_property
+    def folder(self) -> Folder | None:
+        """The folder, if one location was given and it may be one. It is not listed, so a remote one may be absent."""
+        return find_folder(self.given, self.storage_options) if isinstance(self.given, str | os.PathLike) else None
+
+    @cached_property
+    def listings(self) -> list[Listing]:
+        """The files of each location that was given. One that does not exist raises `FileNotFoundError`."""
+        given = self.given
+        if isinstance(given, str | os.PathLike):
+            return [_list_files(os.fspath(given), self.folder, self.storage_options)]
+        locations = list(given) if isinstance(given, Iterable) else [given]
+        if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
+            raise TypeError(
+                "open_table takes a path, a glob, a list of paths, a pyarrow.Table or a dict of arrays, "
+                f"not {reprlib.repr(given)}."
+            )
+        options = self.storage_options
+        return [
+            _list_files(os.fspath(location), None if is_uri(location) else find_folder(location, options), options)
+            for location in locations
+        ]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The names in all `listings`, hidden files among them."""
+        return [name for listing in self.listings for name in listing.names]
+
+    @cached_property
+    def table_files(self) -> dict[str, SourceFile]:
+        """The Parquet and HDF5 files of folders, and all files that were named. Other folders raise.
+
+        They are pinned, and in the order of the locations and then of their names' numbers. Each is under its name
+        in its listing, after the listing's position.
+        """
+        found: dict[str, tuple[str, SourceFile]] = {}
+        for position, listing in enumerate(self.listings):
+            names = sorted(_choose_table_files(listing), key=numeric_order)
+            for name, file in zip(names, listing.pin(names), strict=True):
+                found.setdefault(file.identity, (f"{position}/{name}", file))
+        return dict(found.values())
+
+    @cached_property
+    def table_format(self) -> str:
+        """`PARQUET` or `HDF5`, whichever the `table_files` are. Anything else raises an error that names it."""
+        formats = {identify_table_file(file) for file in self.table_files.values()}
+        if len(formats) > 1:
+            named = redact(str(self.given))
+            raise ValueError(f'{named} holds both HDF5 and other files. Choose with a glob, such as "*.parquet".')
+        return formats.pop()
 
 
-def refuse_misnamed(file: SourceFile, expected: str) -> None:
-    """Raise if the file is recognisably of another format than `expected`."""
-    format, remedy = _identify(file) or (expected, "")
-    if format != expected:
-        raise DatasetError(f"{file.path} is {format}, despite its name. {remedy}") from None
+def describe_contents(folder: Folder) -> str | None:
+    """Say what a folder holds in place of a LeRobot dataset, if that can be told."""
+    names = folder.names("")
+    visible = drop_hidden(names)
+    if nested := _describe_nested_datasets(folder, visible):
+        return nested
+    if any(name.lower().endswith(DATA_SUFFIXES) for name in visible):
+        return f"{folder.path} holds Parquet or HDF5 files, which open_table reads."
+    return describe_other_formats(folder, names)
 
 
-def describe_nested_datasets(folder: Folder, names: Sequence[str]) -> str | None:
-    """A message that lists the LeRobot datasets below `folder`, if its files `names` include any."""
+def numeric_order(name: str) -> list[Any]:
+    """Make a sort key that puts `episode_2` before `episode_10`."""
+    return [int(piece) if position % 2 else piece for position, piece in enumerate(re.split(r"(\d+)", name))]
+
+
+def drop_hidden(names: Sequence[str]) -> list[str]:
+    """Drop what writers leave beside the data, such as `_SUCCESS`, `.crc` files and `_temporary/`."""
+    return [name for name in names if not re.search(r"(^|/)[._]", name)]
+
+
+def _list_files(location: str, folder: Folder | None, storage_options: StorageOptions) -> Listing:
+    """List a folder, a file or a glob. `folder` is what `find_folder` made of the location."""
+    if folder and not is_uri(location):
+        return Listing(folder, folder.names(""), is_whole_folder=True)
+    if single := _list_single_file(location, storage_options):
+        return single
+    if is_uri(location):
+        folder = folder or open_folder(location, storage_options)
+        # An object store has a folder wherever it has files below a name.
+        if names := folder.names(""):
+            return Listing(folder, names, is_whole_folder=True)
+    return _list_matches(location, storage_options)
+
+
+def _list_single_file(location: str, storage_options: StorageOptions) -> Listing | None:
+    path, holder = split_chain(location)
+    signed = SIGNED_URL.fullmatch(path)
+    parent, name = signed.groups() if signed else posixpath.split(path)
+    if holder:  # The file may lie at the archive's root.
+        parent = path.removesuffix(name) + holder
+    if name and is_uri(parent) == is_uri(location):
+        with suppress(FileNotFoundError):
+            folder = open_folder(parent or ".", storage_options)
+            return Listing(folder, [name], file=folder.pin([name])[0])
+    return None
+
+
+def _list_matches(glob: str, storage_options: StorageOptions) -> Listing:
+    from fsspec.utils import glob_translate
+
+    path, holder = split_chain(glob)
+    if not (magic := re.search(r"[*?[]", path)) or path.startswith(("http://", "https://")):
+        raise FileNotFoundError(f"There is no file or folder {redact(glob)}.")
+    base = path[: path.rfind("/", 0, magic.start()) + 1]
+    folder = open_folder(base + holder or ".", storage_options)
+    pattern = re.compile(glob_translate(path[len(base) :]))
+    if not (names := list(filter(pattern.match, drop_hidden(folder.names(""))))):
+        raise FileNotFoundError(f"No file matches {redact(glob)}.")
+    return Listing(folder, names)
+
+
+def _choose_table_files(listing: Listing) -> Sequence[str]:
+    if not listing.is_whole_folder:
+        return listing.names
+    folder = listing.folder
+    visible = drop_hidden(listing.names)
+    if INFO_NAME in visible:
+        raise DatasetError(
+            f"{folder.path} is a LeRobot dataset, which cannot be one of a list. Open it alone. "
+            "To train on several, join them in a Mixture."
+        )
+    if nested := _describe_nested_datasets(folder, visible):
+        raise DatasetError(nested)
+    if wanted := [name for name in visible if name.lower().endswith(DATA_SUFFIXES)]:
+        return wanted
+    if other := describe_other_formats(folder, listing.names):
+        raise DatasetError(other)
+    raise FileNotFoundError(f"{folder.path} holds no LeRobot dataset, Parquet files or HDF5 files.")
+
+
+def _describe_nested_datasets(folder: Folder, names: Sequence[str]) -> str | None:
+    """List the LeRobot datasets below `folder`, if its files `names` include any."""
     roots = [name.removesuffix(f"/{INFO_NAME}") for name in names if name.endswith(f"/{INFO_NAME}")]
     if not roots:
         return None
@@ -111,130 +193,3 @@ def describe_nested_datasets(folder: Folder, names: Sequence[str]) -> str | None
         f"{folder.path} holds {len(roots)} LeRobot datasets: {abridge(list(map(repr, roots)))}. "
         "Name one of them. To train on several, open each and join them in a Mixture."
     )
-
-
-def describe_other_formats(folder: Folder, names: Sequence[str]) -> str | None:
-    """A message that says what the files `names` of `folder` are, if they are recognised. A few are read."""
-    if any(posixpath.basename(name) in ZARR_NAMES for name in names):
-        return f"{folder.path} holds a Zarr store. {LOAD}"
-    examples: dict[str, str] = {}
-    for name in names:
-        if not re.search(r"(^|/)\.", name):
-            examples.setdefault(re.sub(r"\d+", "", posixpath.splitext(name)[1]), name)
-    # Notes and settings lie beside data of every format, so they are looked at last.
-    ordered = sorted(examples.values(), key=lambda name: name.endswith((".json", ".txt", ".md", ".yaml", ".png")))
-    for name in ordered[:MAX_KINDS_SAMPLED]:
-        if found := _identify(folder.pin([name])[0]):
-            format, remedy = found
-            remedy = READABLE if remedy == NO_EPISODES else remedy
-            return f"{folder.path} holds no dataset that robowin finds: {name!r} is {format}. {remedy}"
-    return None
-
-
-def _identify(file: SourceFile) -> tuple[str, str] | None:
-    """The file's format, and what to do with such a file."""
-    head = file.read(0, min(file.size, HEAD_BYTES))
-    for pattern, format, remedy in SIGNATURES:
-        if re.match(pattern, head, re.DOTALL):
-            return format, remedy
-    if b"\0" in head:
-        return None
-    text = head.removeprefix(codecs.BOM_UTF8).strip()
-    if re.match(rb'\{\s*"|\[\s*[\[{"\d-]', text):
-        return "JSON text", LOAD
-    lines = re.sub(rb'"[^"]*"', b"", text).splitlines()[:3]
-    for separator in (b",", b";", b"\t"):
-        counts = {line.count(separator) for line in lines}
-        if len(lines) > 1 and len(counts) == 1 and 0 not in counts:
-            return "CSV text", LOAD
-    return None
-
-
-def find_files(locations: Sequence[Location], storage_options: Options) -> dict[str, SourceFile]:
-    """The pinned files, in the order of `locations` and then of their names' numbers.
-
-    Each is under its path below the folder that was named or searched, after its position in `locations`.
-    """
-    found: dict[str, tuple[str, SourceFile]] = {}
-    for position, location in enumerate(locations):
-        for name, file in _find(location, storage_options).items():
-            found.setdefault(file.identity, (f"{position}/{name}", file))
-    return dict(found.values())
-
-
-def describe_contents(folder: Folder) -> str | None:
-    """A message that says what a folder holds in place of a LeRobot dataset, if that can be told."""
-    names = folder.names("")
-    if nested := describe_nested_datasets(folder, _visible(names)):
-        return nested
-    if any(name.lower().endswith(DATA_SUFFIXES) for name in _visible(names)):
-        return f"{folder.path} holds Parquet or HDF5 files, which open_table reads."
-    return describe_other_formats(folder, names)
-
-
-def numeric_order(name: str) -> list[Any]:
-    """A sort key that puts `episode_2` before `episode_10`."""
-    return [int(piece) if position % 2 else piece for position, piece in enumerate(re.split(r"(\d+)", name))]
-
-
-def _find(location: Location, storage_options: Options) -> dict[str, SourceFile]:
-    text = os.fspath(location)
-    if not is_uri(text) and (folder := find_folder(location, storage_options)):
-        return _data_files(folder, folder.names(""))
-    if found := _single_file(text, storage_options):
-        return found
-    # An object store has a folder wherever it has files below a name.
-    if is_uri(text) and (names := (remote := open_folder(text, storage_options)).names("")):
-        return _data_files(remote, names)
-    return _matching(text, storage_options)
-
-
-def _data_files(folder: Folder, names: list[str]) -> dict[str, SourceFile]:
-    visible = _visible(names)
-    if INFO_NAME in visible:
-        raise DatasetError(
-            f"{folder.path} is a LeRobot dataset, which cannot be one of a list. Open it alone. "
-            "To train on several, join them in a Mixture."
-        )
-    if nested := describe_nested_datasets(folder, visible):
-        raise DatasetError(nested)
-    wanted = [name for name in visible if name.lower().endswith(DATA_SUFFIXES)]
-    if not wanted and (other := describe_other_formats(folder, names)):
-        raise DatasetError(other)
-    return _pinned(folder, wanted, f"{folder.path} holds no LeRobot dataset, Parquet files or HDF5 files.")
-
-
-def _single_file(location: str, storage_options: Options) -> dict[str, SourceFile]:
-    path, holder = split_chain(location)
-    signed = SIGNED_URL.fullmatch(path)
-    parent, name = signed.groups() if signed else posixpath.split(path)
-    if holder:  # The file may lie at the archive's root.
-        parent = path.removesuffix(name) + holder
-    if name and is_uri(parent) == is_uri(location):
-        with suppress(FileNotFoundError):
-            return _pinned(open_folder(parent or ".", storage_options), [name], "")
-    return {}
-
-
-def _matching(glob: str, storage_options: Options) -> dict[str, SourceFile]:
-    from fsspec.utils import glob_translate
-
-    path, holder = split_chain(glob)
-    if not (magic := re.search(r"[*?[]", path)) or path.startswith(("http://", "https://")):
-        raise FileNotFoundError(f"There is no file or folder {redact(glob)}.")
-    base = path[: path.rfind("/", 0, magic.start()) + 1]
-    folder, pattern = open_folder(base + holder or ".", storage_options), re.compile(glob_translate(path[len(base) :]))
-    names = _visible(folder.names(""))
-    return _pinned(folder, list(filter(pattern.match, names)), f"No file matches {redact(glob)}.")
-
-
-def _visible(names: Sequence[str]) -> list[str]:
-    """Without what writers leave beside the data, such as `_SUCCESS`, `.crc` files and `_temporary/`."""
-    return [name for name in names if not re.search(r"(^|/)[._]", name)]
-
-
-def _pinned(folder: Folder, names: Sequence[str], if_none: str) -> dict[str, SourceFile]:
-    if not names:
-        raise FileNotFoundError(if_none)
-    ordered = sorted(names, key=numeric_order)
-    return dict(zip(ordered, folder.pin(ordered), strict=True))

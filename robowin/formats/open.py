@@ -1,26 +1,32 @@
-"""`open_table`: one door to every format."""
+"""`open_table`, and the list of the formats that it reads."""
 
-import os
-import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from robowin.formats.arrow import open_in_memory
-from robowin.formats.base import GROUP_KEY, ORDER_KEY, OpenOptions
-from robowin.formats.discovery import HDF5, Location, Options, find_files, identify_table_file
-from robowin.formats.lerobot.metadata import is_lerobot
-from robowin.formats.parquet import open_parquet
-from robowin.io.files import Folder
-from robowin.io.locations import find_folder
-from robowin.io.remote import redact
+from robowin.errors import Message, Option
+from robowin.formats.base import GROUP_KEY, ORDER_KEY, Format, OpenOptions, open_episodes
+from robowin.formats.discovery import Source
+from robowin.formats.hdf5.format import Hdf5Format
+from robowin.formats.lerobot.format import LeRobotFormat
+from robowin.formats.memory import MemoryFormat
+from robowin.formats.parquet import ParquetFormat
+from robowin.io.locations import Location
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.media.frame_cache import CacheOption
-from robowin.tables.filters import Where, apply_filter, as_expression
-from robowin.tables.table import Table, with_cameras
+from robowin.tables.filters import Where, as_expression
+from robowin.tables.table import Table
 from robowin.windows import check_fps
+
+# The first to detect a source opens it. The last two take any files, and raise to say what else they are.
+FORMATS: list[type[Format]] = [
+    MemoryFormat,
+    LeRobotFormat,
+    Hdf5Format,
+    ParquetFormat,
+]
 
 
 def open_table(
@@ -34,94 +40,69 @@ def open_table(
     image_size: ImageSize = None,
     cache: CacheOption = "auto",
     on_damage: str = "error",
-    storage_options: Options = None,
+    storage_options: Mapping[str, Any] | None = None,
     columns: Iterable[str] | None = None,
     cameras: Iterable[str] = (),
     swap_red_blue: bool | None = None,
     sort_by: str | None = None,
+    subset: str | None = None,
 ) -> Table:
     """Index a table of frames, pinned at its present version. No image is read.
 
-    `source` is a LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`, data
-    frame or Hugging Face dataset; or a dict of arrays. Rows are sorted by `group_key`, integers or strings, and by
-    `order_key`, which must rise by one. With `group_key=None` each file is an episode, and with `order_key=None`
-    rows keep their order. Without frame numbers, `sort_by` may name a column of times to sort and number them by.
-
-    `episodes` chooses by id, `columns` by name, and `where` by a pyarrow expression or list of tuples.
-    `cameras` names binary columns that hold encoded images. Cameras are resized to `image_size`,
-    `(height, width)`, and kept in `cache`. `swap_red_blue` overrides the colour order of an HDF5 layout.
-    `on_damage="skip"` leaves out damaged episodes, with a warning, in place of raising `DatasetError`.
+    Args:
+        source: A LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`, data
+            frame or Hugging Face dataset; or a dict of arrays.
+        group_key: The column of episode ids, integers or strings. With None, each file is an episode.
+        order_key: The column of frame numbers, which must rise by one. With None, rows keep their order.
+        episodes: The ids of the episodes to keep.
+        where: The frames to keep, as a pyarrow expression or a list of tuples.
+        fps: Frames a second, in place of what the dataset says.
+        image_size: The `(height, width)` that cameras are resized to, for all of them or by name.
+        cache: Where decoded frames are kept.
+        on_damage: "error" raises `DatasetError`. "skip" leaves out damaged episodes, with a warning.
+        storage_options: Settings for a remote file system, or `revision` and `token` for the Hub.
+        columns: The names of the columns to keep.
+        cameras: The names of binary columns that hold encoded images.
+        swap_red_blue: Overrides the colour order of an HDF5 layout.
+        sort_by: A column of times to sort and number the frames by, if they have no numbers.
+        subset: The named part to open, in a format that has such parts.
     """
     if fps is not None:
         check_fps(fps)
     if sort_by is not None and order_key not in (ORDER_KEY, None):
-        raise ValueError("Give order_key, for frame numbers, or sort_by, for times, but not both.")
-    request = OpenOptions(
-        group_key,
-        order_key if sort_by is None else None,
-        sort_by,
-        None if episodes is None else _listed("episodes", episodes),
-        as_expression(where),
-        None if columns is None else _listed("columns", columns),
-        _listed("cameras", cameras),
-        CameraOptions(image_size, cache),
-        on_damage,
-        swap_red_blue,
+        keys = (Option("order_key"), ", for frame numbers, or ", Option("sort_by"))
+        raise ValueError(Message("Give ", *keys, ", for times, but not both."))
+    options = OpenOptions(
+        group_key=group_key,
+        order_key=order_key if sort_by is None else None,
+        sort_by=sort_by,
+        subset=subset,
+        episodes=None if episodes is None else _as_list("episodes", episodes),
+        where=as_expression(where),
+        columns=None if columns is None else _as_list("columns", columns),
+        cameras=_as_list("cameras", cameras),
+        camera_options=CameraOptions(image_size, cache),
+        on_damage=on_damage,
+        swap_red_blue=swap_red_blue,
     )
-    table = _open(source, request, storage_options)
+    named = Source(source, storage_options)
+    format = next(format for format in FORMATS if format.detect(named))
+    _refuse_other_options(format, options)
+    table = open_episodes(format(named, options))
     return table if fps is None else replace(table, fps=fps)
 
 
-def _open(source: Any, request: OpenOptions, storage_options: Options) -> Table:
-    if hasattr(source, "with_format") and not isinstance(source, Mapping):  # A Hugging Face dataset.
-        source = source.with_format("arrow")[:]
-    if isinstance(source, Mapping) or hasattr(source, "__arrow_c_stream__"):
-        request.refuse_swap()
-        return open_in_memory(source, request)
-    is_one = isinstance(source, str | os.PathLike)
-    if is_one and (folder := find_folder(source, storage_options)) and is_lerobot(folder):
-        return _open_lerobot(folder, request)
-    locations = list(source) if isinstance(source, Iterable) and not is_one else [source]
-    if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
-        raise TypeError(
-            "open_table takes a path, a glob, a list of paths, a pyarrow.Table or a dict of arrays, "
-            f"not {reprlib.repr(source)}."
-        )
-    files = find_files(locations, storage_options)
-    formats = {identify_table_file(file) for file in files.values()}
-    if len(formats) > 1:
-        named = redact(str(source))
-        raise ValueError(f'{named} holds both HDF5 and other files. Choose with a glob, such as "*.parquet".')
-    if formats == {HDF5}:
-        from robowin.formats.hdf5.format import open_hdf5
-
-        if request.sort_by is not None:
-            raise ValueError("The frames of HDF5 files are read in stored order. Leave out sort_by.")
-        return open_hdf5(list(files.values()), request)
-    request.refuse_swap()
-    return open_parquet(files, request)
+def _refuse_other_options(format: type[Format], options: OpenOptions) -> None:
+    """Raise for an argument that is in use, and that `format` does not take."""
+    for argument in options.list_specific():
+        if argument not in format.takes:
+            takers = " and ".join(other.name for other in FORMATS if argument in other.takes)
+            scope = f"applies only to {takers}, not" if takers else "does not apply"
+            raise ValueError(Message(Option(argument), f" {scope} to {format.name}. Leave it out."))
 
 
-def _open_lerobot(folder: Folder, request: OpenOptions) -> Table:
-    from robowin.formats.lerobot.format import open_lerobot
-
-    request.refuse_swap()
-    if (request.group_key, request.order_key) != (GROUP_KEY, ORDER_KEY):
-        raise ValueError(
-            f"A LeRobot dataset's keys are {GROUP_KEY!r} and {ORDER_KEY!r}. Leave out group_key, order_key and "
-            f"sort_by, or open its Parquet files with the glob {folder.path}/data/**/*.parquet."
-        )
-    table = open_lerobot(
-        folder, episodes=request.episodes, columns=request.columns, cameras=request.cameras, on_damage=request.on_damage
-    )
-    table.check_names("cameras", request.camera_names)
-    if request.where is not None:
-        table = apply_filter(table, request.where, folder.path, request.on_damage)
-    return with_cameras(table, request.camera_names)
-
-
-def _listed(argument: str, given: Any) -> list[Any]:
+def _as_list(argument: str, given: Any) -> list[Any]:
     values = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise ValueError(f"{argument} must be a list, not {given!r}. For one, write [{given!r}].")
+        raise ValueError(Message(Option(argument), f" must be a list, not {given!r}. For one, write [{given!r}]."))
     return list(values)

@@ -9,18 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
+from robowin.errors import Problem
 from robowin.io.shared_memory import SharedFile
 from robowin.tables import columns
 from robowin.tables.arrow_types import is_list, kind_of, plain
 from robowin.tables.columns import ArrayColumn, Column, Kind, nest_like
+from robowin.tables.damage import NULL, NULL_IMAGE, RAGGED, describe_cells
 from robowin.types import Ints, Mask
 
-NULL_IMAGE = "has a null image"
-
 Shape = tuple[int, ...]
-
-NULL = "has a null value"
-RAGGED = "has a cell of another shape than most"
 
 BATCH_ROWS = 65_536
 BATCH_BYTES = 8 << 20
@@ -55,10 +52,10 @@ class CellColumn:
 
 
 class CellBuilder:
-    """Collects a `CellColumn`. A camera's cells are its encoded bytes, and its nulls are `faults`."""
+    """Collects a `CellColumn`. A camera's cells are its encoded bytes, and its nulls are `complaints`."""
 
     def __init__(self, num_rows: int, is_camera: bool = False, spills: bool = True) -> None:
-        self.faults: list[tuple[Ints, str]] = []
+        self.complaints: list[tuple[Ints, str]] = []
         self._is_camera, self._spills = is_camera, spills
         self._places = columns.zeroed_column((num_rows,), np.int64)
         self._chunks: list[pa.Array] = []
@@ -70,7 +67,7 @@ class CellBuilder:
         if self._is_camera and pa.types.is_struct(array.type):
             array = array.flatten()[array.type.get_field_index("bytes")]
         if self._is_camera and array.null_count:
-            self.faults.append((rows[array.is_null().to_numpy(zero_copy_only=False)], NULL_IMAGE))
+            self.complaints.append((rows[array.is_null().to_numpy(zero_copy_only=False)], NULL_IMAGE))
         self._places.values[rows] = np.arange(len(rows)) + (self._count + 1)
         self._count, self._bytes = self._count + len(rows), self._bytes + array.nbytes
         self._chunks.append(array)
@@ -101,11 +98,11 @@ def _mapped(file: SharedFile) -> list[pa.Array]:
 class NumberBuilder:
     """Collects a column of cells of one `shape`, by default the commonest among the first that it sees.
 
-    Any other cell is left zero and noted in `faults`. `shapes` counts them all, to show if that guess was right.
+    Any other cell is left zero and noted in `complaints`. `shapes` counts them all, to show if that guess was right.
     """
 
     def __init__(self, num_rows: int, dtype: DTypeLike | None = None, shape: Shape | None = None) -> None:
-        self.faults: list[tuple[Ints, str]] = []
+        self.complaints: list[tuple[Ints, str]] = []
         self.shapes: Counter[Shape] = Counter()
         self.shape = shape
         self._num_rows, self._dtype = num_rows, dtype
@@ -114,9 +111,9 @@ class NumberBuilder:
     def add(self, rows: Ints, array: pa.Array) -> None:
         if kind_of(array.type) != "numeric":
             all_null = array.null_count == len(array)
-            self.faults.append((rows, NULL if all_null else f"holds {array.type}, not numbers"))
+            self.complaints.append((rows, NULL if all_null else f"holds {array.type}, not numbers"))
             return
-        values = dense(array)
+        values = view_as_dense(array)
         if values is None or self.shape not in (None, values.shape[1:]):
             rows, values = self._sifted(rows, plain(array))
         else:
@@ -129,14 +126,14 @@ class NumberBuilder:
         return self._column or columns.zeroed_column((self._num_rows,), self._dtype or np.float32)
 
     def _sifted(self, rows: Ints, array: pa.Array) -> tuple[Ints, Any]:
-        """The rows and values of the cells that fit. The rest become faults."""
+        """The rows and values of the cells that fit. The rest become complaints."""
         shapes, null, uneven = _measure(array)
         self.shapes.update(map(tuple, shapes[:, ~(null | uneven)].T.tolist()))
         if self.shape is None and self.shapes:
             self.shape = self.shapes.most_common(1)[0][0]
         fits = _matching(shapes, self.shape) & ~(null | uneven)
-        self.faults += [(rows[null], NULL), (rows[~(fits | null)], RAGGED)]
-        values = dense(array.filter(fits)) if fits.any() else None
+        self.complaints += [(rows[null], NULL), (rows[~(fits | null)], RAGGED)]
+        values = view_as_dense(array.filter(fits)) if fits.any() else None
         return rows[fits], values if values is None else values.reshape(len(values), *self.shape or ())
 
     def _store(self, rows: Ints, values: Any) -> None:
@@ -150,7 +147,7 @@ class NumberBuilder:
         self.finish().values[slice(rows[0], rows[-1] + 1) if consecutive else rows] = values
 
 
-def dense(array: pa.Array) -> NDArray[Any] | None:
+def view_as_dense(array: pa.Array) -> NDArray[Any] | None:
     """The cells as one array `[N, ...]`, without a copy where Arrow allows. None if any is null or uneven."""
     array, shape = plain(array), [len(array)]
     while is_list(array.type) and not array.null_count:
@@ -210,21 +207,13 @@ class Piece(NamedTuple):
     batch: pa.RecordBatch
 
 
-class Fault(NamedTuple):
-    """The `column` has a `problem` at the table's `rows`."""
-
-    column: str
-    rows: Ints
-    problem: str
-
-
 def build_columns(
     stream: Callable[[Sequence[str]], Iterable[Piece]],
     num_rows: int,
     kinds: Mapping[str, Kind],
     dtypes: Mapping[str, DTypeLike],
     spills: bool = True,
-) -> tuple[dict[str, Column], list[Fault]]:
+) -> tuple[dict[str, Column], list[Problem]]:
     """The columns `kinds` from `stream(names)`. Without `spills`, cells stay in the batches that bring them."""
     numbers = {name: NumberBuilder(num_rows, dtypes.get(name)) for name in kinds if kinds[name] == "numeric"}
     builders = {name: numbers.get(name) or CellBuilder(num_rows, kinds[name] == "camera", spills) for name in kinds}
@@ -237,8 +226,17 @@ def build_columns(
     }
     _fill(misled, stream)
     builders.update(misled)
-    faults = [Fault(name, *fault) for name in kinds for fault in builders[name].faults if len(fault[0])]
-    return {name: builder.finish() for name, builder in builders.items()}, faults
+    problems = [problem for name in kinds for problem in _describe_complaints(name, builders[name].complaints)]
+    return {name: builder.finish() for name, builder in builders.items()}, problems
+
+
+def _describe_complaints(name: str, complaints: Iterable[tuple[Ints, str]]) -> list[Problem]:
+    """Make one problem of all the rows that share a complaint."""
+    grouped: dict[str, list[Ints]] = {}
+    for rows, complaint in complaints:
+        if len(rows):
+            grouped.setdefault(complaint, []).append(rows)
+    return [describe_cells(name, np.sort(np.concatenate(rows)), complaint) for complaint, rows in grouped.items()]
 
 
 def _fill(

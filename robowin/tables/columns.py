@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from robowin.errors import Message, Option
 from robowin.io.shared_memory import SharedFile
 from robowin.types import Ints
 
@@ -68,7 +69,7 @@ def select_names(argument: str, names: Iterable[str], columns: Collection[str]) 
     """`names` as a list, all of them among `columns`."""
     chosen = [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in chosen if name not in columns]:
-        raise ValueError(f"{argument} names unknown columns {unknown}. Choose from {list(columns)}.")
+        raise ValueError(Message(Option(argument), f" names unknown columns {unknown}. Choose from {list(columns)}."))
     return chosen
 
 

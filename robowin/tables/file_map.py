@@ -1,85 +1,99 @@
-"""Which rows of which files make up a table."""
+"""The map from a table's rows to the rows of its files."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 from typing_extensions import Self
 
+from robowin.errors import Problem
 from robowin.io.files import SourceFile
+from robowin.tables.damage import get_rows
 from robowin.types import Ints
-from robowin.windows import Rows, as_array, concatenate_ranges, find_runs
-
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """The file's `source_rows`, which ascend, are the table's `table_rows`.
-
-    `constants` are columns that the file does not store, with their one value in it.
-    """
-
-    file: SourceFile
-    source_rows: Rows
-    table_rows: Rows
-    constants: Mapping[str, Any] = field(default_factory=dict)
+from robowin.windows import Rows, compact, concatenate_ranges, find_runs
 
 
 @dataclass(frozen=True, eq=False)
 class FileMap:
-    """`counts[r]` table rows from `starts[r]`, which ascend, are the rows from `sources[r]` of `files[owners[r]]`."""
+    """A table as runs of rows, each of which is consecutive both in the table and in one of `files`.
+
+    Run `r` is `counts[r]` table rows from `starts[r]`, and lies in `files[owners[r]]` from its row `sources[r]`.
+    """
 
     files: Sequence[SourceFile]
     owners: Ints
     sources: Ints
-    starts: Ints
     counts: Ints
 
     @classmethod
-    def of(cls, parts: Sequence[Part]) -> Self:
-        runs = np.hstack([np.empty((4, 0), np.int64), *(_runs(*numbered) for numbered in enumerate(parts))])
-        return cls([part.file for part in parts], *runs.take(runs[2].argsort(), axis=1))
+    def from_runs(cls, files: Sequence[SourceFile], owners: Ints, sources: Ints, counts: Ints) -> Self:
+        """Map a table that is these runs, one after another. Neighbours merge, and files without a run are dropped."""
+        heads, _ = find_runs(owners, sources - (counts.cumsum() - counts))
+        used, numbers = np.unique(owners[heads], return_inverse=True)
+        return cls([files[file] for file in used], numbers, sources[heads], np.add.reduceat(counts, heads))
+
+    @classmethod
+    def from_order(cls, files: Sequence[SourceFile], sizes: Sequence[int], order: Ints) -> Self:
+        """Map a table whose row `r` is row `order[r]` of all `files` end to end, which have `sizes` rows."""
+        ends = np.cumsum(sizes, dtype=np.int64)
+        owners = ends.searchsorted(order, side="right")
+        heads, counts = find_runs(owners, order - np.arange(len(order)))
+        owners = owners[heads]
+        return cls.from_runs(files, owners, order[heads] - (ends - sizes)[owners], counts)
+
+    @cached_property
+    def starts(self) -> Ints:
+        return self.counts.cumsum() - self.counts
 
     @property
+    def num_rows(self) -> int:
+        return int(self.counts.sum())
+
+    @cached_property
     def identity(self) -> str:
-        digest = xxhash.xxh3_128(ascii([file.identity for file in self.files]).encode())
-        for values in (self.owners, self.sources, self.starts, self.counts):
-            digest.update(values.tobytes())
+        """Text that changes with the files, and with which of their rows are which of the table's."""
+        digest = xxhash.xxh3_128()
+        for file, *both_rows in self.iter_files():
+            digest.update(file.identity.encode(errors="surrogateescape"))
+            for rows in both_rows:
+                digest.update(repr(rows).encode() if isinstance(rows, range) else rows.tobytes())
         return digest.hexdigest()
 
-    def parts(self) -> Iterator[Part]:
+    def iter_files(self) -> Iterator[tuple[SourceFile, Rows, Rows]]:
+        """Yield each file, its rows that are used, ascending, and the table's rows that they are."""
+        if not self.files:
+            return
         order = np.lexsort((self.sources, self.owners))
-        for file, runs in zip(self.files, np.split(order, find_runs(self.owners[order])[0][1:]), strict=True):
-            yield Part(file, self._rows(self.sources, runs), self._rows(self.starts, runs))
-
-    def find_owners(self, rows: Any) -> Any:
-        """The position among `files` of the one behind a row, or behind each of several."""
-        return self.owners[self._run_at(rows)]
+        heads, _ = find_runs(self.owners[order])
+        for file, runs in zip(self.files, np.split(order, heads[1:]), strict=True):
+            yield file, self._list_rows(self.sources, runs), self._list_rows(self.starts, runs)
 
     def origin(self, row: int) -> tuple[str, str, int]:
-        run = self._run_at(row)
+        """Return the path of the file that holds `row`, the file's identity, and the row's number there."""
+        run = self._find_runs(row)
         file = self.files[self.owners[run]]
         return file.path, file.identity, int(self.sources[run] + row - self.starts[run])
 
     def verify(self, row: int) -> None:
-        self.files[self.find_owners(row)].verify()
+        """Raise `DatasetError` if the file that holds `row` has changed."""
+        self.files[self.owners[self._find_runs(row)]].verify()
 
-    def _run_at(self, rows: Any) -> Any:
+    def split_by_file(self, problems: Iterable[Problem]) -> Iterator[Problem]:
+        """Restate problems that have only rows as one problem for each file that holds some of them."""
+        for problem in problems:
+            rows = get_rows(problem)
+            owners = self.owners[self._find_runs(rows)]
+            for owner in np.unique(owners):
+                yield replace(problem, file=self.files[owner].path, rows=rows[owners == owner])
+
+    def _find_runs(self, rows: Any) -> Any:
         return self.starts.searchsorted(rows, side="right") - 1
 
-    def _rows(self, firsts: Ints, runs: Ints) -> Rows:
+    def _list_rows(self, firsts: Ints, runs: Ints) -> Rows:
         if len(runs) > 1:
-            return concatenate_ranges(firsts[runs], self.counts[runs])
+            return compact(concatenate_ranges(firsts[runs], self.counts[runs]))
         first = firsts.item(runs[0])
         return range(first, first + self.counts.item(runs[0]))
-
-
-def _runs(owner: int, part: Part) -> Ints:
-    """`[4, runs]`, in the order of `FileMap`'s fields."""
-    source, table = part.source_rows, part.table_rows
-    if isinstance(table, range) and isinstance(source, range) and table and table.step == source.step == 1:
-        return np.array([[owner], [source.start], [table.start], [len(table)]])
-    source, table, steady = as_array(source), as_array(table), np.arange(len(table))
-    heads, counts = find_runs(source - steady, table - steady)
-    return np.array([np.full(len(heads), owner), source[heads], table[heads], counts], np.int64)

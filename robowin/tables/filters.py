@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from robowin.errors import Problem
+from robowin.errors import Message, Option
 from robowin.tables.arrow_types import from_numpy
-from robowin.tables.damage import without_damage
+from robowin.tables.damage import find_undamaged, get_rows, refuse_damage, warn_of_skipped
 from robowin.tables.keys import arrange, key_columns
 from robowin.tables.table import Table
 from robowin.types import Ints
@@ -20,7 +20,6 @@ from robowin.windows import Episodes
 
 Where: TypeAlias = pc.Expression | Sequence[Any] | None
 
-GAP_REMEDY = 'Repair the rows or widen where=, or pass on_damage="skip" to leave that episode out.'
 QUOTED = re.compile(r'"(\\.|[^"\\])*"')
 _ROW = "\0row"
 
@@ -29,40 +28,44 @@ def as_expression(where: Where) -> pc.Expression | None:
     try:
         return None if where is None else pq.filters_to_expression(where)
     except (TypeError, ValueError, IndexError) as error:
-        raise ValueError(
-            f'where takes a pyarrow expression, or a list of tuples such as [("success", "==", True)], not '
-            f"{where!r} ({error})."
-        ) from None
+        forms = 'a pyarrow expression, or a list of tuples such as [("success", "==", True)]'
+        raise ValueError(Message(Option("where"), f" takes {forms}, not {where!r} ({error}).")) from None
 
 
-def filtered_columns(where: pc.Expression | None, names: Iterable[str]) -> list[str]:
+def find_filtered_columns(where: pc.Expression | None, names: Iterable[str]) -> list[str]:
     """Those of `names` that `where` may read. An expression does not list its fields, but its text does."""
     text = "" if where is None else QUOTED.sub("", str(where))
     return [name for name in names if text and re.search(rf"(?<![\w./]){re.escape(name)}(?![\w./])", text)]
 
 
-def matching_rows(frames: pa.Table, where: pc.Expression, names: Iterable[str]) -> Ints:
+def find_matching_rows(frames: pa.Table, where: pc.Expression, names: Iterable[str]) -> Ints:
     """The rows of `frames`, which holds some of the columns `names`, that pass `where`."""
     numbered = pa.table([*frames.columns, np.arange(len(frames))], [*frames.column_names, _ROW])
     try:
         return np.sort(numbered.filter(where)[_ROW].to_numpy())
     except pa.ArrowException as error:
         reason = re.split(r" in |\n", str(error))[0]
-        raise ValueError(f"where={where} cannot be applied: {reason}. The columns are {list(names)}.") from None
+        complaint = f" cannot be applied: {reason}. The columns are {list(names)}."
+        raise ValueError(Message(Option("where", where), complaint)) from None
 
 
-def apply_filter(table: Table, where: pc.Expression, path: str, on_damage: str) -> Table:
+def apply_filter(table: Table, where: pc.Expression, on_damage: str) -> Table:
     """The frames of an open table that pass `where`. What is left of each episode must be unbroken."""
     rows, keys = table.episodes.rows(), (table.group_key, table.order_key)
     readable = [name for name, kind in table.kinds.items() if kind != "camera"]
-    columns = table.open(filtered_columns(where, readable)) | key_columns(table.episodes, *keys)
+    columns = table.open(find_filtered_columns(where, readable)) | key_columns(table.episodes, *keys)
     frames = pa.table({name: _as_arrow(column.take(rows)) for name, column in columns.items()})
-    kept = matching_rows(frames, where, readable)
-    order, found, breaks = arrange(frames.select(keys).take(kept), *keys)
-    starts = rows[kept[order[found.starts]]]
+    kept = find_matching_rows(frames, where, readable)
+    order, found, gaps = arrange(frames.select(keys).take(kept), *keys)
+    sorted_rows = rows[kept[order]]
+    starts = sorted_rows[found.starts]
     episodes = Episodes(found.ids, starts, found.lengths, found.first_steps).take(starts.argsort())
-    damage = [Problem(path, (episode,), cause, GAP_REMEDY) for episode, _, cause in breaks]
-    return without_damage(replace(table, episodes=episodes), damage, on_damage)
+    damage = [replace(gap, file=table.storage.origin(sorted_rows[get_rows(gap)].item())[0], rows=None) for gap in gaps]
+    if on_damage != "skip":
+        refuse_damage(episodes.ids, damage)
+    warn_of_skipped(damage, stacklevel=5)
+    episodes = episodes.take(find_undamaged(episodes.ids, damage))
+    return replace(table, episodes=episodes, damage=(*table.damage, *damage))
 
 
 def _as_arrow(values: Any) -> pa.Array:

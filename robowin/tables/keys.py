@@ -9,30 +9,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from robowin.errors import DatasetError
+from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy
 from robowin.tables.arrow_types import plain_type
 from robowin.tables.columns import Column, copy_into
 from robowin.types import Ints, Mask
 from robowin.windows import Episodes, find_runs
 
 TEXT_TYPES = (pa.string(), pa.large_string())
-WITHOUT_FRAME_NUMBERS = "Without frame numbers, name a column of times in sort_by, or pass order_key=None"
-
-
-class Break(NamedTuple):
-    """The first place where an episode's order does not rise by one."""
-
-    episode: int | str
-    row: int
-    cause: str
+WITHOUT_FRAME_NUMBERS = (
+    Message("without frame numbers, name a column of times in ", Option("sort_by")),
+    Message("pass ", Option("order_key", None)),
+)
+GAP_REMEDY = Remedy(
+    "repair the rows", Message("widen ", Option("where")), Message("pass ", SKIP, " to leave that episode out")
+)
 
 
 class Arrangement(NamedTuple):
-    """Sorted row `r` is row `order[r]` of the keys."""
+    """Sorted row `r` is row `order[r]` of the keys. Each of the `gaps` has one sorted row, and no file."""
 
     order: Ints
     episodes: Episodes
-    breaks: list[Break]
+    gaps: list[Problem]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +69,7 @@ def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str,
 def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
     """Sort the rows of `keys` by group and order, into episodes."""
     groups, labels = _groups(keys, group_key)
-    steps = _integers(keys, order_key, "order_key", "integers", WITHOUT_FRAME_NUMBERS)
+    steps = _integers(keys, order_key, "order_key", "integers", Remedy(*WITHOUT_FRAME_NUMBERS))
     same = groups[1:] == groups[:-1]
     if ((groups[1:] > groups[:-1]) | (same & (steps[1:] >= steps[:-1]))).all():
         order = np.arange(len(groups))
@@ -83,10 +81,10 @@ def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
     ids = groups[starts] if labels is None else labels[groups[starts]]
     episodes = Episodes.packed(ids, lengths, steps[starts])
     broken = np.flatnonzero(same & (steps[1:] != steps[:-1] + 1))
-    return Arrangement(order, episodes, list(_breaks(episodes, broken, steps, order_key)))
+    return Arrangement(order, episodes, list(_describe_gaps(episodes, broken, steps, order_key)))
 
 
-def numbered(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
+def number_rows(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
     """Each row's number within its group, counted in the order of `sort_by`, or else of `keys`.
 
     Rows that tie share a number, and those with no value come last, after a gap. Either breaks their episode.
@@ -105,27 +103,30 @@ def numbered(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
 def _ranks(keys: pa.Table, name: str) -> tuple[Ints, Mask]:
     stored = plain_type(keys[name].type)
     if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_temporal(stored)):
-        raise DatasetError(f"sort_by takes numbers or times, and {name!r} holds {stored}. Cast it, or name another.")
+        raise DatasetError(
+            Message(
+                Option("sort_by"), f" takes numbers or times, and {name!r} holds {stored}. Cast it, or name another."
+            )
+        )
     column = keys[name].cast(pa.float64() if pa.types.is_floating(stored) else stored)
     return pc.rank(column, tiebreaker="dense").to_numpy(), column.is_null(nan_is_null=True).to_numpy()
 
 
-def _breaks(episodes: Episodes, broken: Ints, steps: Ints, order_key: str) -> Iterator[Break]:
+def _describe_gaps(episodes: Episodes, broken: Ints, steps: Ints, order_key: str) -> Iterator[Problem]:
+    """Describe each episode's first of the `broken` rows, after which the order does not rise by one."""
     owners, firsts = np.unique(episodes.find_owners(broken), return_index=True)
     for episode, row in zip(episodes.ids[owners].tolist(), broken[firsts].tolist(), strict=True):
         step, following = steps[row : row + 2]
-        fault = (
-            f"a duplicate {order_key} {step}"
-            if step == following
-            else f"a gap in {order_key}, from {step} to {following}"
-        )
-        yield Break(episode, row + 1, f"group {episode!r} is not contiguous: it has {fault}")
+        is_repeat = step == following
+        found = f"a duplicate {order_key} {step}" if is_repeat else f"a gap in {order_key}, from {step} to {following}"
+        cause = f"group {episode!r} is not contiguous: it has {found}"
+        yield Problem("", (episode,), cause, GAP_REMEDY, rows=np.array([row + 1]))
 
 
 def _groups(keys: pa.Table, name: str) -> tuple[Ints, NDArray[Any] | None]:
     """Integers that sort as the groups do, and the text that they stand for, if any."""
     if plain_type(keys[name].type) not in TEXT_TYPES or keys[name].null_count:
-        return _integers(keys, name, "group_key", "integers or strings", "Cast it, or name another"), None
+        return _integers(keys, name, "group_key", "integers or strings", "Cast it, or name another."), None
     text = keys[name].cast(plain_type(keys[name].type)).cast(pa.large_string())
     labels = pc.unique(text).sort()
     return pc.index_in(text, labels).to_numpy().astype(np.int64), labels.to_numpy(zero_copy_only=False)
@@ -133,11 +134,13 @@ def _groups(keys: pa.Table, name: str) -> tuple[Ints, NDArray[Any] | None]:
 
 def _integers(keys: pa.Table, name: str, argument: str, allowed: str, remedy: str) -> Ints:
     column = keys[name]
+    key = Message("The ", Option(argument), f" {name!r}")
     if column.null_count:
-        raise DatasetError(f"The {argument} {name!r} is null in {column.null_count} rows. Filter them out with where=.")
+        advice = Remedy(Message("filter them out with ", Option("where")))
+        raise DatasetError(Message(key, f" is null in {column.null_count} rows. ", advice))
     if len(column) and not pa.types.is_integer(plain_type(column.type)):
-        raise DatasetError(f"The {argument} {name!r} must hold {allowed}, not {column.type}. {remedy}.")
+        raise DatasetError(Message(key, f" must hold {allowed}, not {column.type}. ", remedy))
     try:
         return column.cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid as error:
-        raise DatasetError(f"The {argument} {name!r} must fit in int64: {error}.") from None
+        raise DatasetError(Message(key, f" must fit in int64: {error}.")) from None

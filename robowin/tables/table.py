@@ -9,16 +9,18 @@ from typing import Any, Protocol
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from typing_extensions import Self
 
 from robowin.checks import check_count
-from robowin.errors import Problem, abridge
+from robowin.errors import Message, Option, Problem, abridge
 from robowin.io.files import SourceFile
 from robowin.io.system import after_fork, is_pickling_for_worker
 from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource, are_like_images
 from robowin.tables.columns import Column, Kind, select_names
-from robowin.types import Ints
+from robowin.tables.damage import is_among
+from robowin.types import Ints, Mask
 from robowin.windows import Episodes
 
 MAX_VERIFIED_ROWS = 1000
@@ -146,16 +148,7 @@ class Table:
 
     def select(self, episodes: Iterable[int | str]) -> Self:
         """The episodes with these ids, in storage order."""
-        if isinstance(episodes, str) or not isinstance(episodes, Iterable):
-            raise ValueError(f"episodes must be a list, not {episodes!r}. For one, write [{episodes!r}].")
-        given = list(map(_plain, episodes))
-        if bool in map(type, given):
-            raise ValueError("episodes takes ids, and these are bools. For a mask, pass table.episodes.ids[mask].")
-        wanted = set(given)
-        ids = self.episodes.ids.tolist()
-        if unknown := sorted(wanted.difference(ids), key=str):
-            raise ValueError(f"episodes names unknown episodes {unknown}. Choose from {abridge(ids)}.")
-        return replace(self, episodes=self.episodes.take(np.array([id_ in wanted for id_ in ids], dtype=bool)))
+        return replace(self, episodes=self.episodes.take(choose_episodes(self.episodes.ids, episodes)))
 
     def split(self, validation_share: float, seed: int = 0) -> tuple[Self, Self]:
         """`(train, validation)`, divided at random by episode. Neither is empty.
@@ -185,8 +178,20 @@ def as_table(source: FrameTable, user: str) -> Table:
     return source.snapshot()
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value
+def choose_episodes(ids: NDArray[Any], episodes: Iterable[int | str]) -> Mask:
+    """Mark those of `ids` that the argument `episodes` names. It may name no others."""
+    argument = Option("episodes")
+    if isinstance(episodes, str) or not isinstance(episodes, Iterable):
+        raise ValueError(Message(argument, f" must be a list, not {episodes!r}. For one, write [{episodes!r}]."))
+    given: list[Any] = [id_.item() if hasattr(id_, "item") else id_ for id_ in episodes]
+    if bool in map(type, given):
+        advice = "For a mask, pass table.episodes.ids[mask]."
+        raise ValueError(Message(argument, f" takes ids, and these are bools. {advice}"))
+    known = ids.tolist()
+    if unknown := set(given).difference(known):
+        listed = abridge([repr(id_) for id_ in dict.fromkeys(given) if id_ in unknown])
+        raise ValueError(Message(argument, f" names unknown episodes [{listed}]. Choose from {abridge(known)}."))
+    return is_among(ids, set(given))
 
 
 def with_cameras(table: Table, names: Iterable[str]) -> Table:

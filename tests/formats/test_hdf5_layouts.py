@@ -161,7 +161,8 @@ def test_the_task_and_success_are_columns_and_are_converted(tmp_path):
     assert named == {"initial_state/pose", "model_file", "timestamp", "seed", "problem_info"}
     assert episodes_of(open_table(path, where=pc.field("success"))) == {0: 3}
     assert every(open_table(path, episodes=[1]), "seed").tolist() == [3]
-    written = open_table(write_lerobot(table, tmp_path / "out", fps=20))
+    with pytest.warns(UserWarning, match="Not carried over.*initial_state/pose"):
+        written = open_table(write_lerobot(table, tmp_path / "out", fps=20))
     assert every(written, "task") == ["open the drawer"] * 4
     assert every(written, "success").flatten().tolist() == [True, True, True, False]
 

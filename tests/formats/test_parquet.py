@@ -10,7 +10,7 @@ from robowin import WindowDataset, images_to_tensor, open_table
 from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFile
 from robowin.tables import columns
-from robowin.tables.file_map import Part
+from robowin.tables.file_map import FileMap
 from tests.support.footage import shown_numbers
 from tests.support.frame_tables import every, frames, saved
 
@@ -21,19 +21,19 @@ def spilling(monkeypatch):
 
 
 def load(folder, *files, **options):
-    """Column `a` of one file for each array, and its flaws."""
-    parts, start = [], 0
-    for number, cells in enumerate(files):
-        file = LocalFile.pin(saved(pa.table({"a": cells}), folder / str(number)))
-        parts.append(Part(file, range(len(cells)), range(start, start := start + len(cells))))
-    columns, flaws = load_columns(parts, start, {"a": "numeric"}, **options)
-    return columns["a"].take(np.arange(start)), [(flaw.file[-1], flaw.rows.tolist(), flaw.cause) for flaw in flaws]
+    """Column `a` of one file for each array, and its problems."""
+    paths = [saved(pa.table({"a": cells}), folder / str(number)) for number, cells in enumerate(files)]
+    sizes = list(map(len, files))
+    rows = np.arange(sum(sizes))
+    file_map = FileMap.from_order(list(map(LocalFile.pin, paths)), sizes, rows)
+    columns, problems = load_columns(file_map, {"a": "numeric"}, **options)
+    return columns["a"].take(rows), [(each.file[-1], each.rows.tolist(), each.cause) for each in problems]
 
 
-def test_bad_cells_are_flaws_of_their_files(tmp_path):
-    values, flaws = load(tmp_path, [[[1], [2]], None, [[3], [4, 5]]], [[[6], [None]], [[7], [8]]], ["text"])
+def test_bad_cells_are_problems_of_their_files(tmp_path):
+    values, problems = load(tmp_path, [[[1], [2]], None, [[3], [4, 5]]], [[[6], [None]], [[7], [8]]], ["text"])
     assert values[[0, 4]].tolist() == [[[1], [2]], [[7], [8]]]
-    assert sorted(flaws) == [
+    assert sorted(problems) == [
         ("0", [1], "column 'a' has a null value"),
         ("0", [2], "column 'a' has a cell of another shape than most"),
         ("1", [3], "column 'a' has a null value"),
@@ -42,9 +42,9 @@ def test_bad_cells_are_flaws_of_their_files(tmp_path):
 
 
 def test_the_commonest_width_wins_even_if_it_comes_late(tmp_path):
-    values, flaws = load(tmp_path, pa.array([[1]], pa.list_(pa.int64(), 1)), [[2, 3], [4, 5]])
+    values, problems = load(tmp_path, pa.array([[1]], pa.list_(pa.int64(), 1)), [[2, 3], [4, 5]])
     assert values[1:].tolist() == [[2, 3], [4, 5]]
-    assert [flaw[:2] for flaw in flaws] == [("0", [0])]
+    assert [problem[:2] for problem in problems] == [("0", [0])]
 
 
 def test_files_of_different_types_lose_nothing(tmp_path):

@@ -4,79 +4,102 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from robowin.errors import DatasetError, Problem, abridge
-from robowin.formats.base import GROUP_KEY, ORDER_KEY, OpenOptions
-from robowin.formats.hdf5.arrays import Unread
-from robowin.formats.hdf5.layouts import LAYOUT_REMEDY, Recording, find_recordings
-from robowin.formats.hdf5.storage import Hdf5Storage, add_constants, choose_arrays, choose_constants, choose_kinds
+from robowin.errors import DatasetError, Message, Option, Problem, Remedy, abridge
+from robowin.formats.base import Format, OpenOptions
+from robowin.formats.discovery import Source
+from robowin.formats.signatures import HDF5
 from robowin.io.files import SourceFile
-from robowin.tables.damage import without_damage
-from robowin.tables.filters import apply_filter
+from robowin.tables.damage import find_undamaged
 from robowin.tables.table import Table
 from robowin.windows import Episodes
+
+if TYPE_CHECKING:
+    from robowin.formats.hdf5.arrays import Unread
+    from robowin.formats.hdf5.layouts import Recording
+    from robowin.formats.hdf5.storage import Hdf5Storage
 
 BGR_ROBOTS = re.compile(r"h5_(franka_[13]rgb|franka_fr3_dual|ur_1rgb)")
 
 
-def open_hdf5(files: Sequence[SourceFile], request: OpenOptions) -> Table:
-    found = [recording for file in files for recording in find_recordings(file, request.group_key, request.order_key)]
-    recordings = dict(sorted(zip(_choose_ids(found), found, strict=True)))
-    faults = {id_: replace(each.fault, episodes=(id_,)) for id_, each in recordings.items() if each.fault}
-    if all(each.fault and each.fault.remedy == LAYOUT_REMEDY for each in found):
-        # A layout that we do not read is no damage.
-        raise DatasetError(str(found[0].fault))
-    if not any(recording.arrays for recording in found):
-        empty = Problem(files[0].path, (), "its episodes hold no arrays", "")
-        raise DatasetError(*([each.fault for each in found if each.fault] or [empty]))
-    id_type = object if isinstance(next(iter(recordings)), str) else np.int64
-    wanted = recordings.keys() if request.episodes is None else {np.asarray(id_).item() for id_ in request.episodes}
-    readable = [each for id_, each in recordings.items() if id_ in wanted and each.length and not each.fault]
+class Hdf5Format(Format):
+    """Opening reads the structure of every file. The modules that need h5py are imported only then."""
 
-    arrays, unread = choose_arrays(found)
-    keys = (
-        request.group_key or ("file_index" if GROUP_KEY in arrays else GROUP_KEY),
-        request.order_key or ("row_index" if ORDER_KEY in arrays else ORDER_KEY),
-    )
-    constants, unread_constants = choose_constants(readable, {*arrays, *keys})
-    unread += [*unread_constants, *(each for recording in found for each in recording.unread)]
-    _warn_of_unread(unread, request, {*arrays, *constants, *keys})
-    kinds = choose_kinds(arrays | constants, keys, request)
-    if id_type is object:
-        kinds[keys[0]] = "cells"
-    descriptions = tuple(dict.fromkeys(each.description for each in unread))
-    recordings = {id_: add_constants(recording, constants) for id_, recording in recordings.items()}
-    rates = {recording.fps for recording in readable}
-    fps = rates.pop() if len(rates) == 1 else None
-    if request.swap_red_blue is None and "camera" in kinds.values():
-        _warn_of_bgr_robots(files)
+    name = "HDF5 files"
+    takes = ("group_key", "order_key", "swap_red_blue")
+    finds_all_damage = True
 
-    def storage_of(ids: Sequence[Any]) -> Hdf5Storage:
-        own = [recordings[id_] for id_ in ids]
-        first_steps = np.array([recording.first_step for recording in own], np.int64)
-        episodes = Episodes.packed(np.array(ids, id_type), [recording.length for recording in own], first_steps)
-        return Hdf5Storage(own, episodes, keys, kinds, request.cameras, request.swap_red_blue, descriptions)
+    def __init__(self, source: Source, options: OpenOptions) -> None:
+        from robowin.formats.hdf5.layouts import LAYOUT_REMEDY, find_recordings
 
-    def without(table: Table, damage: Sequence[Problem]) -> tuple[Table, Hdf5Storage]:
-        sound = without_damage(table, damage, request.on_damage)
-        storage = storage_of(sound.episodes.ids[sound.episodes.lengths > 0].tolist())
-        return Table(storage.episodes, storage, fps, *keys, sound.damage), storage
+        super().__init__(source, options)
+        files = list(source.table_files.values())
+        found = [each for file in files for each in find_recordings(file, options.group_key, options.order_key)]
+        problems = [recording.problem for recording in found if recording.problem]
+        if all(recording.problem and recording.problem.remedy == LAYOUT_REMEDY for recording in found):
+            # A layout that we do not read is no damage.
+            raise DatasetError(problems[0].message)
+        if not any(recording.arrays for recording in found):
+            raise DatasetError(*(problems or [Problem(files[0].path, (), "its episodes hold no arrays", "")]))
+        self._found = found
+        self._recordings = dict(sorted(zip(_choose_ids(found), found, strict=True)))
+        ids = list(self._recordings)
+        self.ids = np.array(ids, object if isinstance(ids[0], str) else np.int64)
 
-    storage = storage_of(list(recordings))
-    table = Table(storage.episodes, storage)
-    table = table if request.episodes is None else table.select(request.episodes)
-    table, storage = without(table, [faults[id_] for id_ in table.episodes.ids.tolist() if id_ in faults])
-    if request.on_damage == "skip":
-        table, storage = without(table, storage.misfits(list(kinds)))
-        table, storage = without(table, storage.damage())
-    return table if request.where is None else apply_filter(table, request.where, files[0].path, request.on_damage)
+    @staticmethod
+    def detect(source: Source) -> bool:
+        return source.table_format == HDF5
+
+    def index(self, ids: NDArray[Any]) -> list[Problem]:
+        from robowin.formats.hdf5.storage import add_constants, choose_arrays, choose_constants, choose_kinds
+
+        chosen = {id_: self._recordings[id_] for id_ in ids.tolist()}
+        readable = [recording for recording in chosen.values() if recording.length and not recording.problem]
+        arrays, unread = choose_arrays(self._found)
+        self._keys = self.options.name_keys(arrays)
+        constants, unread_constants = choose_constants(readable, {*arrays, *self._keys})
+        unread += [*unread_constants, *(each for recording in self._found for each in recording.unread)]
+        _warn_of_unread(unread, self.options, {*arrays, *constants, *self._keys})
+        self._unread = tuple(dict.fromkeys(each.description for each in unread))
+        self._kinds = choose_kinds(arrays | constants, self._keys, self.options)
+        if ids.dtype == object:
+            self._kinds[self._keys[0]] = "cells"
+        if self.options.swap_red_blue is None and "camera" in self._kinds.values():
+            _warn_of_bgr_robots(list(self.source.table_files.values()))
+        rates = {recording.fps for recording in readable}
+        self._fps = rates.pop() if len(rates) == 1 else None
+        self._recordings = {id_: add_constants(recording, constants) for id_, recording in chosen.items()}
+        return [replace(each.problem, episodes=(id_,)) for id_, each in chosen.items() if each.problem]
+
+    def open(self, ids: NDArray[Any]) -> Table:
+        storage = self._make_storage(ids)
+        return Table(storage.episodes, storage, self._fps, *self._keys)
+
+    def damage(self, table: Table) -> list[Problem]:
+        ids = table.episodes.ids
+        misfits = self._make_storage(ids).misfits(list(self._kinds))
+        return misfits + self._make_storage(ids[find_undamaged(ids, misfits)]).damage()
+
+    def _make_storage(self, ids: NDArray[Any]) -> "Hdf5Storage":
+        from robowin.formats.hdf5.storage import Hdf5Storage
+
+        filled = [id_ for id_ in ids.tolist() if self._recordings[id_].length]
+        recordings = [self._recordings[id_] for id_ in filled]
+        lengths = [recording.length for recording in recordings]
+        first_steps = np.array([recording.first_step for recording in recordings], np.int64)
+        episodes = Episodes.packed(np.array(filled, ids.dtype), lengths, first_steps)
+        options = self.options
+        return Hdf5Storage(
+            recordings, episodes, self._keys, self._kinds, options.camera_options, options.swap_red_blue, self._unread
+        )
 
 
-def _choose_ids(recordings: Sequence[Recording]) -> list[Any]:
-    """The numbers in labels such as `episode_12`, or the stored ids. Unless each has its own, their positions."""
+def _choose_ids(recordings: Sequence["Recording"]) -> list[Any]:
+    """Take the numbers in labels such as `episode_12`, or the stored ids. Unless each has its own, their positions."""
     labels = [re.fullmatch(r"\D*(\d{1,18})", recording.label) for recording in recordings]
     numbers = [int(label[1]) for label in labels if label]
     if len(set(numbers)) == len(recordings):
@@ -93,13 +116,11 @@ def _choose_ids(recordings: Sequence[Recording]) -> list[Any]:
     ]
 
 
-def _warn_of_unread(unread: Sequence[Unread], request: OpenOptions, columns: set[str]) -> None:
+def _warn_of_unread(unread: Sequence["Unread"], options: OpenOptions, columns: set[str]) -> None:
     lost = list(dict.fromkeys(each.description for each in unread if each.may_be_frames))
-    if lost and (request.columns is None or not columns.issuperset(request.columns)):
-        warnings.warn(
-            f"These are left out: {abridge(lost, separator='; ')}. List the others in columns= to not be warned.",
-            stacklevel=5,
-        )
+    if lost and (options.columns is None or not columns.issuperset(options.columns)):
+        advice = Remedy(Message("list the others in ", Option("columns"), " to not be warned"))
+        warnings.warn(Message(f"These are left out: {abridge(lost, separator='; ')}. ", advice), stacklevel=5)
 
 
 def _warn_of_bgr_robots(files: Sequence[SourceFile]) -> None:

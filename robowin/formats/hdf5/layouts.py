@@ -143,7 +143,7 @@ class Recording:
     """One episode of `length` frames: the `arrays` below `group`, from row `start` if the file is flat.
 
     Its `label` is the name of that group, or of its file. `constants` hold for all of its frames. One with a
-    `fault` cannot be read.
+    `problem` cannot be read.
     """
 
     file: SourceFile
@@ -158,14 +158,14 @@ class Recording:
     stored_id: int | str | None = None
     first_step: int = 0
     is_opencv_encoded: bool = False
-    fault: Problem | None = None
+    problem: Problem | None = None
 
     def has(self, name: str) -> bool:
         return name in self.arrays and self.arrays[name].fits(self.length)
 
 
 def find_recordings(file: SourceFile, group_key: str | None, order_key: str | None) -> list[Recording]:
-    """The episodes of `file`. One that cannot be read, or whose layout is unknown, gives one with a fault."""
+    """The episodes of `file`. One that cannot be read, or whose layout is unknown, gives one with a problem."""
     try:
         with opened(file) as root:
             found = _read_groups(file, root) or _read_flat(file, root, group_key, order_key)
@@ -173,7 +173,7 @@ def find_recordings(file: SourceFile, group_key: str | None, order_key: str | No
     except DatasetError as error:
         if not error.damage:
             raise
-        return [Recording(file, "", _file_label(file), fault=error.damage[0])]
+        return [Recording(file, "", _file_label(file), problem=error.damage[0])]
 
 
 def may_be_frames(array: Array, frames: int) -> bool:
@@ -206,7 +206,7 @@ def _read_groups(file: SourceFile, root: h5py.File) -> list[Recording]:
         if groups[name] is None:
             cause = f"the episode {name!r} is a link that leads to nothing inside the file"
             remedy = 'Open the file that it names, or pass on_damage="skip" to leave it out.'
-            found.append(replace(recording, fault=Problem(file.path, (), cause, remedy)))
+            found.append(replace(recording, problem=Problem(file.path, (), cause, remedy)))
         else:
             attributes = sidecar.by_group.get(name, {}) | read_attributes(groups[name])
             found.append(_fill(recording, list_arrays(groups[name], recording.group), attributes, task, fps))
@@ -328,7 +328,7 @@ def _split(whole: Recording, boundaries: Boundaries) -> list[Recording]:
 
 
 def _check_keys(root: h5py.File, recording: Recording, group_key: str | None, order_key: str | None) -> Recording:
-    """`recording` with its first frame number, or with a fault if its own keys show that it is not one episode."""
+    """`recording` with its first frame number, or with a problem if its own keys show that it is not one episode."""
     problem = None
     if group_key and recording.length and recording.has(group_key) and recording.stored_id is None:
         ids = recording.arrays[group_key].read(root, recording.length).ravel()
@@ -347,4 +347,4 @@ def _check_keys(root: h5py.File, recording: Recording, group_key: str | None, or
     if problem is None:
         return recording
     cause = f"it is read as one episode in stored order, but its {problem}"
-    return replace(recording, fault=Problem(recording.file.path, (), cause, KEY_REMEDY))
+    return replace(recording, problem=Problem(recording.file.path, (), cause, KEY_REMEDY))

@@ -24,7 +24,7 @@ from robowin.media.images import ImageSource
 from robowin.tables.arrow_types import from_numpy, is_picture
 from robowin.tables.column_builder import BATCH_BYTES, Piece, build_columns
 from robowin.tables.columns import Column, Kind
-from robowin.tables.damage import CELL_REMEDY
+from robowin.tables.damage import CELL_REMEDY, get_rows
 from robowin.tables.keys import key_columns
 from robowin.windows import Episodes
 
@@ -86,11 +86,11 @@ def add_constants(recording: Recording, constants: Mapping[str, Array]) -> Recor
     return replace(recording, arrays={**recording.arrays, **own}) if own else recording
 
 
-def choose_kinds(arrays: Mapping[str, Array], keys: Sequence[str], request: OpenOptions) -> dict[str, Kind]:
-    """The columns asked for. Pictures that are stored as plain numbers become cameras if the request needs that."""
-    size = request.cameras.image_size
+def choose_kinds(arrays: Mapping[str, Array], keys: Sequence[str], options: OpenOptions) -> dict[str, Kind]:
+    """The columns asked for. Pictures that are stored as plain numbers become cameras if the options need that."""
+    size = options.camera_options.image_size
     sizes_all = size is not None and not isinstance(size, Mapping)
-    named = {*request.camera_names, *(size if isinstance(size, Mapping) else ())}
+    named = {*options.cameras, *(size if isinstance(size, Mapping) else ())}
     key_kinds: dict[str, Kind] = dict.fromkeys(keys, "numeric")
     kinds = {name: KINDS.get(array.form, "cells") for name, array in arrays.items()}
     for name, array in arrays.items():
@@ -101,7 +101,7 @@ def choose_kinds(arrays: Mapping[str, Array], keys: Sequence[str], request: Open
             )
         if name in named or (sizes_all and _looks_like_pictures(name, array, array.cell)):
             kinds[name] = "camera"
-    chosen = key_kinds | request.chosen(key_kinds | kinds) | key_kinds
+    chosen = key_kinds | options.choose_columns(key_kinds | kinds) | key_kinds
     numeric = [name for name in arrays if sizes_all and chosen.get(name) == "numeric"]
     if stacks := [name for name in numeric if _is_stack(name, arrays[name])]:
         raise ValueError(
@@ -110,9 +110,9 @@ def choose_kinds(arrays: Mapping[str, Array], keys: Sequence[str], request: Open
         )
     # Bytes may yet be asked for as a camera.
     blobs = [name for name, array in arrays.items() if kinds[name] == "cells" and _can_be_camera(array)]
-    if "camera" not in kinds.values() and ((sizes_all and not blobs) or request.swap_red_blue):
+    if "camera" not in kinds.values() and ((sizes_all and not blobs) or options.swap_red_blue):
         raise ValueError(
-            f"{'swap_red_blue' if request.swap_red_blue else 'image_size'} needs a camera, and none is among "
+            f"{'swap_red_blue' if options.swap_red_blue else 'image_size'} needs a camera, and none is among "
             f"{list(kinds)}. Name one in cameras=, or leave the argument out."
         )
     return chosen
@@ -214,11 +214,11 @@ class Hdf5Storage:
 
     def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
         kinds = {name: self.kinds[name] for name in names if self.kinds[name] != "camera"}
-        columns, faults = build_columns(self._stream, self.episodes.num_frames, kinds, {})
+        columns, problems = build_columns(self._stream, self.episodes.num_frames, kinds, {})
         return columns, [
-            self._damaged(position, f"column {name!r} {problem}")
-            for name, rows, problem in faults
-            for position in np.unique(self.episodes.find_owners(rows))
+            self._damaged(position, problem.cause)
+            for problem in problems
+            for position in np.unique(self.episodes.find_owners(get_rows(problem)))
         ]
 
     def _stream(self, names: Sequence[str]) -> Iterator[Piece]:

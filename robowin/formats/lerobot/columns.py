@@ -11,13 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from robowin.errors import DatasetError, Problem
+from robowin.errors import DatasetError, Message, Option, Problem
 from robowin.formats.lerobot.file_index import is_inside
 from robowin.formats.lerobot.info import Feature, declared_dtype, pin_present
 from robowin.io.files import Folder, SourceFile
 from robowin.tables.arrow_types import kind_of
-from robowin.tables.column_builder import NULL_IMAGE
-from robowin.tables.columns import Column, Kind, copy_into, nest_like
+from robowin.tables.columns import Column, Kind, copy_into, nest_like, select_names
+from robowin.tables.damage import NULL_IMAGE
 from robowin.tables.file_map import FileMap
 from robowin.types import Ints
 
@@ -78,7 +78,9 @@ def describe_feature(name: str, feature: Feature) -> str:
 def refuse_unread(argument: str, names: Iterable[str], unread: Mapping[str, str]) -> None:
     """`unread` describes, by name, the features that are not read."""
     if asked := [unread[name] for name in names if name in unread]:
-        raise ValueError(f"{argument} names {' and '.join(asked)}, which robowin does not read. Leave it out.")
+        raise ValueError(
+            Message(Option(argument), f" names {' and '.join(asked)}, which robowin does not read. Leave it out.")
+        )
 
 
 def column_kinds(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> dict[str, Kind]:
@@ -94,8 +96,7 @@ def chosen_kinds(kinds: Mapping[str, Kind], columns: Sequence[str] | None) -> di
         return dict(kinds)
     if isinstance(columns, str):
         raise ValueError(f"columns must be a list of names, such as [{columns!r}].")
-    if unknown := [name for name in columns if name not in kinds]:
-        raise ValueError(f"columns names unknown columns {unknown}. Choose from {list(kinds)}.")
+    select_names("columns", columns, kinds)
     return {name: kind for name, kind in kinds.items() if name in columns or name in BOOKKEEPING}
 
 
@@ -199,7 +200,7 @@ class ImageFiles:
 
     stored: Column
     folder: Folder
-    placement: FileMap
+    file_map: FileMap
 
     def take(self, rows: Ints, out: NDArray[Any] | None = None) -> list[Any]:
         return nest_like(rows, self.cells(rows.ravel()))
@@ -211,7 +212,7 @@ class ImageFiles:
 
     @property
     def identity(self) -> str:
-        return self.placement.identity
+        return self.file_map.identity
 
     def prefetch(self, rows: list[int]) -> None:
         """Pin the files of a batch together, so that remote ones load side by side."""
@@ -219,7 +220,7 @@ class ImageFiles:
 
     def origin(self, row: int) -> tuple[str, str, int]:
         (file,) = self._pin(self.stored.cells(np.array([row])))
-        return (file.path, file.identity, 0) if file else self.placement.origin(row)
+        return (file.path, file.identity, 0) if file else self.file_map.origin(row)
 
     def find_problems(self, blocks: Iterable[Ints]) -> Iterator[tuple[int, str]]:
         """Each row that has no image, and why. Folders are listed, and no image is read."""

@@ -1,7 +1,7 @@
 """Which files hold each episode's rows and videos."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby, product
 from string import Formatter
@@ -12,13 +12,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from robowin.errors import DatasetError, Problem, abridge
+from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy, abridge
 from robowin.formats.lerobot.info import MEND_REMEDY, counts, floats, grouped, pin_present, unusable
 from robowin.formats.lerobot.metadata import Metadata
-from robowin.formats.parquet import opened
+from robowin.formats.parquet import open_parquet
 from robowin.io.files import Folder, SourceFile
 from robowin.media.video_alignment import Clips
-from robowin.tables.file_map import FileMap
 from robowin.types import Ints, Mask
 from robowin.windows import Episodes, find_runs
 
@@ -36,7 +35,11 @@ EPISODE_KEY, ORDER_KEYS = "episode_index", ("frame_index", "index")
 RUN = np.dtype([(name, np.int64) for name in ("episode", "file", "step", "source", "count")])
 Runs = NDArray[np.void]
 
-ABSENT_REMEDY = 'Restore it, or leave out the camera with `columns` or the episodes with on_damage="skip".'
+ABSENT_REMEDY = Remedy(
+    "restore it",
+    Message("leave out the camera with `", Option("columns"), "`"),
+    Message("leave out the episodes with ", SKIP),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +59,13 @@ def pointers(description: Metadata, camera: str | None = None) -> Pointers:
     setting = "data_path" if camera is None else "video_path"
     template = description.info[setting]
     try:
-        names, files = _filled(template, description, camera)
+        names, files = _fill_template(template, description, camera)
     except ValueError as error:
         raise unusable(description.info_file.path, f"{setting} {template!r:.200} is unusable: {error}") from None
     return Pointers(names, files, "episode" in _meanings(template.rpartition("/")[2]).values())
 
 
-def _filled(template: Any, description: Metadata, camera: str | None) -> tuple[list[str], Ints]:
+def _fill_template(template: Any, description: Metadata, camera: str | None) -> tuple[list[str], Ints]:
     meanings = _meanings(template)
     _check_camera(meanings.values(), description, camera)
     numbers = _numbers(description, "data" if camera is None else f"videos/{camera}", "chunk" in meanings.values())
@@ -130,15 +133,6 @@ def runs_in(keys: pa.Table, file: int) -> Runs:
     return runs[(runs["episode"] >= 0) & (runs["step"] >= 0)]
 
 
-def placement_of(files: Sequence[SourceFile], runs: Runs) -> FileMap:
-    """The table that `runs` make one after another. Those that also follow each other in a file merge."""
-    starts = runs["count"].cumsum() - runs["count"]
-    heads, _ = find_runs(runs["file"], runs["source"] - starts)
-    used, owners = np.unique(runs["file"][heads], return_inverse=True)
-    counts = np.add.reduceat(runs["count"], heads)
-    return FileMap([files[file] for file in used], owners, runs["source"][heads], starts[heads], counts)
-
-
 class RowIndex:
     """The rows of the catalog's episodes at the positions `chosen`.
 
@@ -154,7 +148,7 @@ class RowIndex:
         self._numbers: dict[str, int] = {}
         self._unreadable: dict[str, str] = {}
         self._scanned: Runs = np.empty(0, RUN)
-        self.runs = self._whole(self._found(pointers(description), chosen))
+        self.runs = self._keep_whole(self._find_runs(pointers(description), chosen))
 
     def distinct_schemas(self) -> list[pa.Schema]:
         """Those of the files in use."""
@@ -167,10 +161,14 @@ class RowIndex:
         runs = self.runs[np.array(list(map(bool, absent)), dtype=bool)[self.runs["file"]]]
         for file, episodes in grouped(runs["file"], runs["episode"]).items():
             cause = f"meta/info.json declares the columns {absent[file]}, which the file does not have"
-            remedy = "Restore the file, correct the features, or leave those columns out with `columns`."
+            remedy = Remedy(
+                "restore the file",
+                "correct the features",
+                Message("leave those columns out with `", Option("columns"), "`"),
+            )
             yield Problem(self.files[file].path, tuple(dict.fromkeys(episodes)), cause, remedy)
 
-    def _found(self, pointed: Pointers, chosen: Ints) -> Runs:
+    def _find_runs(self, pointed: Pointers, chosen: Ints) -> Runs:
         ids, names = self._catalog.ids[chosen], np.array(pointed.names, dtype=object)[pointed.files[chosen]]
         self._scan(list(dict.fromkeys(names)))
         homes = np.array([self._numbers.get(name, -1) for name in names], dtype=np.int64)
@@ -206,7 +204,7 @@ class RowIndex:
         """The one file that holds each episode whole, or -1 and a finding."""
         seen = self._numbers.keys() | self._unreadable.keys()
         self._scan([name for name in self._folder.names("data") if name.endswith(".parquet") and name not in seen])
-        runs, heads, is_whole = self._judged(self._scanned[np.isin(self._scanned["episode"], ids)])
+        runs, heads, is_whole = self._judge_runs(self._scanned[np.isin(self._scanned["episode"], ids)])
         copies = runs[heads[is_whole]]
         holders = ids.searchsorted(copies["episode"])
         homes, found = np.full(len(ids), -1), np.bincount(holders, minlength=len(ids))
@@ -217,7 +215,7 @@ class RowIndex:
                 self._report(name, episodes, f"the file {problem}, and {places} holds their rows")
         return np.where(found == 1, homes, -1)
 
-    def _judged(self, runs: Runs) -> tuple[Runs, Ints, Mask]:
+    def _judge_runs(self, runs: Runs) -> tuple[Runs, Ints, Mask]:
         """`runs` in order; where each episode's part in a file begins; and whether that part is whole."""
         runs = runs[np.lexsort((runs["step"], runs["file"], runs["episode"]))]
         heads, _ = find_runs(runs["episode"], runs["file"])
@@ -227,8 +225,8 @@ class RowIndex:
         lengths = self._catalog.lengths[self._catalog.ids.searchsorted(runs["episode"][heads])]
         return runs, heads, is_seamless & (np.add.reduceat(runs["count"], heads) == lengths)
 
-    def _whole(self, runs: Runs) -> Runs:
-        runs, heads, is_whole = self._judged(runs)
+    def _keep_whole(self, runs: Runs) -> Runs:
+        runs, heads, is_whole = self._judge_runs(runs)
         sizes = np.diff(heads, append=len(runs))
         for head, size in zip(heads[~is_whole], sizes[~is_whole], strict=True):
             episode, file = runs["episode"].item(head), self.files[runs["file"][head]]
@@ -241,7 +239,7 @@ class RowIndex:
 
 
 def _read_keys(file: SourceFile) -> tuple[pa.Schema, pa.Table]:
-    with opened(file) as parquet:
+    with open_parquet(file) as parquet:
         schema = parquet.schema_arrow.remove_metadata()
         if EPISODE_KEY not in schema.names:
             raise DatasetError(Problem(file.path, (), f"the file has no {EPISODE_KEY} column"))

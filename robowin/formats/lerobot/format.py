@@ -1,15 +1,15 @@
 """A LeRobot dataset of format v2.0, v2.1 or v3.0 as a table, read in place."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
-from robowin.checks import check_on_damage
-from robowin.errors import DatasetError, Problem, SkippedDamageWarning, abridge
+from robowin.errors import Message, Option, Problem
+from robowin.formats.base import GROUP_KEY, ORDER_KEY, Format, OpenOptions, open_episodes
+from robowin.formats.discovery import Source
 from robowin.formats.lerobot.columns import (
     BOOKKEEPING,
     DERIVABLE,
@@ -22,28 +22,127 @@ from robowin.formats.lerobot.columns import (
     stored_kinds,
 )
 from robowin.formats.lerobot.depth import check_unit
-from robowin.formats.lerobot.file_index import RowIndex, VideoFiles, placement_of
+from robowin.formats.lerobot.file_index import RowIndex, VideoFiles
 from robowin.formats.lerobot.info import MEND_REMEDY, unusable
-from robowin.formats.lerobot.metadata import Metadata, read_metadata
+from robowin.formats.lerobot.metadata import Metadata, is_lerobot, listed_ids, read_metadata
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.files import Folder
 from robowin.media.camera import CameraOptions
+from robowin.tables.arrow_types import is_binary
 from robowin.tables.file_map import FileMap
-from robowin.tables.table import Table
+from robowin.tables.table import Table, with_cameras
 from robowin.types import Ints
 from robowin.windows import DEFAULT_TOLERANCE_S, Episodes, check_tolerance, find_runs
 
-DEFAULT_CAMERAS = CameraOptions()
+DEFAULT_CAMERA_OPTIONS = CameraOptions()
+
+
+class LeRobotFormat(Format):
+    """A table has `columns`, or all of them, and always `task` and those that number the frames.
+
+    Rows and the presence of files are checked at once, cells when their column is opened, and a video before its
+    first frame is served. The source may also be a `Folder`, or `Metadata` that was read before.
+    """
+
+    name = "LeRobot datasets"
+    # It refuses these itself, to say how its files can be opened with other keys.
+    takes = ("group_key", "order_key", "sort_by")
+
+    def __init__(self, source: Source, options: OpenOptions) -> None:
+        super().__init__(source, options)
+        found = source.folder or source.given
+        if (options.group_key, options.order_key) != (GROUP_KEY, ORDER_KEY):
+            keys = Message(Option("group_key"), ", ", Option("order_key"), " and ", Option("sort_by"))
+            fixed = f"A LeRobot dataset's keys are {GROUP_KEY!r} and {ORDER_KEY!r}. Leave out "
+            glob = f"{found.path}/data/**/*.parquet"
+            raise ValueError(Message(fixed, keys, f", or open its Parquet files with the glob {glob}."))
+        check_tolerance(options.tolerance_s)
+        check_unit(options.depth_output_unit)
+        if options.episodes is not None:
+            listed_ids(options.episodes)
+        self._description = found if isinstance(found, Metadata) else read_metadata(found)
+        self.ids = self._description.catalog.ids
+
+    @staticmethod
+    def detect(source: Source) -> bool:
+        return source.folder is not None and is_lerobot(source.folder)
+
+    def index(self, ids: Ints) -> list[Problem]:
+        options = self.options
+        check = FileCheck(self._description, self.ids.searchsorted(ids), options.columns)
+        self._check = check
+        options.camera_options.check_names([*check.cameras, *options.cameras])
+        # With no `columns` yet, a camera that came without any videos may still be left out, so its error waits.
+        needed = [name for name, videos in check.videos.items() if videos.files or options.columns is not None]
+        return check.damage(check.videos) if options.on_damage == "skip" or check.damage(needed) else []
+
+    def open(self, ids: Ints) -> Table:
+        check = self._check
+        options = self.options
+        episodes, file_map = check.locate(ids)
+        storage = LeRobotStorage(
+            self._description,
+            episodes,
+            file_map,
+            check.kinds,
+            check.stored,
+            check.videos,
+            options.camera_options,
+            options.tolerance_s,
+            options.depth_output_unit,
+            check.unread,
+        )
+        if check.extras:
+            storage = _drop_damaged_columns(storage, check.extras)
+        options.check_cameras(storage.kinds)
+        if options.camera_options.image_size and not (check.cameras or options.cameras or check.has_binary_column()):
+            complaint = " resizes cameras, and this dataset has none. Leave it out."
+            raise ValueError(Message(Option("image_size"), complaint))
+        return with_cameras(Table(episodes, storage, self._description.fps), options.cameras)
+
+
+def open_lerobot(
+    folder: Folder | Metadata,
+    *,
+    episodes: Iterable[int] | None = None,
+    columns: Sequence[str] | None = None,
+    cameras: CameraOptions = DEFAULT_CAMERA_OPTIONS,
+    on_damage: str = "error",
+    tolerance_s: float = DEFAULT_TOLERANCE_S,
+    depth_output_unit: str = "mm",
+) -> Table:
+    """Open what is known to be a LeRobot dataset as `open_table` would, with the arguments of `LeRobotDataset`."""
+    options = OpenOptions(
+        episodes=None if episodes is None else listed_ids(episodes),
+        columns=columns,
+        camera_options=cameras,
+        on_damage=on_damage,
+        tolerance_s=tolerance_s,
+        depth_output_unit=depth_output_unit,
+    )
+    return open_episodes(LeRobotFormat(Source(folder), options))
+
+
+def readable_features(description: Metadata) -> list[str]:
+    """List the declared features that `columns` may name. Only an unknown type takes a look into a data file."""
+    features = description.features
+    if all(map(is_known_type, features.values())):
+        return list(features)
+    rows = RowIndex(description, np.flatnonzero(description.catalog.lengths > 0)[:1])
+    unread = find_unread(features, stored_kinds(rows.distinct_schemas(), features))
+    return [name for name in features if name not in unread]
 
 
 class FileCheck:
     """The files and columns of the catalog's episodes at the positions `chosen`, and the damage that shows."""
 
     def __init__(self, description: Metadata, chosen: Ints, columns: Sequence[str] | None) -> None:
-        self.description, self._chosen, self._columns = description, chosen, columns
+        self.description = description
+        self._chosen = chosen
+        self._columns = columns
         self._lengths = description.catalog.lengths[chosen]
-        self._survey = RowIndex(description, chosen[self._lengths >= 0])
-        self._in_data = stored_kinds(self._survey.distinct_schemas(), description.features)
+        self._rows = RowIndex(description, chosen[self._lengths >= 0])
+        self._in_data = stored_kinds(self._rows.distinct_schemas(), description.features)
         self.unread = {
             name: describe_feature(name, description.features[name])
             for name in find_unread(description.features, self._in_data)
@@ -73,122 +172,31 @@ class FileCheck:
         return [name for name, kind in self.kinds.items() if name not in expected and kind != "cells"]
 
     def damage(self, cameras: Iterable[str]) -> list[Problem]:
-        """To the rows, and to the videos of `cameras`."""
+        """List the damage to the rows, and to the videos of `cameras`."""
         catalog = self.description.catalog
-        found = [*self._survey.damage, *self._survey.lacking(self.stored)]
+        found = [*self._rows.damage, *self._rows.lacking(self.stored)]
         if unsized := catalog.ids[self._chosen[self._lengths < 0]].tolist():
             found.append(Problem(catalog.path, tuple(unsized), "their length is missing or absurd", MEND_REMEDY))
         return found + [each for name in cameras for each in self.videos[name].damage(self._chosen[self._lengths > 0])]
 
-    def without(self, damage: Sequence[Problem]) -> tuple[Episodes, FileMap]:
-        """The episodes that `damage` does not spoil, and where their rows are."""
-        spoiled = [episode for finding in damage for episode in finding.episodes]
-        runs = self._survey.runs[~np.isin(self._survey.runs["episode"], spoiled)]
-        if damage and not len(runs):
-            raise DatasetError(*damage)
+    def has_binary_column(self) -> bool:
+        """Tell whether the data files hold bytes, which a dataset may yet decode as images."""
+        return any(is_binary(field.type) for schema in self._rows.distinct_schemas() for field in schema)
+
+    def locate(self, ids: Ints) -> tuple[Episodes, FileMap]:
+        """Find the rows of the undamaged episodes `ids`."""
+        runs = self._rows.runs[np.isin(self._rows.runs["episode"], ids)]
         if not len(runs):
             raise unusable(self.description.catalog.path, "the episodes have no frames", "Record some first.")
         heads, _ = find_runs(runs["episode"])
         first_steps = runs["step"][heads] if "frame_index" in self.stored else None
         episodes = Episodes.packed(runs["episode"][heads], np.add.reduceat(runs["count"], heads), first_steps)
-        return episodes, placement_of(self._survey.files, runs)
+        return episodes, FileMap.from_runs(self._rows.files, runs["file"], runs["source"], runs["count"])
 
 
-def readable_features(description: Metadata) -> list[str]:
-    """The declared features that `columns` may name. Only an unknown type takes a look into a data file."""
-    features = description.features
-    if all(map(is_known_type, features.values())):
-        return list(features)
-    survey = RowIndex(description, np.flatnonzero(description.catalog.lengths > 0)[:1])
-    unread = find_unread(features, stored_kinds(survey.distinct_schemas(), features))
-    return [name for name in features if name not in unread]
-
-
-def open_lerobot(
-    folder: Folder | Metadata,
-    *,
-    episodes: Iterable[int] | None = None,
-    columns: Sequence[str] | None = None,
-    cameras: CameraOptions = DEFAULT_CAMERAS,
-    on_damage: str = "error",
-    tolerance_s: float = DEFAULT_TOLERANCE_S,
-    depth_output_unit: str = "mm",
-) -> Table:
-    """The table of `episodes`, by ascending id. Its `storage.description` is the metadata.
-
-    It has `columns`, or all of them, and always `task` and those that number the frames. It touches no file
-    that these do not need. Rows and the presence of files are checked now, cells when their column is opened,
-    and a video before its first frame is served. With `on_damage="skip"`, all of it is checked now.
-    """
-    check_on_damage(on_damage)
-    check_tolerance(tolerance_s)
-    check_unit(depth_output_unit)
-    description = folder if isinstance(folder, Metadata) else read_metadata(folder)
-    catalog = description.catalog
-    chosen = np.arange(len(catalog)) if episodes is None else catalog.positions(episodes)
-    inventory = FileCheck(description, chosen, columns)
-    cameras.check_names(inventory.cameras)
-    table_without = partial(_table, inventory, cameras, tolerance_s, depth_output_unit)
-    if on_damage == "skip":
-        return _skipping(table_without, inventory.damage(inventory.videos))
-    # With no `columns` yet, a camera that came without any videos may still be left out, so its error waits.
-    if inventory.damage(name for name, footage in inventory.videos.items() if footage.files or columns is not None):
-        raise DatasetError(*inventory.damage(inventory.videos))
-    return table_without([])
-
-
-def _table(inventory: FileCheck, cameras: CameraOptions, tolerance_s: float, unit: str, damage: list[Problem]) -> Table:
-    episodes, placement = inventory.without(damage)
-    description = inventory.description
-    storage = LeRobotStorage(
-        description,
-        episodes,
-        placement,
-        inventory.kinds,
-        inventory.stored,
-        inventory.videos,
-        cameras,
-        tolerance_s,
-        unit,
-        inventory.unread,
-    )
-    if inventory.extras:
-        storage = _without_flawed(storage, inventory.extras)
-    return Table(episodes, storage, description.fps, damage=tuple(damage))
-
-
-def _without_flawed(storage: LeRobotStorage, extras: list[str]) -> LeRobotStorage:
-    """A column that nobody declared or asked for is no reason to refuse a dataset."""
-    flawed = {flaw.column: flaw.cause for flaw in storage.load(extras)[1]}
-    for cause in flawed.values():
-        warnings.warn(f"The undeclared {cause}, and is left out.", stacklevel=4)
-    return replace(storage, kinds={name: kind for name, kind in storage.kinds.items() if name not in flawed})
-
-
-def _skipping(table_without: Callable[[list[Problem]], Table], damage: list[Problem]) -> Table:
-    table = table_without(damage)
-    while found := _verified(table):
-        damage = [*damage, *found]
-        if set(table.episodes.ids.tolist()).isdisjoint(episode for each in found for episode in each.episodes):
-            raise DatasetError(*damage)  # Leaving episodes out cannot mend this.
-        table = table_without(damage)
-    if skipped := table.skipped_episodes:
-        warnings.warn(
-            f"Left out {len(skipped)} damaged episodes: {abridge(skipped, limit=100)}. `table.damage` lists "
-            f"every cause. The first: {damage[0].file}: {damage[0].cause}.",
-            SkippedDamageWarning,
-            stacklevel=4,
-        )
-    return table
-
-
-def _verified(table: Table) -> list[Problem]:
-    """What opening every column, and then checking every camera's files, finds."""
-    try:
-        columns: dict[str, Any] = table.open(table.column_names)
-        cameras = [column for name, column in columns.items() if table.kinds[name] == "camera"]
-        return [finding for camera in cameras for finding in camera.source.damage()]
-    except DatasetError as error:
-        if not error.damage:
-            raise
-        return error.damage
+def _drop_damaged_columns(storage: LeRobotStorage, extras: list[str]) -> LeRobotStorage:
+    """Leave out those of `extras` that are damaged: a column that nobody asked for is no reason to refuse a dataset."""
+    causes = {problem.column: problem.cause for problem in storage.load(extras)[1]}
+    for cause in causes.values():
+        warnings.warn(f"The undeclared {cause}, and is left out.", stacklevel=5)
+    return replace(storage, kinds={name: kind for name, kind in storage.kinds.items() if name not in causes})

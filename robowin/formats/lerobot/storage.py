@@ -1,14 +1,14 @@
 """The columns of a LeRobot dataset, loaded from the files that opening it found."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 import xxhash
 
-from robowin.errors import DatasetError, Problem
+from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.lerobot.columns import ID_FEATURES, ImageFiles, RaggedColumn, Texts, as_declared, row_blocks
 from robowin.formats.lerobot.depth import DepthVideoSource, depth_adjustments, is_depth
 from robowin.formats.lerobot.file_index import VideoFiles
@@ -20,9 +20,9 @@ from robowin.media.camera import Camera, CameraOptions
 from robowin.media.frames import FrameSource
 from robowin.media.images import ImageSource
 from robowin.media.video_source import VideoSource
-from robowin.tables.column_builder import NULL_IMAGE, RAGGED, CellColumn, misfits
+from robowin.tables.column_builder import CellColumn, misfits
 from robowin.tables.columns import NO_ROWS, Column, Kind
-from robowin.tables.damage import Flaw, as_damage
+from robowin.tables.damage import NULL_IMAGE, RAGGED, describe_cells, has_complaint, name_episodes
 from robowin.tables.file_map import FileMap
 from robowin.tables.keys import RisingColumn
 from robowin.types import Ints, Mask
@@ -38,7 +38,7 @@ class LeRobotStorage:
 
     description: Metadata
     episodes: Episodes
-    placement: FileMap
+    file_map: FileMap
     kinds: Mapping[str, Kind]
     stored: frozenset[str]
     videos: Mapping[str, VideoFiles]
@@ -53,7 +53,7 @@ class LeRobotStorage:
 
     @property
     def files(self) -> Sequence[SourceFile]:
-        return self.placement.files
+        return self.file_map.files
 
     @property
     def unread(self) -> Sequence[str]:
@@ -63,19 +63,19 @@ class LeRobotStorage:
     @cached_property
     def identity(self) -> str:
         meta = self.description
-        videos = (file for footage in self.videos.values() for file in footage.files.values())
-        files = (meta.info_file, *meta.episode_files, *meta.task_files, *self.placement.files, *videos)
+        videos = (file for each in self.videos.values() for file in each.files.values())
+        files = (meta.info_file, *meta.episode_files, *meta.task_files, *self.file_map.files, *videos)
         return xxhash.xxh3_128_hexdigest(ascii([file.identity for file in files]).encode())
 
     def verify(self, row: int) -> None:
-        self.placement.verify(row)
+        self.file_map.verify(row)
 
     def origin(self, row: int) -> tuple[str, str, int]:
-        return self.placement.origin(row)
+        return self.file_map.origin(row)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
-        loaded, flaws = self.load([source for name in names for source in self._sources(name)])
-        damage = [as_damage(flaw, self.episodes) for flaw in flaws]
+        loaded, problems = self.load([source for name in names for source in self._sources(name)])
+        damage = [name_episodes(problem, self.episodes) for problem in problems]
         damage += [found for name in names if name in self.videos for found in self.videos[name].damage(self._chosen)]
         if "task" in names and not damage:
             damage += self._unknown_tasks(loaded["task_index"]) if self._has_task_numbers else self._unclear_tasks()
@@ -83,57 +83,57 @@ class LeRobotStorage:
             raise DatasetError(*damage)
         return {name: self._column(name, loaded) for name in names}
 
-    def load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Flaw]]:
-        """Those of the columns `names` that the data files hold, as they are there, and their flaws."""
+    def load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
+        """Those of the columns `names` that the data files hold, as they are there, and their problems."""
         kinds = {name: self.kinds[name] for name in names if name in self.stored}
-        columns, flaws = self._load(kinds)
+        columns, problems = self._load(kinds)
         for name, kind in kinds.items():
-            problems = {flaw.problem for flaw in flaws if flaw.column == name}
-            if kind == "camera" and (NULL_IMAGE in problems or (not problems and _holds_text(columns[name]))):
+            own = [problem for problem in problems if problem.column == name]
+            has_null_image = any(has_complaint(problem, NULL_IMAGE) for problem in own)
+            is_ragged = any(has_complaint(problem, RAGGED) for problem in own)
+            if kind == "camera" and (has_null_image or (not own and _holds_text(columns[name]))):
                 columns[name], found = self._load_image_files(name)
                 explained = NULL_IMAGE
-            elif RAGGED in problems and -1 in self.description.features.get(name, {}).get("shape", ()):
+            elif is_ragged and -1 in self.description.features.get(name, {}).get("shape", ()):
                 columns[name], found = self._load_ragged(name, columns[name])
                 explained = RAGGED
             else:
                 continue
-            flaws = [flaw for flaw in flaws if (flaw.column, flaw.problem) != (name, explained)] + found
-        return columns, flaws
+            problems = [each for each in problems if not (each.column == name and has_complaint(each, explained))]
+            problems += found
+        return columns, problems
 
-    def _load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Flaw]]:
+    def _load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Problem]]:
         features = self.description.features
         # Timestamps keep their stored precision, which finding a frame in a long video needs.
         narrowed = [name for name in features if features[name]["dtype"] == "float32" and name != "timestamp"]
-        parts = list(self.placement.parts())
-        return load_columns(parts, self.episodes.num_frames, kinds, dict.fromkeys(narrowed, np.float32))
+        return load_columns(self.file_map, kinds, dict.fromkeys(narrowed, np.float32))
 
     def _load_cells(self, name: str) -> CellColumn:
         return cast(CellColumn, self._load({name: "cells"})[0][name])
 
-    def _load_image_files(self, name: str) -> tuple[Column, list[Flaw]]:
-        images = ImageFiles(self._load_cells(name), self.description.folder, self.placement)
+    def _load_image_files(self, name: str) -> tuple[Column, list[Problem]]:
+        images = ImageFiles(self._load_cells(name), self.description.folder, self.file_map)
         # Blocks are small, since other cells of the column may hold whole images.
-        return images, self._as_flaws(name, images.find_problems(row_blocks(self.episodes.num_frames, 256)))
+        return images, self._group_by_file(name, images.find_problems(row_blocks(self.episodes.num_frames, 256)))
 
-    def _load_ragged(self, name: str, numbers: Column) -> tuple[Column, list[Flaw]]:
+    def _load_ragged(self, name: str, numbers: Column) -> tuple[Column, list[Problem]]:
         feature = self.description.features[name]
         cells = self._load_cells(name)
         dtype = np.asarray(numbers.take(NO_ROWS)).dtype
         if (declared := declared_dtype(feature)) is not None and declared.kind == "f":
             dtype = declared
         wrong = cells.rows_where(lambda chunk: misfits(chunk, feature["shape"]))
-        problem = f"has a cell that does not fit its shape {list(feature['shape'])}"
-        flaws = self._as_flaws(name, ((row, problem) for row in wrong.tolist()))
-        return RaggedColumn(cells, dtype, feature["shape"]), flaws
+        complaint = f"has a cell that does not fit its shape {list(feature['shape'])}"
+        problems = self._group_by_file(name, ((row, complaint) for row in wrong.tolist()))
+        return RaggedColumn(cells, dtype, feature["shape"]), problems
 
-    def _as_flaws(self, name: str, problems: Iterable[tuple[int, str]]) -> list[Flaw]:
-        """One flaw for each data file that has any of these ascending rows, named after its first problem."""
+    def _group_by_file(self, name: str, complaints: Iterable[tuple[int, str]]) -> list[Problem]:
+        """Make one problem for each data file that has any of these ascending rows, from its first complaint."""
         by_file: dict[str, tuple[str, list[int]]] = {}
-        for row, problem in problems:
-            by_file.setdefault(self.origin(row)[0], (problem, []))[1].append(row)
-        return [
-            Flaw(name, path, np.array(rows), f"column {name!r} {problem}") for path, (problem, rows) in by_file.items()
-        ]
+        for row, complaint in complaints:
+            by_file.setdefault(self.origin(row)[0], (complaint, []))[1].append(row)
+        return [describe_cells(name, np.array(rows), complaint, path) for path, (complaint, rows) in by_file.items()]
 
     @property
     def _chosen(self) -> Ints:
@@ -157,7 +157,7 @@ class LeRobotStorage:
             return self._derived(name)
         if self.kinds[name] == "camera":
             cells = loaded[name]
-            origins = cells if isinstance(cells, ImageFiles) else self.placement
+            origins = cells if isinstance(cells, ImageFiles) else self.file_map
             is_remote = not isinstance(self.description.folder, LocalFolder)
             fetch_ahead = cells.prefetch if isinstance(cells, ImageFiles) and is_remote else None
             return self._camera(name, ImageSource(name, cells, origins, self.episodes, fetch_ahead=fetch_ahead))
@@ -197,7 +197,7 @@ class LeRobotStorage:
             raise
         except ValueError as error:
             cause = f"the depth camera {name!r} cannot be read: {error}"
-            remedy = "Correct its entry, or leave the camera out with `columns`."
+            remedy = Remedy("correct its entry", Message("leave the camera out with `", Option("columns"), "`"))
             raise unusable(self.description.info_file.path, cause, remedy) from None
         return self.camera_options.camera(name, source, is_depth=True, adjustments=adjustments)
 
@@ -206,8 +206,8 @@ class LeRobotStorage:
         rows = np.concatenate([rows[~_is_one_of(known, indices.take(rows))] for rows in blocks])
         if len(rows):
             cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
-            flaw = Flaw("task_index", self.description.task_files[0].path, rows, cause)
-            yield replace(as_damage(flaw, self.episodes), remedy=MEND_REMEDY)
+            problem = Problem(self.description.task_files[0].path, (), cause, MEND_REMEDY, rows=rows)
+            yield name_episodes(problem, self.episodes)
 
     def _unclear_tasks(self) -> Iterator[Problem]:
         """Rows that number their tasks, or are said to, may change between those that their episode lists."""
