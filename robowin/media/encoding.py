@@ -1,7 +1,9 @@
-"""Frames to video files and to lossless images."""
+"""Encoding frames as MP4 video, or as lossless images."""
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -27,15 +29,15 @@ class _Encoder(NamedTuple):
 
 
 _SVT_AV1 = _Encoder("libsvtav1", {"preset": "12"}, 30, 63)
-# The wheels of PyAV before 14.2 have only this slower one.
-_AOM_AV1 = _Encoder("libaom-av1", {"cpu-used": "8", "lag-in-frames": "0"}, 30, 63)
+# The wheels of PyAV 14.0 have only this slower one. Only in realtime mode does it put keyframes where it is told.
+_AOM_AV1 = _Encoder("libaom-av1", {"usage": "realtime", "cpu-used": "8", "lag-in-frames": "0"}, 30, 63)
 _ENCODERS = {
     "av1": _SVT_AV1 if _SVT_AV1.name in av.codecs_available else _AOM_AV1,
     "h264": _Encoder("libx264", {"bf": "0"}, 23, 51),
     "hevc": _Encoder("libx265", {"x265-params": "bframes=0:open-gop=0:cutree=0:log-level=none"}, 23, 51),
 }
-# SVT-AV1 can crash the process on smaller pictures, and x265 refuses them.
-_MIN_SIDE = 64
+# Both AV1 encoders can crash the process on smaller pictures, and x265 refuses them.
+MIN_SIDE = 64
 _MAX_AV1_FPS = 240
 _BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M
 
@@ -62,9 +64,9 @@ class Encoding:
                 raise ValueError(f"crf is {self.crf}, and {self.codec} takes 1 to {worst}.")
 
     def fitted(self, height: int, width: int, rate: Fraction) -> Self:
-        """This, or H.264 for the odd sizes, tiny sizes and high rates that this codec's encoder does not take."""
+        """Return this encoding, or H.264 for the odd or tiny sizes and high rates that its encoder does not take."""
         is_too_fast = self.codec == "av1" and rate > _MAX_AV1_FPS
-        if min(height, width) >= _MIN_SIDE and height % 2 == width % 2 == 0 and not is_too_fast:
+        if min(height, width) >= MIN_SIDE and height % 2 == width % 2 == 0 and not is_too_fast:
             return self
         return replace(self, codec="h264", crf=self.crf and min(self.crf, _ENCODERS["h264"].worst_crf))
 
@@ -73,7 +75,6 @@ class VideoEncoder:
     """One MP4 file being written at a constant frame rate. Use it in a `with` block."""
 
     def __init__(self, path: Path, height: int, width: int, rate: Fraction, encoding: Encoding) -> None:
-        os.environ.setdefault("SVT_LOG", "1")  # Or it prints its settings for every file.
         encoding = encoding.fitted(height, width, rate)
         encoder = _ENCODERS[encoding.codec]
         options = encoder.options | {"g": str(encoding.keyframe_every), "crf": str(encoding.crf or encoder.default_crf)}
@@ -87,15 +88,18 @@ class VideoEncoder:
         context.colorspace = _BT601
         context.color_range = ColorRange.MPEG
         context.thread_type = "AUTO"
-        self._stream, self._tick = stream, 1 / rate
-        self.num_frames = self.size_bytes = 0
-        with keep_priority():
+        self._stream = stream
+        self._time_base = 1 / rate
+        self.num_frames = 0
+        self.size_bytes = 0
+        with start_quietly():
             self._container.start_encoding()
 
     def add(self, pixels: NDArray[np.uint8], keyframe: bool = False) -> None:
-        """Append a frame `[3, H, W]`."""
-        frame = av.VideoFrame.from_ndarray(_channels_last(pixels), format="rgb24")
-        frame.pts, frame.time_base = self.num_frames, self._tick
+        """Append a uint8 frame `[3, H, W]`."""
+        frame = av.VideoFrame.from_ndarray(_move_channels_last(pixels), format="rgb24")
+        frame.pts = self.num_frames
+        frame.time_base = self._time_base
         if keyframe:
             frame.pict_type = PictureType.I
         self.num_frames += 1
@@ -114,22 +118,30 @@ class VideoEncoder:
             self._encode(None)
 
 
+@contextmanager
+def start_quietly() -> Iterator[None]:
+    """Keep an encoder that opens in this block from printing its settings and from raising its threads' priority."""
+    os.environ.setdefault("SVT_LOG", "1")
+    with keep_priority():
+        yield
+
+
 def pixel_format(height: int, width: int) -> str:
-    """Colour is kept at half the size, which only even sizes have."""
+    """Choose YUV 4:2:0, or 4:4:4 for an odd size, which cannot be halved."""
     return "yuv444p" if height % 2 or width % 2 else "yuv420p"
 
 
 def encode_image(pixels: NDArray[Any]) -> bytes:
-    """A frame `[C, H, W]` without loss: eight bits as PNG, and a deeper single channel as TIFF."""
+    """Encode a frame `[C, H, W]` without loss: eight bits as PNG, and a deeper single channel as TIFF."""
     file = io.BytesIO()
     if pixels.dtype == np.uint8:
-        Image.fromarray(_channels_last(pixels)).save(file, "PNG", compress_level=1)
+        Image.fromarray(_move_channels_last(pixels)).save(file, "PNG", compress_level=1)
     else:
         plane = pixels[0] if pixels.dtype == np.uint16 else pixels[0].astype(np.float32)
         Image.fromarray(plane).save(file, "TIFF", compression="tiff_adobe_deflate")
     return file.getvalue()
 
 
-def _channels_last(pixels: NDArray[Any]) -> NDArray[Any]:
+def _move_channels_last(pixels: NDArray[Any]) -> NDArray[Any]:
     # Stacking planes is several times quicker than copying a transposed view.
     return pixels[0] if len(pixels) == 1 else np.stack(list(pixels), axis=-1)

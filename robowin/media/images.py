@@ -1,4 +1,4 @@
-"""Still images, from their encoded bytes to pixels."""
+"""Still images: decoding their bytes to pixels, and `ImageSource`, a camera that is stored as one image a row."""
 
 import io
 from collections import Counter
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from typing_extensions import Self
 
-from robowin.errors import DatasetError, Problem
+from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.io.buffers import empty
 from robowin.media.camera import Camera, CameraOptions, looks_like_depth
 from robowin.media.frames import MAX_PIXELS, RESIZE_REMEDY, DecodeJob, FrameSource, Layout
@@ -37,14 +37,20 @@ ORIENTATIONS = {
 KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16B", "I;16L")
 CONVERTED_MODES = {"1": "L", "PA": "RGBA"}
 PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
-FFMPEG_DTYPES = {"rgb24": "u1", "rgba": "u1", "ya16be": ">u2", "rgb48be": ">u2", "rgba64be": ">u2"}
+FFMPEG_DTYPES = {
+    "rgb24": "u1",
+    "rgba": "u1",
+    "ya16be": ">u2",
+    "rgb48be": ">u2",
+    "rgba64be": ">u2",
+    "rgb48le": "<u2",
+    "rgba64le": "<u2",
+}
 
 LAYOUT_VOTES = 5
 MAX_LAYOUT_PROBES = 1000
-REPAIR_REMEDY = "Repair the image, or leave that episode out with episodes=."
-
-
-FFMPEG_DTYPES |= {"rgb48le": "<u2", "rgba64le": "<u2"}
+GOLDEN_RATIO = 0.6180339887
+REPAIR_REMEDY = Remedy("repair the image", Message("leave that episode out with `", Option("episodes"), "`"))
 
 
 class BgrEncoded(bytes):
@@ -55,41 +61,46 @@ class ImageTooLarge(ValueError, OSError):
     """An image of more than `MAX_PIXELS`."""
 
 
+class UndecodableFrame(DatasetError, OSError):
+    """Damage to a dataset, and also what `decode_image` raises for the same bytes."""
+
+
 def decode_image(data: bytes) -> NDArray[Any]:
-    """The upright pixels `[C, H, W]`, perhaps as a read-only view. Raises `OSError` for undecodable bytes.
+    """Decode to upright pixels `[C, H, W]`, perhaps a read-only view. Raises `OSError` for undecodable bytes.
 
     They are uint8, or deeper as stored. Grey has one channel, palette and CMYK become RGB, and alpha is kept
     where it is a stored channel.
     """
-    with _failing_as_os_error(data):
+    with _raise_as_os_error(data):
         pixels = _decode(_open(data), data)
     return exchange_red_and_blue(pixels) if isinstance(data, BgrEncoded) else pixels
 
 
-def image_header(data: bytes) -> tuple[Any, ...]:
-    """What decides the shape and dtype of `decode_image(data)`, read without decoding it."""
-    with _failing_as_os_error(data):
+def read_image_header(data: bytes) -> tuple[Any, ...]:
+    """Read what decides the shape and dtype of `decode_image(data)`, without decoding it."""
+    with _raise_as_os_error(data):
         image = _open(data)
-        return image.size, image.mode, _orientation(image, data), data[24:26] if image.format == "PNG" else None
+        png_depth_and_type = data[24:26] if image.format == "PNG" else None
+        return image.size, image.mode, _read_orientation(image, data), png_depth_and_type
 
 
 def are_like_images(cells: Sequence[Any]) -> bool:
     """Whether all are bytes that begin as images of one size and kind do."""
     try:
-        return all(isinstance(cell, bytes) for cell in cells) and len(set(map(image_header, cells))) == 1
+        return all(isinstance(cell, bytes) for cell in cells) and len(set(map(read_image_header, cells))) == 1
     except OSError:
         return False
 
 
 def exchange_red_and_blue(pixels: NDArray[Any]) -> NDArray[Any]:
-    """RGB `[C, H, W]` as BGR, or the reverse. Grey and alpha stay as they are."""
+    """Turn RGB `[C, H, W]` into BGR, or the reverse. Grey and alpha stay as they are."""
     if len(pixels) == 4:
         return pixels[[2, 1, 0, 3]]
     return pixels[::-1] if len(pixels) == 3 else pixels
 
 
 @contextmanager
-def _failing_as_os_error(data: bytes) -> Iterator[None]:
+def _raise_as_os_error(data: bytes) -> Iterator[None]:
     try:
         yield
     except Image.UnidentifiedImageError:
@@ -111,18 +122,18 @@ def _open(data: bytes) -> Image.Image:
 
 def _decode(image: Image.Image, data: bytes) -> NDArray[Any]:
     if image.format in ("JPEG", "MPO") and image.mode == "RGB":
-        pixels = _colour_jpeg(data, *image.size)
-    elif channels := _channels_for_ffmpeg(image, data):
-        pixels = _by_ffmpeg(str(image.format), data)[:channels]
+        pixels = _decode_color_jpeg(data, *image.size)
+    elif channels := _count_ffmpeg_channels(image, data):
+        pixels = _decode_with_ffmpeg(str(image.format), data)[:channels]
     else:
-        pixels = _by_pillow(image)
-    transposed, row_step, column_step = ORIENTATIONS.get(_orientation(image, data), (False, 1, 1))
+        pixels = _decode_with_pillow(image)
+    transposed, row_step, column_step = ORIENTATIONS.get(_read_orientation(image, data), (False, 1, 1))
     upright = (pixels.swapaxes(1, 2) if transposed else pixels)[:, ::row_step, ::column_step]
     return upright.astype(upright.dtype.newbyteorder("="), copy=False)
 
 
-def _colour_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
-    """Pillow's pixels, decoded in one call and into reused memory, four bytes to a pixel."""
+def _decode_color_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
+    """Decode as Pillow does, but in one call and into reused memory, four bytes to a pixel."""
     memory = empty((4 * width * height + 2,), np.uint8)
     canvas = Image.frombuffer("RGBX", (width, height), memory, "raw", "RGBX", 0, 1)
     canvas.readonly = 0
@@ -131,8 +142,8 @@ def _colour_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
     return np.ndarray((3, height, width), "<u4", memory, strides=(1, 4 * width, 4)).astype(np.uint8, order="C")
 
 
-def _channels_for_ffmpeg(image: Any, data: bytes) -> int:
-    """How many channels to take from FFmpeg, or 0 for Pillow, which is slower on PNG and cuts deep colour."""
+def _count_ffmpeg_channels(image: Any, data: bytes) -> int:
+    """Count the channels to take from FFmpeg, or 0 for Pillow, which is slower on PNG and cuts deep colour."""
     if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
         return PNG_CHANNELS[data[25]]
     if image.format == "TIFF" and image.mode in ("RGB", "RGBA"):
@@ -140,7 +151,7 @@ def _channels_for_ffmpeg(image: Any, data: bytes) -> int:
     return 0
 
 
-def _by_ffmpeg(image_format: str, data: bytes) -> NDArray[Any]:
+def _decode_with_ffmpeg(image_format: str, data: bytes) -> NDArray[Any]:
     import av
 
     decoder: Any = av.CodecContext.create(image_format.lower(), "r")
@@ -148,20 +159,21 @@ def _by_ffmpeg(image_format: str, data: bytes) -> NDArray[Any]:
     if image_format == "PNG":
         decoder.options = {"err_detect": "crccheck+explode"}
     (frame,) = decoder.decode(av.Packet(data))
-    plane, dtype = frame.planes[0], np.dtype(FFMPEG_DTYPES[frame.format.name])
+    plane = frame.planes[0]
+    dtype = np.dtype(FFMPEG_DTYPES[frame.format.name])
     channels = len(frame.format.components)
     strides = (dtype.itemsize, plane.line_size, channels * dtype.itemsize)
     return np.ndarray((channels, frame.height, frame.width), dtype, plane, strides=strides)
 
 
-def _by_pillow(image: Image.Image) -> NDArray[Any]:
+def _decode_with_pillow(image: Image.Image) -> NDArray[Any]:
     if image.mode not in KEPT_MODES:
         image.info.pop("transparency", None)
         image = image.convert(CONVERTED_MODES.get(image.mode, "RGB"))
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def _orientation(image: Image.Image, data: bytes) -> Any:
+def _read_orientation(image: Image.Image, data: bytes) -> Any:
     # A PNG's own getexif decodes the whole picture, in case the tag comes after it.
     skip_ahead = image.format == "PNG" and b"eXIf" not in data
     try:
@@ -207,7 +219,7 @@ class ImageSource(FrameSource):
     @cached_property
     def layout(self) -> Layout:
         """That of most of a few frames, so that one bad frame spoils only the windows that hold it."""
-        votes = Counter(islice(self._sampled_layouts(), LAYOUT_VOTES))
+        votes = Counter(islice(self._sample_layouts(), LAYOUT_VOTES))
         return votes.most_common(1)[0][0] if votes else Layout((3, 1, 1), np.dtype(np.uint8))
 
     def camera(self, options: CameraOptions) -> Camera:
@@ -232,7 +244,7 @@ class ImageSource(FrameSource):
         (cell,) = self.stored.cells(self.episodes.starts[:1])
         if not isinstance(cell, bytes):
             return {"storage": "raw"}
-        with _failing_as_os_error(cell):
+        with _raise_as_os_error(cell):
             return {"storage": "image", "format": _open(cell).format}
 
     def jobs(self, rows: list[int]) -> list[DecodeJob]:
@@ -250,29 +262,36 @@ class ImageSource(FrameSource):
         return [cells[place] for place in places]
 
     def damage(self) -> list[Problem]:
-        """Each episode's first frame that is no image or is unlike the rest. Mostly, only headers are read."""
-        found, sound_headers = [], set[Any]()
+        """Find each episode's first frame that is no image or is unlike the rest. Mostly, only headers are read."""
+        problems: list[Problem] = []
+        valid_headers = set[Any]()
         for start, length in zip(self.episodes.starts.tolist(), self.episodes.lengths.tolist(), strict=True):
             try:
                 # An episode's raw frames are one array, so the first speaks for all.
                 for row in range(start, start + (length if self.encoded else 1)):
-                    if (header := self._header(row)) is None or header not in sound_headers:
-                        self._checked(row)
-                        sound_headers.add(header)
+                    if (header := self._read_header(row)) is None or header not in valid_headers:
+                        self._decode_and_check(row)
+                        valid_headers.add(header)
             except DatasetError as error:
-                found += error.damage
-        return found
+                if not error.damage:
+                    raise
+                problems += error.damage
+        return problems
 
-    def _header(self, row: int) -> tuple[Any, ...] | None:
+    def warnings(self) -> list[Problem]:
+        return []
+
+    def _read_header(self, row: int) -> tuple[Any, ...] | None:
         (cell,) = self.stored.cells(np.array([row]))
         with suppress(OSError):
-            return image_header(cell) if isinstance(cell, bytes) else None
+            return read_image_header(cell) if isinstance(cell, bytes) else None
         return None
 
     def _run(self, row: int, neighbors: Collection[int]) -> Iterator[tuple[int, NDArray[Any]]]:
-        yield row, self._checked(row)
+        yield row, self._decode_and_check(row)
 
-    def _checked(self, row: int) -> NDArray[Any]:
+    def _decode_and_check(self, row: int) -> NDArray[Any]:
+        """Decode the row's frame, and raise unless it has the camera's layout."""
         frame = self._decode(row)
         shape, dtype = self.layout
         if (frame.shape, frame.dtype) == (shape, dtype):
@@ -281,7 +300,7 @@ class ImageSource(FrameSource):
         if differs_only_in_size and self.allows_any_size:
             return frame
         problem = f"is {frame.dtype} {list(frame.shape)}, while the rest are {dtype} {list(shape)}"
-        raise self._damaged(row, problem, remedy=RESIZE_REMEDY if differs_only_in_size else REPAIR_REMEDY)
+        raise self._make_error(row, problem, remedy=RESIZE_REMEDY if differs_only_in_size else REPAIR_REMEDY)
 
     def _decode(self, row: int) -> NDArray[Any]:
         (cell,) = self.stored.cells(np.array([row]))
@@ -289,29 +308,27 @@ class ImageSource(FrameSource):
             return cell
         if not isinstance(cell, bytes):
             found = "is null" if cell is None else f"is a {type(cell).__name__}, not bytes"
-            raise self._damaged(row, f"{found} (a table must hold the image itself: paths are not followed)")
+            raise self._make_error(row, f"{found} (a table must hold the image itself: paths are not followed)")
         try:
             return decode_image(cell)
         except OSError as error:
-            raise self._damaged(row, f"cannot be decoded. {error}", UndecodableFrame) from error
+            raise self._make_error(row, f"cannot be decoded. {error}", UndecodableFrame) from error
 
-    def _sampled_layouts(self) -> Iterator[Layout]:
+    def _sample_layouts(self) -> Iterator[Layout]:
+        """Yield the layouts of readable frames from all over the table."""
         # Steps of the golden ratio spread any number of probes evenly over the episodes and within them.
-        spread = np.arange(MAX_LAYOUT_PROBES if len(self.episodes) else 0) * 0.6180339887 % 1 * len(self.episodes)
+        steps = np.arange(MAX_LAYOUT_PROBES if len(self.episodes) else 0)
+        spread = steps * GOLDEN_RATIO % 1 * len(self.episodes)
         chosen = spread.astype(int)
         rows = self.episodes.starts[chosen] + (spread % 1 * self.episodes.lengths[chosen]).astype(int)
         for row in dict.fromkeys(rows.tolist()):
-            with suppress(DatasetError):
+            with suppress(DatasetError):  # Reading the row reports it.
                 frame = self._decode(row)
                 yield Layout(frame.shape, frame.dtype)
 
-    def _damaged(
+    def _make_error(
         self, row: int, problem: str, error: type[DatasetError] = DatasetError, remedy: str = REPAIR_REMEDY
     ) -> DatasetError:
         episode = self.episodes.ids[[self.episodes.find_owners(row)]].tolist()
         cause = f"the {self.name!r} image of {self.episodes.describe(row)} {problem}"
-        return error(Problem(self.origins.origin(row)[0], tuple(episode), cause, remedy))
-
-
-class UndecodableFrame(DatasetError, OSError):
-    """Damage to a dataset, and also what `decode_image` raises for the same bytes."""
+        return error(Problem(self.path_of(row), tuple(episode), cause, remedy))

@@ -1,4 +1,7 @@
-"""What a packet's first bytes tell without decoding it. H.264 and HEVC packets are chains of NAL units."""
+"""Keyframes and parameter sets, found in a packet's bytes without decoding it.
+
+H.264 and HEVC packets are chains of NAL units. Other codecs tell a keyframe in their first few bytes.
+"""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,17 +18,20 @@ AV1_SEQUENCE_HEADER = 1
 AV1_TEMPORAL_DELIMITER = b"\x12\0"
 
 
-def has_units(format: "VideoFormat") -> bool:
-    """The other form, with start codes and no header of version 1, repeats its parameter sets by itself."""
+def is_length_prefixed(format: "VideoFormat") -> bool:
+    """Whether packets are NAL units that each follow their length, with parameter sets in an `avcC` or `hvcC` header.
+
+    The other form, Annex B, has start codes and repeats its parameter sets by itself.
+    """
     return format.codec in PARAMETER_SET_TYPES and (format.extradata or b"").startswith(b"\1")
 
 
-def read_keyframe(codec: str, packet: memoryview) -> tuple[bytes, bool]:
-    """Its parameter sets, which replace those of the file's header, and whether it is closed to earlier frames."""
+def parse_keyframe(codec: str, packet: memoryview) -> tuple[bytes, bool]:
+    """Return a keyframe's parameter sets, which replace those of the file's header, and whether its GOP is closed."""
     sets = b""
     while len(packet) > 4:
         end = 4 + int.from_bytes(packet[:4], "big")
-        kind = _unit_type(codec, packet[4])
+        kind = _get_nal_type(codec, packet[4])
         if kind in PARAMETER_SET_TYPES[codec]:
             sets += packet[:end]
         elif kind in CLOSED_KEYFRAME_TYPES[codec]:
@@ -34,20 +40,20 @@ def read_keyframe(codec: str, packet: memoryview) -> tuple[bytes, bool]:
     return sets, False
 
 
-def starts_afresh(codec: str, keyframe: bytes) -> bool:
-    """Whether a keyframe may follow the packets of any other video."""
-    return codec not in CLOSED_KEYFRAME_TYPES or read_keyframe(codec, memoryview(keyframe))[1]
+def is_closed_keyframe(codec: str, keyframe: bytes) -> bool:
+    """Whether a keyframe starts a closed GOP, and so may follow the packets of any other video."""
+    return codec not in CLOSED_KEYFRAME_TYPES or parse_keyframe(codec, memoryview(keyframe))[1]
 
 
 def may_be_keyframe(format: "VideoFormat", packet: bytes) -> bool:
-    """False if the packet's own header shows that decoding cannot start there."""
+    """Whether decoding may start at `packet`, as far as its own header tells."""
     codec = format.codec
     if not packet:
         return False
     if codec in KEYFRAME_TYPES:
         return any(
-            _unit_type(codec, head[0]) in KEYFRAME_TYPES[codec] or (codec == "h264" and head == H264_RECOVERY_POINT)
-            for head in _unit_heads(format, packet)
+            _get_nal_type(codec, head[0]) in KEYFRAME_TYPES[codec] or (codec == "h264" and head == H264_RECOVERY_POINT)
+            for head in _read_nal_headers(format, packet)
             if head
         )
     if codec == "av1":
@@ -62,8 +68,8 @@ def may_be_keyframe(format: "VideoFormat", packet: bytes) -> bool:
     return True
 
 
-def read_header_sets(codec: str, header: bytes) -> bytes:
-    """The parameter sets of an `avcC` or `hvcC` box, as units that can go before a keyframe."""
+def parse_parameter_sets(codec: str, header: bytes) -> bytes:
+    """Return the parameter sets of an `avcC` or `hvcC` box, as NAL units that can go before a keyframe."""
     sets = b""
     at = 5 if codec == "h264" else 23
     for array in range(2 if codec == "h264" else header[22]):
@@ -80,13 +86,13 @@ def read_header_sets(codec: str, header: bytes) -> bytes:
     return sets
 
 
-def _unit_type(codec: str, first_byte: int) -> int:
+def _get_nal_type(codec: str, first_byte: int) -> int:
     return first_byte & 0x1F if codec == "h264" else first_byte >> 1
 
 
-def _unit_heads(format: "VideoFormat", packet: bytes) -> Iterator[bytes]:
-    """The first two bytes of each unit."""
-    if not (format.extradata and has_units(format)):
+def _read_nal_headers(format: "VideoFormat", packet: bytes) -> Iterator[bytes]:
+    """Yield the first two bytes of each NAL unit."""
+    if not (format.extradata and is_length_prefixed(format)):
         yield from (unit[:2] for unit in packet.split(b"\0\0\1")[1:])
         return
     width = 1 + (format.extradata[4 if format.codec == "h264" else 21] & 3)

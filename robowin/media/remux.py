@@ -1,4 +1,4 @@
-"""Stretches of videos joined into a new file by copying their packets, so that no pixel changes."""
+"""Remuxing: joining segments of videos into a new MP4 by copying their packets, so that no pixel changes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,11 +12,15 @@ import numpy as np
 from av.video.stream import VideoStream
 
 from robowin.io.files import SourceFile
-from robowin.media.nal import starts_afresh
-from robowin.media.video_index import PYAV_VERSION, VideoFormat, VideoIndex, open_stream
+from robowin.media import nal
+from robowin.media.encoding import MIN_SIDE, start_quietly
+from robowin.media.video_index import CODEC_OF_DECODER, PYAV_VERSION, VideoFormat, VideoIndex, make_packet, open_stream
 from robowin.types import Ints, Mask
 
 MP4_CODECS = ("av1", "h264", "hevc", "mpeg4", "vp9")
+# FFmpeg's MP4 muxer doubles a frame rate's numerator until a second has this many ticks.
+MIN_TIMESCALE = 10_000
+STREAM_PARAMETERS = ("width", "height", "pix_fmt", "colorspace", "color_range", "color_primaries", "color_trc")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,37 +36,11 @@ class Segment:
     @cached_property
     def packets(self) -> Ints:
         """The positions of the packets to copy, from a keyframe on."""
-        keyframe = self.index.group(self.frames.start).start
+        keyframe = self.frames.start - self.lead_in
         span = self.index.packets(range(keyframe, self.frames.stop))
         numbers = np.asarray(self.index.frame_of_packet[span.start : span.stop])
-        # In an open group, the frames shown before the keyframe need the group before.
+        # In an open GOP, the frames shown before the keyframe need the GOP before.
         return span.start + np.flatnonzero(numbers >= keyframe)
-
-    @cached_property
-    def earliness(self) -> Ints:
-        """How many places sooner each of `packets` is decoded than shown."""
-        return np.argsort(np.argsort(self._numbers)) - np.arange(len(self.packets))
-
-    @property
-    def is_seekable(self) -> Mask:
-        """Which of `packets` to mark as keyframes.
-
-        FFmpeg seeks in decoding order, and so overshoots the frames that an open group shows before its
-        keyframe. Without the mark, it starts from an earlier one and finds them.
-        """
-        return self._is_key & (self.earliness <= self.seek_margin)
-
-    @property
-    def loses_keyframes(self) -> bool:
-        return bool((self._is_key & ~self.is_seekable).any())
-
-    @cached_property
-    def _numbers(self) -> list[int]:
-        return [self.index.frame_of_packet[at] for at in self.packets.tolist()]
-
-    @cached_property
-    def _is_key(self) -> Mask:
-        return np.array([self.index.group(frame).start == frame for frame in self._numbers])
 
     @property
     def lead_in(self) -> int:
@@ -71,52 +49,98 @@ class Segment:
 
     @property
     def size_bytes(self) -> int:
-        return sum(self.index.sizes[at] for at in self.packets.tolist())
+        return sum(self.index.sizes[position] for position in self.packets.tolist())
+
+    @cached_property
+    def composition_offsets(self) -> Ints:
+        """How many places later each of `packets` is shown than decoded."""
+        return np.argsort(np.argsort(self._frame_numbers)) - np.arange(len(self.packets))
+
+    @property
+    def is_seekable(self) -> Mask:
+        """Which of `packets` to mark as keyframes.
+
+        FFmpeg seeks in decoding order, and so overshoots the frames that an open GOP shows before its
+        keyframe. Without the mark, it starts from an earlier one and finds them.
+        """
+        return self._is_key & (self.composition_offsets <= self.seek_margin)
+
+    @property
+    def loses_keyframes(self) -> bool:
+        return bool((self._is_key & ~self.is_seekable).any())
 
     def can_follow(self, other: "Segment") -> bool:
         """Whether a decoder can go straight on from the end of `other`."""
         format = self.index.format
-        return format == other.index.format and starts_afresh(format.codec, self.read(self.packets[0]))
+        return format == other.index.format and nal.is_closed_keyframe(format.codec, self.read_packet(self.packets[0]))
 
-    def read(self, packet: int) -> bytes:
-        return self.file.read(self.index.offsets[packet], self.index.sizes[packet])
+    def read_packet(self, position: int) -> bytes:
+        return self.file.read(self.index.offsets[position], self.index.sizes[position])
+
+    @cached_property
+    def _frame_numbers(self) -> list[int]:
+        return [self.index.frame_of_packet[position] for position in self.packets.tolist()]
+
+    @cached_property
+    def _is_key(self) -> Mask:
+        return np.array([self.index.group(frame).start == frame for frame in self._frame_numbers])
 
 
 def can_copy(format: VideoFormat) -> bool:
-    """Not every reader turns a video that is tagged as rotated, so those must be encoded upright.
+    """Whether a video of this format can be remuxed.
 
-    A copy has one header, so it cannot be made of a file that needs several.
+    Not every reader turns a video that is tagged as rotated, and a copy has room for only one header's parameter sets.
     """
-    return format.codec in MP4_CODECS and not format.quarter_turns and not format.header_sets
+    return format.codec in MP4_CODECS and not format.quarter_turns and not format.parameter_set_changes
 
 
-def remux(stretches: Sequence[Segment], path: Path, rate: Fraction) -> None:
-    """Write an MP4 of `stretches`, each able to follow the one before, with frame `k` at `k / rate` seconds."""
-    with av.open(str(path), "w", options={"movflags": "faststart"}) as output:
-        with open_stream(stretches[0].file) as template:
+def remux(segments: Sequence[Segment], path: Path, rate: Fraction) -> None:
+    """Write an MP4 of `segments`, each able to follow the one before, with frame `k` at `k / rate` seconds."""
+    timescale = rate.numerator
+    while timescale < MIN_TIMESCALE:
+        timescale *= 2
+    # Not every PyAV lets the time base of a copied stream be set, but the muxer takes it as an option.
+    options = {"movflags": "faststart", "video_track_timescale": str(timescale)}
+    with av.open(str(path), "w", options=options) as output:
+        with open_stream(segments[0].file) as template:
             stream = add_stream_like(output, template)
-        stream.time_base = 1 / rate
-        for packet in _restamped(stretches):
-            packet.stream, packet.time_base, packet.duration = stream, 1 / rate, 1
+        for packet in _restamp_packets(segments):
+            packet.stream = stream
+            packet.time_base = 1 / rate
+            packet.duration = 1
             output.mux(packet)
 
 
 def add_stream_like(output: Any, template: VideoStream) -> Any:
-    """Add a stream for packets that are copied from `template`."""
-    # Without `opaque`, PyAV looks for an encoder by the decoder's name, which dav1d does not have.
-    return output.add_stream_from_template(template, **{"opaque": True} if PYAV_VERSION >= (14, 2) else {})
+    """Add a stream to the container `output` for packets that are copied from `template`."""
+    if PYAV_VERSION >= (14, 2):
+        # Without `opaque`, PyAV opens an encoder, whose parameter sets then replace those of the template.
+        return output.add_stream_from_template(template, opaque=True)
+    # Older versions always open one. So it is opened first, at a size that all take, and then its parameters replaced.
+    source = template.codec_context
+    stream = output.add_stream(CODEC_OF_DECODER.get(source.name, source.name))
+    context = stream.codec_context
+    context.width = MIN_SIDE
+    context.height = MIN_SIDE
+    context.options = {"x265-params": "log-level=none"}
+    with start_quietly():
+        context.open()
+    for name in (*STREAM_PARAMETERS, "extradata"):
+        setattr(context, name, getattr(source, name))
+    return stream
 
 
-def _restamped(stretches: Sequence[Segment]) -> Iterator[av.Packet]:
+def _restamp_packets(segments: Sequence[Segment]) -> Iterator[av.Packet]:
+    """Yield the segments' packets with times that count frames from 0."""
     # No packet may be shown before it is decoded, so with B-frames the decoding clock starts early.
-    delay = max(-int(stretch.earliness.min()) for stretch in stretches)
-    order = 0
-    for stretch in stretches:
-        for at, earliness, is_key in zip(stretch.packets, stretch.earliness, stretch.is_seekable, strict=True):
-            data = stretch.read(int(at))
-            packet = av.Packet(len(data))
-            packet.update(data)
-            packet.pts, packet.dts, packet.is_keyframe = order + int(earliness), order - delay, bool(is_key)
-            order += 1
+    delay = max(-int(segment.composition_offsets.min()) for segment in segments)
+    count = 0
+    for segment in segments:
+        offsets = segment.composition_offsets.tolist()
+        for position, offset, is_key in zip(segment.packets.tolist(), offsets, segment.is_seekable, strict=True):
+            packet = make_packet(count + offset, segment.read_packet(position))
+            packet.dts = count - delay
+            packet.is_keyframe = bool(is_key)
+            count += 1
             yield packet
-        stretch.file.verify()
+        segment.file.verify()

@@ -11,7 +11,7 @@ from robowin import DatasetError
 from robowin.media import video_index
 from robowin.media.remux import Segment, add_stream_like, can_copy, remux
 from tests.support.cameras import video_camera, video_source
-from tests.support.footage import X265, numbered_frame, shown_numbers, write_video
+from tests.support.footage import X265, numbered_frame, play, shown_numbers, write_video
 
 FRAMES = 24
 B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
@@ -23,11 +23,6 @@ REORDERED = {
 }
 PARENTS = (b"moov", b"trak", b"edts", b"mdia", b"minf", b"stbl")
 QUARTER_TURN = struct.pack(">5i", 0, -65536, 0, 65536, 0)
-
-
-def play(path):
-    with av.open(str(path)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0)])
 
 
 def assert_reads(path, expected, **options):
@@ -102,7 +97,7 @@ def test_ordinary_files_and_their_copies_are_indexed_without_decoding(tmp_path, 
     path = write_video(tmp_path / "video.mp4", range(FRAMES), gop=gop, **REORDERED["h264"])
     source = video_source(path, FRAMES)
     remux([Segment(source.files[0], source.index(0), range(FRAMES))], tmp_path / "copy.mp4", Fraction(10))
-    monkeypatch.delattr(video_index, "_decode_order")
+    monkeypatch.delattr(video_index, "_find_presentation_order")
     monkeypatch.delattr(video_index, "_scan_keyframes")
     assert_reads(path, play(path))
     assert_reads(tmp_path / "copy.mp4", play(path))
@@ -123,10 +118,10 @@ def test_ordinary_files_and_their_copies_are_indexed_without_decoding(tmp_path, 
 def test_a_file_with_no_table_of_keyframes(tmp_path, settings):
     path = write_video(tmp_path / "video.mp4", range(FRAMES), gop=10, **settings)
     expected = play(path)
-    groups = [video_source(path, FRAMES).index(0).group(frame) for frame in range(FRAMES)]
+    gops = [video_source(path, FRAMES).index(0).group(frame) for frame in range(FRAMES)]
     replace_box(path, b"stss", None)
     assert_reads(path, expected)
-    assert [video_source(path, FRAMES).index(0).group(frame) for frame in range(FRAMES)] == groups
+    assert [video_source(path, FRAMES).index(0).group(frame) for frame in range(FRAMES)] == gops
 
 
 @pytest.mark.parametrize("turns_track", [False, True])
@@ -143,6 +138,7 @@ def test_the_movies_rotation_adds_to_the_tracks(tmp_path, turns_track):
 
 
 @pytest.mark.skipif(av.library_versions["libavformat"] < (61,), reason="older FFmpeg writes no rotation to Matroska")
+@pytest.mark.skipif(not hasattr(av.VideoFrame, "rotation"), reason="older PyAV tells no rotation")
 def test_rotation_in_matroska(tmp_path):
     source = write_video(tmp_path / "video.mp4", range(4), options={"bf": "0"})
     box = read_box(source, b"tkhd")

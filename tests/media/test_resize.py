@@ -18,6 +18,13 @@ def test_within_one_level_of_torchvisions_float_resize(size):
     assert torch.equal(Resize(*size)(PICTURES.float()), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_resized_as_float32_and_keeps_its_dtype(dtype):
+    pictures = (PICTURES / 255).to(dtype)
+    expected = functional.resize(pictures.float(), [24, 24], antialias=True).to(dtype)
+    torch.testing.assert_close(Resize(24, 24)(pictures), expected, rtol=0, atol=0)
+
+
 def test_padding_keeps_the_aspect_ratio():
     padded = Resize(32, 32, pad=True)(PICTURES)
     assert torch.equal(padded[..., 4:28, :], Resize(24, 32)(PICTURES))

@@ -1,28 +1,31 @@
+import gc
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 
 from robowin import DatasetError
+from robowin.media import video_decoder
 from robowin.media.remux import add_stream_like
 from tests.support.cameras import video_camera, video_source
-from tests.support.footage import X265, shown_numbers, write_video
+from tests.support.footage import X265, numbered_frame, play, shown_numbers, write_video
 
 FRAMES = 60
 CODECS = {
     "av1": {"codec": "libsvtav1"},
-    "av1, long groups": {"codec": "libsvtav1", "gop": 25},
+    "av1, long GOPs": {"codec": "libsvtav1", "gop": 25},
     "h264": {},
-    "h264, one group": {"gop": 250, "options": {"sc_threshold": "0"}},
+    "h264, one GOP": {"gop": 250, "options": {"sc_threshold": "0"}},
     "h264, B-frames": {"gop": 12, "options": {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}},
-    "h264, open groups": {"gop": 10, "options": {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}},
+    "h264, open GOPs": {"gop": 10, "options": {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}},
     "h264, late start": {"gop": 7, "first_pts": 33},
     "h264, fragmented": {"gop": 7, "muxer": {"movflags": "frag_keyframe+empty_moov"}},
     "h264, header first": {"muxer": {"movflags": "faststart"}},
     "hevc": {"codec": "libx265"},
-    "hevc, open groups": {
+    "hevc, open GOPs": {
         "codec": "libx265",
         "gop": 10,
         "options": {"x265-params": f"{X265}:open-gop=1:bframes=3:b-adapt=0:scenecut=0"},
@@ -32,12 +35,6 @@ CODECS = {
     "png": {"codec": "png", "pix_fmt": "rgb24"},
     "vp9": {"codec": "libvpx-vp9", "gop": 12},
 }
-
-
-def played(path):
-    """Every frame, decoded from start to end by PyAV alone."""
-    with av.open(str(path)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0)])
 
 
 def noise(count, height, width):
@@ -51,7 +48,7 @@ def numbered_video(request, tmp_path_factory):
 
 @pytest.mark.parametrize("cache", [False, "auto"])
 def test_frames_come_back_right_in_any_order(numbered_video, cache):
-    expected = played(numbered_video)
+    expected = play(numbered_video)
     shuffled = np.random.default_rng(0).permutation(FRAMES)
     for order in (
         shuffled,
@@ -89,14 +86,15 @@ def join(path, parts):
                 video = source.streams.video[0]
                 stream = target.streams.video[0] if place else add_stream_like(target, video)
                 for packet in (packet for packet in source.demux() if packet.size):
-                    packet.pts, packet.dts = packet.pts + place * video.duration, packet.dts + place * video.duration
+                    packet.pts += place * video.duration
+                    packet.dts += place * video.duration
                     packet.stream = stream
                     target.mux(packet)
     return path
 
 
 def blank_parameter_sets(path, keyframes):
-    """Turn the two units that open each of those H.264 keyframes into filler."""
+    """Turn the two NAL units that open each of those H.264 keyframes into filler."""
     data = bytearray(path.read_bytes())
     with av.open(str(path)) as container:
         for first in [packet.pos for packet in container.demux() if packet.is_keyframe][keyframes]:
@@ -122,14 +120,15 @@ def test_joined_episodes_that_were_encoded_with_other_settings(tmp_path, codec, 
     path = join(tmp_path / "joined.mp4", parts)
     if stated_once:
         blank_parameter_sets(path, slice(-3, None))
-    camera, expected = video_camera(path, [20, 20]), np.concatenate([played(part) for part in parts])
+    camera = video_camera(path, [20, 20])
+    expected = np.concatenate([play(part) for part in parts])
     for row in (37, 2, 22, 18, 31, 6):
         assert np.array_equal(camera.take(np.array([row]))[0], expected[row])
 
 
 def test_frames_hidden_by_an_edit_list_are_not_counted(tmp_path):
     path = write_video(tmp_path / "cut.mp4", range(20), gop=10, first_pts=-3, options={"sc_threshold": "0"})
-    assert shown_numbers(video_camera(path, 17).take(np.arange(17))) == shown_numbers(played(path)) == [*range(3, 20)]
+    assert shown_numbers(video_camera(path, 17).take(np.arange(17))) == shown_numbers(play(path)) == [*range(3, 20)]
 
 
 COLOURS = [
@@ -149,15 +148,19 @@ COLOURS = [
 ]
 
 
-@pytest.mark.parametrize("width", [84, 424, 854])
-@pytest.mark.parametrize("colour", COLOURS, ids=str)
-def test_pixels_equal_torchcodecs(tmp_path, width, colour):
+def decode_with_torchcodec(path):
     try:
         from torchcodec.decoders import VideoDecoder
     except (ImportError, RuntimeError, OSError):
         pytest.skip("needs torchcodec and FFmpeg's shared libraries")
+    return VideoDecoder(path)[:].numpy()
+
+
+@pytest.mark.parametrize("width", [84, 424, 854])
+@pytest.mark.parametrize("colour", COLOURS, ids=str)
+def test_pixels_equal_torchcodecs(tmp_path, width, colour):
     path = write_video(tmp_path / "noise.mp4", noise(2, 64, width), **colour)
-    assert np.array_equal(video_camera(path, 2).take(np.arange(2)), VideoDecoder(path)[:].numpy())
+    assert np.array_equal(video_camera(path, 2).take(np.arange(2)), decode_with_torchcodec(path))
 
 
 @pytest.mark.parametrize("size", [(32, 84), (300, 424), (288, 320)])
@@ -174,7 +177,8 @@ def test_cached_pixels_equal_decoded_ones(tmp_path, size, colour):
 
 def test_a_turned_video_is_shown_upright(tmp_path):
     path = write_video(tmp_path / "turned.mp4", range(4))
-    upright, data = played(path), path.read_bytes()
+    upright = play(path)
+    data = path.read_bytes()
     matrix = data.index(b"tkhd") + 44
     path.write_bytes(data[:matrix] + struct.pack(">5i", 0, -65536, 0, 65536, 0) + data[matrix + 20 :])
     if hasattr(av.VideoFrame, "rotation"):
@@ -183,13 +187,51 @@ def test_a_turned_video_is_shown_upright(tmp_path):
     assert np.array_equal(video_camera(path, 4).take(np.arange(4)), np.rot90(upright, axes=(2, 3)))
 
 
+@pytest.mark.parametrize("mirror", [(-1, 0, 0, 0, 1), (1, 0, 0, 0, -1), (0, 1, 0, 1, 0), (0, -1, 0, -1, 0)], ids=str)
+def test_a_mirrored_video_reads_as_in_torchcodec(tmp_path, mirror):
+    path = write_video(tmp_path / "mirrored.mp4", noise(2, 32, 48))
+    data = path.read_bytes()
+    matrix = data.index(b"tkhd") + 44
+    path.write_bytes(data[:matrix] + struct.pack(">5i", *(value << 16 for value in mirror)) + data[matrix + 20 :])
+    assert np.array_equal(video_camera(path, 2).take(np.arange(2)), decode_with_torchcodec(path))
+
+
+def list_idle_files(folder):
+    """The names of the files in `folder` that an idle decoder last read, the stalest first."""
+    paths = [Path(decoder.file.path) for decoder in video_decoder._pool.idle]
+    return [path.name for path in paths if path.parent == folder]
+
+
+@pytest.mark.parametrize(("room_in_frames", "expected"), [(0, ["3.mp4"]), (20, ["2.mp4", "3.mp4"])])
+def test_idle_decoders_are_bounded_by_bytes(tmp_path, monkeypatch, room_in_frames, expected):
+    monkeypatch.setattr(video_decoder, "MAX_IDLE_BYTES", room_in_frames * 256 * 256 * 3 // 2)
+    frames = [numbered_frame(number, 256, 256) for number in range(2)]
+    cameras = [video_camera(write_video(tmp_path / f"{number}.mp4", frames), 2) for number in range(4)]
+    for camera in cameras:
+        assert shown_numbers(camera.take(np.array([1]))) == [1]
+    assert list_idle_files(tmp_path) == expected
+
+
+@pytest.mark.parametrize("image_size", [None, (24, 32)])
+def test_idle_decoders_go_with_their_source(tmp_path, image_size):
+    paths = [write_video(tmp_path / name, range(4)) for name in ("kept.mp4", "dropped.mp4")]
+    kept, dropped = (video_camera(path, 4, image_size=image_size) for path in paths)
+    kept.take(np.array([1]))
+    dropped.take(np.array([1]))
+    assert list_idle_files(tmp_path) == ["kept.mp4", "dropped.mp4"]
+    del dropped
+    gc.collect()
+    assert list_idle_files(tmp_path) == ["kept.mp4"]
+
+
 @pytest.mark.parametrize("cache", [False, "auto"])
 @pytest.mark.parametrize("codec", ["libsvtav1", "libx264", "libx265", "mpeg4"])
 def test_a_corrupt_packet_raises_only_for_the_frames_that_need_it(tmp_path, codec, cache):
     path = write_video(tmp_path / "video.mp4", range(12), codec=codec, gop=4, options={"bf": "0"})
     with av.open(str(path)) as container:
         packet = [packet for packet in container.demux() if packet.is_keyframe][-1]
-        spoiled, data = round(packet.pts * packet.time_base * 10), bytearray(path.read_bytes())
+        spoiled = round(packet.pts * packet.time_base * 10)
+        data = bytearray(path.read_bytes())
         data[packet.pos : packet.pos + packet.size] = b"\xff" * packet.size
     path.write_bytes(data)
     camera = video_camera(path, [6, 6], cache=cache)
@@ -202,7 +244,8 @@ def test_a_corrupt_packet_raises_only_for_the_frames_that_need_it(tmp_path, code
 
 def test_a_blank_packet_never_leaves_later_frames_wrong(tmp_path):
     path = write_video(tmp_path / "video.mp4", range(8), codec="libsvtav1", gop=4)
-    expected, data = played(path), path.read_bytes()
+    expected = play(path)
+    data = path.read_bytes()
     with av.open(str(path)) as container:
         spans = [(packet.pos, packet.size) for packet in container.demux() if packet.size]
     for spoiled, (start, size) in list(enumerate(spans))[1:]:

@@ -12,6 +12,7 @@ from robowin.io.system import keep_priority
 BITS = 12
 # The cutree of x265 writes out of bounds on frames under 64 pixels wide.
 X265 = "log-level=none:cutree=0"
+# libaom's quicker realtime mode aborts the process on frames this small.
 DEFAULT_OPTIONS = {"libx265": {"x265-params": X265}, "libaom-av1": {"cpu-used": "8", "lag-in-frames": "0"}}
 
 
@@ -66,7 +67,14 @@ def write_video(
             setattr(stream.codec_context, name, value)
         for position, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts, frame.time_base = first_pts + position, 1 / rate
+            frame.pts = first_pts + position
+            frame.time_base = 1 / rate
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def play(path):
+    """Decode every frame from start to end with PyAV alone, as uint8 `[N, 3, H, W]`."""
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0)])
