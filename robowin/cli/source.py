@@ -18,7 +18,7 @@ from robowin.formats.lerobot.metadata import Metadata, description_of, is_lerobo
 from robowin.formats.open import open_table
 from robowin.io.locations import find_folder
 from robowin.io.remote import redact
-from robowin.tables.columns import Kind, is_dense
+from robowin.tables.columns import Kind, flatten_dimension_names, is_dense
 from robowin.tables.table import Table, find_image_columns
 
 # RoboMIND calls the robot the puppet.
@@ -159,6 +159,5 @@ def label_dimensions(table: Table, column: str, shape: tuple[int, ...]) -> list[
     """The names that the dataset gives to the values of a cell, or else their positions."""
     metadata = description_of(table)
     names = metadata.features.get(column, {}).get("names") if metadata else None
-    groups = list(names.values()) if isinstance(names, dict) else names if isinstance(names, list) else []
-    flat = [name for group in groups for name in (group if isinstance(group, list) else [group])]
-    return list(map(str, flat if len(flat) == math.prod(shape) else range(math.prod(shape))))
+    width = math.prod(shape)
+    return list(flatten_dimension_names(names, width) or map(str, range(width)))

@@ -11,6 +11,7 @@ import torch
 
 from robowin.datasets.base import AnchoredDataset, BatchedDataset
 from robowin.formats.lerobot.metadata import description_of
+from robowin.tables.columns import flatten_dimension_names
 from robowin.transforms import rng
 from robowin.transforms.base import Batch, flatten_steps
 from robowin.transforms.normalize import Normalize
@@ -39,7 +40,7 @@ def name_dimensions(
             raise ValueError(f"dimension_names names {key!r}, which is no tensor of its dataset before rename.")
         if names is None:
             named.pop(key, None)
-        elif flat := _flatten_names(names, values.shape[-1]):
+        elif flat := flatten_dimension_names(names, values.shape[-1]):
             named[key] = Dimensions(flat)
         else:
             raise ValueError(f"dimension_names[{key!r}] must be a list of {values.shape[-1]} names, not {names!r}.")
@@ -83,7 +84,7 @@ def _trace_declared(dataset: AnchoredDataset) -> dict[str, Dimensions]:
     description = description_of(dataset.table)
     features = description.features if description else {}
     declared = {
-        name: _flatten_names(features[name].get("names"), features[name]["shape"][0])
+        name: flatten_dimension_names(features[name].get("names"), features[name]["shape"][0])
         for name, kind in dataset.table.kinds.items()
         if kind == "numeric" and name in dataset.reader.columns and len(features.get(name, {}).get("shape", ())) == 1
     }
@@ -115,23 +116,6 @@ def _is_unchanged(dataset: AnchoredDataset, key: str, columns: Sequence[str]) ->
     stored = dataset.read(indices)
     candidates = (torch.as_tensor(stored[name], dtype=output.dtype) for name in columns)
     return any(torch.equal(values.ravel(), output.ravel()) for values in candidates)
-
-
-def _flatten_names(names: Any, width: int) -> tuple[str, ...]:
-    """Take `width` names from a list, nested lists, `{"motors": [...]}` or `{name: position}`, or else none."""
-    if isinstance(names, Mapping) and all(isinstance(place, int) for place in names.values()):
-        names = sorted(names, key=names.__getitem__)
-    if not isinstance(names, Mapping | list | tuple):
-        return ()
-    groups = names.items() if isinstance(names, Mapping) else [("", group) for group in names]
-    pairs = []
-    for label, group in groups:
-        pairs += [(label, name) for name in (group if isinstance(group, list | tuple) else [group])]
-    if len(pairs) != width or not all(isinstance(name, str) for _, name in pairs):
-        return ()
-    # Two arms may list the same joints, each under its own label.
-    is_distinct = len({name for _, name in pairs}) == width
-    return tuple(name if is_distinct or not label else f"{label}.{name}" for label, name in pairs)
 
 
 def _rename(named: Mapping[str, Dimensions], names: Mapping[str, str]) -> dict[str, Dimensions]:

@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -71,6 +71,23 @@ def select_names(argument: str, names: Iterable[str], columns: Collection[str]) 
     if unknown := [name for name in chosen if name not in columns]:
         raise ValueError(Message(Option(argument), f" names unknown columns {unknown}. Choose from {list(columns)}."))
     return chosen
+
+
+def flatten_dimension_names(names: Any, width: int) -> tuple[str, ...]:
+    """Take `width` names from a list, nested lists, `{"motors": [...]}` or `{name: position}`, or else none."""
+    if isinstance(names, Mapping) and all(isinstance(place, int) for place in names.values()):
+        names = sorted(names, key=names.__getitem__)
+    if not isinstance(names, Mapping | list | tuple):
+        return ()
+    groups = names.items() if isinstance(names, Mapping) else [("", group) for group in names]
+    pairs = []
+    for label, group in groups:
+        pairs += [(label, name) for name in (group if isinstance(group, list | tuple) else [group])]
+    if len(pairs) != width or not all(isinstance(name, str) for _, name in pairs):
+        return ()
+    # Two arms may list the same joints, each under its own label.
+    is_distinct = len({name for _, name in pairs}) == width
+    return tuple(name if is_distinct or not label else f"{label}.{name}" for label, name in pairs)
 
 
 def nest_like(rows: Ints, cells: Sequence[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from tqdm import tqdm
 
 from robowin.cli.check.report import LEAVE_EPISODES_OUT, make_warning, split_by_file
@@ -128,8 +129,12 @@ def _check_episodes(table: Table, name: str, inspect: Callable[[Camera, Span], l
 
 def _inspect_middle(camera: Camera, span: Span) -> list[_BadRun]:
     row = span.start + span.length // 2
-    blocks = _average_blocks(camera.take(np.array([row])))[0]
-    return [_BadRun("black", row, "in the one frame sampled")] if _is_black(blocks) else []
+    frame = camera.take(np.array([row]))[0]
+    if frame.dtype == np.uint8:
+        # Pillow has the filter of `Resize`. It is slower, but for so few frames quicker than importing torch.
+        height, width = _count_blocks(frame)
+        frame = np.array([Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in frame])
+    return [_BadRun("black", row, "in the one frame sampled")] if _is_black(frame) else []
 
 
 def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: Span) -> list[_BadRun]:
@@ -159,7 +164,8 @@ def _scan_episode(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[i
     reference = None
     for rows in span.pieces(camera.layout.nbytes):
         frames = camera.take(rows)
-        for thumbnail, blocks in zip(THUMBNAIL(frames), _average_blocks(frames), strict=True):
+        average_blocks = Resize(*_count_blocks(frames))
+        for thumbnail, blocks in zip(THUMBNAIL(frames), average_blocks(frames), strict=True):
             if reference is None or not _is_same_picture(reference, (thumbnail, blocks)):
                 reference = (thumbnail.copy(), blocks.copy())
                 starts.append(len(is_black))
@@ -167,9 +173,9 @@ def _scan_episode(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[i
     return np.array(is_black), starts
 
 
-def _average_blocks(frames: NDArray[Any]) -> NDArray[Any]:
+def _count_blocks(frames: NDArray[Any]) -> tuple[int, int]:
     height, width = frames.shape[-2:]
-    return Resize(max(height // BLOCK_SIDE, 1), max(width // BLOCK_SIDE, 1))(frames)
+    return max(height // BLOCK_SIDE, 1), max(width // BLOCK_SIDE, 1)
 
 
 def _is_black(blocks: NDArray[Any]) -> bool:
