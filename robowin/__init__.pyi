@@ -13,6 +13,7 @@ from .formats.open import open_table as open_table
 from .lerobot.dataset import LeRobotDataset as LeRobotDataset
 from .lerobot.metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
 from .loading.loader import Loader as Loader
+from .loading.sampler import Sampler as Sampler
 from .media.encoding import Encoding as Encoding
 from .media.resize import Resize as Resize
 from .online.buffers import GrowingBuffer as GrowingBuffer

@@ -124,6 +124,11 @@ class Anchors:
         runs = self._ends.searchsorted(indices, side="right")
         return self.episodes[runs], indices * self.stride + self._shifts[runs]
 
+    def find_episode_starts(self) -> Ints:
+        """The index of the first anchor of each episode that has any."""
+        heads, _ = find_runs(self.episodes)
+        return np.append(0, self._ends)[heads]
+
     def filter(self, keep: Mask) -> Self:
         """Keep the anchors whose entry in `keep [len]` is true."""
         episodes, positions = self.locate(np.flatnonzero(keep))

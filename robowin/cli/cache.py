@@ -57,7 +57,7 @@ class CacheFill:
         ):
             for done in pool.map(self._fill, self._split_work()):
                 progress.update(done)
-        if not all(camera.cache.has_room() for camera in self.cameras):
+        if not all(camera.cache.takes_frames() for camera in self.cameras):
             raise OSError(f"{self.folder} is full. What was written is usable; for a smaller cache, give --image-size.")
         return sum(camera.cache_info().frames for camera in self.cameras)
 

@@ -12,7 +12,7 @@ from robowin.cli.source import Source, get_cause
 from robowin.cli.text import escape, format_count, format_table, shorten
 from robowin.errors import DatasetError, Message, Spelling, abridge, spell
 from robowin.media.camera import Camera
-from robowin.media.frame_cache import auto_budget
+from robowin.media.memory_cache import auto_budget
 from robowin.tables.table import Table
 from robowin.writing.columns import task_texts
 

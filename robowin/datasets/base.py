@@ -4,6 +4,7 @@ import copy
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,7 @@ class BatchedDataset(Dataset[Any], ABC):
         return _wrap_for_transfer(run_as_samples(self.steps, self.read(checked_indices(indices, len(self)))))
 
 
+@lru_cache
 def reads_batches(kind: type) -> bool:
     """Whether a dataset class has a `__getitems__` that bypasses no subclass's `__getitem__`."""
     return bool(vars(_find_owner(kind, "__getitem__", "__getitems__")).get("__getitems__"))

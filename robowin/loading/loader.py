@@ -1,7 +1,7 @@
 """The loader: an order, workers that read ahead, and a position that can be saved."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,19 @@ import torch
 
 from robowin.checks import FixedArguments, check_count, check_flag
 from robowin.loading.device import check_device, open_transfer
-from robowin.loading.sampling import Batching, BatchSource, Order, OwnOrder, SamplerOrder, SourceOrder, find_rank
+from robowin.loading.lookahead import Epoch, Lookahead
+from robowin.loading.pool import PoolOrder
+from robowin.loading.sampler import Sampler, Shuffle, check_shuffle, make_order
+from robowin.loading.sampling import (
+    Batching,
+    BatchRequest,
+    BatchSource,
+    BatchSourceOrder,
+    KnownOrder,
+    Order,
+    SamplerOrder,
+    find_rank,
+)
 from robowin.loading.state import Position, fingerprint, from_state, to_state
 from robowin.loading.streams import StreamOrder, is_one_shot, is_stream
 from robowin.loading.workers import (
@@ -27,11 +39,20 @@ from robowin.tables.table import Table
 class Loader(FixedArguments):
     """Batches of a robowin dataset, any torch dataset, a list or a stream. Each loop over it is one epoch.
 
-    Tensors gain a first axis of `batch_size`. The batches depend on `seed`, the epoch and the rank, and never
-    on the workers. `num_workers=0` reads inline, and None starts workers only where they help. By default they
-    are threads, or processes if they decode pictures for a GPU. `rank` and `world_size` default to those of
-    `torch.distributed`; a `sampler` is never sharded again. With `pin_memory` or `device`, batches are pinned
-    or copied ahead of use. Only `num_workers` and `collate_fn` may be assigned later, and apply from the next loop.
+    Tensors gain a first axis of `batch_size`. The batches depend on `seed`, the epoch and the rank, and never on the
+    workers or the cache. Only `num_workers` and `collate_fn` may be assigned later, and apply from the next loop.
+
+    Args:
+        shuffle: True for a uniform shuffle, or "pool" for one in which each frame is decoded about once.
+        pool_size: With "pool", the number of samples over which each run of frames is spread.
+        num_workers: 0 reads inline, and None starts workers only where they help.
+        workers: "thread" or "process". By default threads, or processes if they decode pictures for a GPU.
+        collate_fn: From a list of samples to a batch.
+        sampler: Indices in an order of your own, which is not sharded again.
+        lookahead: Whether the order may be read far ahead, to tell the cache and remote files what comes next.
+        stream_shuffle_size: The size of a stream's shuffle buffer.
+        rank, world_size: This process's share. By default, those of `torch.distributed`.
+        pin_memory, device: Pin batches, or copy them to a device, ahead of use.
     """
 
     def __init__(
@@ -39,13 +60,15 @@ class Loader(FixedArguments):
         data: Any,
         batch_size: int = 1,
         *,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         seed: int = 0,
         drop_last: bool = False,
+        pool_size: int | None = None,
         num_workers: int | None = None,
         workers: WorkerKind | None = None,
         collate_fn: Collate | None = None,
         sampler: Iterable[Any] | BatchSource | None = None,
+        lookahead: bool = True,
         stream_shuffle_size: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -53,8 +76,9 @@ class Loader(FixedArguments):
         device: torch.device | str | int | None = None,
         multiprocessing_context: Any = None,
     ) -> None:
-        check_flag("shuffle", shuffle)
+        check_shuffle(shuffle, pool_size)
         check_flag("drop_last", drop_last)
+        check_flag("lookahead", lookahead)
         check_flag("pin_memory", pin_memory)
         check_count("seed", seed, least=0)
         check_count("stream_shuffle_size", stream_shuffle_size, least=0)
@@ -63,14 +87,22 @@ class Loader(FixedArguments):
         if collate_fn is not None and not callable(collate_fn):
             raise ValueError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
         find_rank(rank, world_size)  # To refuse bad ones now.
-        self.dataset, self.sampler, self.collate_fn = data, sampler, collate_fn
-        self.batch_size, self.drop_last, self.seed = _batch_size(batch_size, sampler), bool(drop_last), int(seed)
-        self.pin_memory, self.device = pin_memory, check_device(device)
-        self.shuffle = bool(shuffle)
-        self._order = _choose_order(data, self.shuffle, self.seed, sampler, stream_shuffle_size)
+        self.dataset = data
+        self.sampler = sampler
+        self.collate_fn = collate_fn
+        self.batch_size = _choose_batch_size(batch_size, sampler)
+        self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
+        self.drop_last = bool(drop_last)
+        self.seed = int(seed)
+        self.pin_memory = pin_memory
+        self.device = check_device(device)
+        self._order = _choose_order(data, self.shuffle, self.seed, pool_size, sampler, stream_shuffle_size)
+        # A `Sampler` looks ahead by itself.
+        self._lookahead = Lookahead(data) if lookahead and not isinstance(sampler, Sampler) else None
         to_gpu = self.device.type == "cuda" if self.device else pin_memory and torch.cuda.is_available()
         self.workers, self._num_workers = choose_workers(data, workers, num_workers, to_gpu)
-        self._ranks, self._context = (rank, world_size), multiprocessing_context
+        self._ranks = rank, world_size
+        self._context = multiprocessing_context
         self._position = Position()
         self._fingerprints: dict[int | None, str | None] = {}
         self._fix_arguments(Loader, also=["dataset"], but=["num_workers", "collate_fn"])
@@ -93,6 +125,11 @@ class Loader(FixedArguments):
     def num_workers(self, count: int) -> None:
         check_count("num_workers", count, least=0)
         self._num_workers = choose_workers(self.dataset, self.workers, count, False)[1]
+
+    @property
+    def pool_size(self) -> int | None:
+        """The pool's size in samples, or None without `shuffle="pool"`."""
+        return self._order.pool_size if isinstance(self._order, PoolOrder) else None
 
     @property
     def epoch(self) -> int:
@@ -130,8 +167,9 @@ class Loader(FixedArguments):
             self._position = position.start_of(position.epoch + 1)
 
     def _start(self, position: Position, workers: ExitStack) -> Iterator[Any]:
-        batching, transfer = self._batching(), open_transfer(self.device, self.pin_memory)
-        requests = self._order.requests(batching, position)
+        batching = self._batching()
+        transfer = open_transfer(self.device, self.pin_memory)
+        requests = self._list_requests(batching, position, workers)
         reader = BatchReader(at_epoch(self.dataset, position.epoch), self.collate_fn, (self.seed, position.epoch))
         if self.workers == "process" and self.num_workers:
             batches = workers.enter_context(
@@ -146,6 +184,28 @@ class Loader(FixedArguments):
             else:
                 batches = map(work, requests)
         return map(transfer.receive, batches) if transfer else batches
+
+    def _list_requests(self, batching: Batching, position: Position, stack: ExitStack) -> Iterator[BatchRequest]:
+        """The epoch's requests from `position` on, which the caches are told of if that is of any use."""
+        order = self._order
+        requests = order.requests(batching, position)
+        if self._lookahead is None or not self._lookahead.is_useful or not isinstance(order, KnownOrder):
+            return requests
+        first_step = position.step
+
+        def peek_next_epoch() -> Epoch | None:
+            following = order.peek(batching, position.epoch + 1)
+            return None if following is None else Epoch(at_epoch(self.dataset, position.epoch + 1), following)
+
+        def count_undelivered(num_requested: int) -> int:
+            return first_step + num_requested - position.step
+
+        # Storage order gains little from a cache, and is usually that of a validation loader.
+        weight = len(self.dataset) if self.shuffle or self.sampler is not None else 0
+        epoch = Epoch(at_epoch(self.dataset, position.epoch), requests)
+        followed = self._lookahead.follow(epoch, peek_next_epoch, count_undelivered, weight)
+        stack.callback(_close_unless_running, followed)
+        return followed
 
     def _batching(self) -> Batching:
         # Looked up on use, since a loader may be made before the process group.
@@ -166,7 +226,13 @@ class Loader(FixedArguments):
         }
 
 
-def _batch_size(given: int, sampler: Any) -> int:
+def _close_unless_running(generator: Generator[Any, None, None]) -> None:
+    """A thread that is stuck in a user's sampler may still be inside it."""
+    with suppress(ValueError):
+        generator.close()
+
+
+def _choose_batch_size(given: int, sampler: Any) -> int:
     check_count("batch_size", given)
     if not isinstance(sampler, BatchSource):
         return int(given)
@@ -175,7 +241,9 @@ def _batch_size(given: int, sampler: Any) -> int:
     return int(sampler.batch_size)
 
 
-def _choose_order(data: Any, shuffle: bool, seed: int, sampler: Any, stream_shuffle_size: int) -> Order:
+def _choose_order(
+    data: Any, shuffle: Shuffle, seed: int, pool_size: int | None, sampler: Any, stream_shuffle_size: int
+) -> Order:
     _check_data(data, sampler)
     if is_stream(data):
         _check_stream_options(shuffle, sampler)
@@ -183,11 +251,11 @@ def _choose_order(data: Any, shuffle: bool, seed: int, sampler: Any, stream_shuf
     if stream_shuffle_size:
         raise ValueError(f"stream_shuffle_size={stream_shuffle_size} applies only to a stream. Use shuffle=True.")
     if sampler is None:
-        return OwnOrder(data, shuffle, seed)
+        return make_order(data, shuffle, seed, pool_size)
     if shuffle:
-        raise ValueError("shuffle=True does not apply with a sampler, which sets the order. Leave one out.")
+        raise ValueError(f"shuffle={shuffle!r} does not apply with a sampler, which sets the order. Leave one out.")
     if isinstance(sampler, BatchSource):
-        return SourceOrder(data, sampler)
+        return BatchSourceOrder(data, sampler)
     if not isinstance(sampler, Iterable):
         raise ValueError(f"sampler must be an iterable of indices, not {sampler!r}.")
     return SamplerOrder(sampler, seed)
@@ -205,8 +273,8 @@ def _check_data(data: Any, sampler: Any) -> None:
         raise TypeError(f"data must be a dataset with a length, a list or a stream, not {data!r}.")
 
 
-def _check_stream_options(shuffle: bool, sampler: Any) -> None:
+def _check_stream_options(shuffle: Shuffle, sampler: Any) -> None:
     if shuffle:
-        raise ValueError("shuffle=True needs indices, and this data is a stream. Use stream_shuffle_size.")
+        raise ValueError(f"shuffle={shuffle!r} needs indices, and this data is a stream. Use stream_shuffle_size.")
     if sampler is not None:
         raise ValueError("sampler needs indices, and this data is a stream. Leave it out.")

@@ -1,9 +1,9 @@
-"""Which samples make up each batch of an epoch."""
+"""Which samples make up each batch of an epoch: a plain or shuffled order, or a user's sampler."""
 
 import copy
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Protocol, runtime_checkable
@@ -11,19 +11,20 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 from torch import distributed
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from robowin.checks import check_count
 from robowin.loading.state import Position, digest
 from robowin.types import Ints
 
+# A saved state has a digest of this many of a sampler's first indices, to tell whether it gives the same order.
 OPENING_LENGTH = 64
 RANDOM_SAMPLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 @dataclass(frozen=True)
 class Batching:
-    """Samples are dealt to the ranks in turn, and each rank cuts its share into batches."""
+    """Samples are dealt to the ranks in turn, and each rank cuts its share into batches of `size`."""
 
     size: int
     drop_last: bool
@@ -35,47 +36,35 @@ class Batching:
         per_step = self.size * self.world_size
         return length // per_step if self.drop_last else -(-length // per_step)
 
+    def count_share(self, length: int) -> int:
+        """The number of samples that every rank gets of `length`."""
+        return min(-(-length // self.world_size), self.steps(length) * self.size)
+
     def share(self, indices: Ints) -> Ints:
         """This rank's part of `indices`. The first few repeat, to make all parts equally long."""
-        count = min(-(-len(indices) // self.world_size), self.steps(len(indices)) * self.size)
+        count = self.count_share(len(indices))
         own = indices[self.rank :: self.world_size][:count]
         if len(own) < count:
             return np.append(own, indices[(self.rank + len(own) * self.world_size) % len(indices)])
         return np.ascontiguousarray(own)
 
 
-def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """`(rank, world_size)` as given, or else those of the distributed run that this process is part of."""
-    own_rank, own_size = _launched_as()
-    world_size = own_size if world_size is None else world_size
-    check_count("world_size", world_size)
-    if rank is None and world_size not in (1, own_size):
-        raise ValueError(f"world_size={world_size} needs a rank: torch.distributed has {own_size} process(es).")
-    rank = own_rank % world_size if rank is None else rank
-    check_count("rank", rank, least=0)
-    if rank >= world_size:
-        raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}.")
-    return int(rank), int(world_size)
-
-
-def _launched_as() -> tuple[int, int]:
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # Under torchrun, before the process group is made.
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
-
-
 @dataclass(slots=True)
 class BatchRequest:
-    """One batch to make: its `indices [B]`, a stream's `samples` at them, and `extras` to add to it."""
+    """One batch to make: its `indices [B]`, a stream's `samples` at them, and `extras` to add to it.
+
+    `list_prefetches` gives the indices whose remote bytes are best fetched now, if those are not its own.
+    """
 
     indices: Any
     samples: list[Any] | None = None
     extras: Mapping[str, torch.Tensor] | None = None
+    list_prefetches: Callable[[], Ints] | None = None
 
 
 class Order(Protocol):
+    """The batches of each epoch."""
+
     @property
     def name(self) -> str:
         """What must be the same for a saved position to mean the same batch."""
@@ -85,6 +74,14 @@ class Order(Protocol):
 
     def requests(self, batching: Batching, start: Position) -> Iterator[BatchRequest]:
         """The batches from `start` to the end of its epoch."""
+
+
+@runtime_checkable
+class KnownOrder(Order, Protocol):
+    """An order of indices alone, which is cheap and harmless to read ahead."""
+
+    def peek(self, batching: Batching, epoch: int) -> Iterator[BatchRequest] | None:
+        """The batches of a later epoch, without changing any state. None if they cannot be known."""
 
 
 @runtime_checkable
@@ -103,8 +100,8 @@ class BatchSource(Protocol):
 
 
 @dataclass(frozen=True)
-class OwnOrder:
-    """Every index once an epoch, as a pure function of seed, epoch, step and rank."""
+class PlainOrder:
+    """Every index once an epoch, ascending or uniformly shuffled, as a pure function of seed, epoch and rank."""
 
     data: Sized
     shuffle: bool
@@ -118,15 +115,19 @@ class OwnOrder:
         return batching.steps(len(self.data))
 
     def requests(self, batching: Batching, start: Position) -> Iterator[BatchRequest]:
-        indices, size = np.arange(len(self.data)), batching.size
+        indices = np.arange(len(self.data))
         if self.shuffle:
             make_rng(self.seed, start.epoch).shuffle(indices)
         indices = batching.share(indices)
+        size = batching.size
         return (BatchRequest(indices[at : at + size]) for at in range(start.step * size, len(indices), size))
+
+    def peek(self, batching: Batching, epoch: int) -> Iterator[BatchRequest]:
+        return self.requests(batching, Position(epoch))
 
 
 @dataclass(frozen=True)
-class SourceOrder:
+class BatchSourceOrder:
     """A `BatchSource`'s batches. An epoch is about as many samples as the data has, and steps run on."""
 
     data: Sized
@@ -155,21 +156,95 @@ class SourceOrder:
         return (BatchRequest(torch.as_tensor(indices).numpy(force=True), extras=extras) for indices, extras in batches)
 
 
+class SamplerOrder:
+    """A user's indices, as given: they are this rank's share already."""
+
+    name = "sampler"
+
+    def __init__(self, sampler: Any, seed: int) -> None:
+        self._sampler = sampler
+        self._seed = seed
+        self._relay = EpochRelay(sampler)
+        self._loops = 0
+
+    def steps(self, batching: Batching) -> int:
+        return Batching(batching.size, batching.drop_last).steps(len(self._sampler))
+
+    def requests(self, batching: Batching, start: Position) -> Iterator[BatchRequest]:
+        indices = self._start_epoch(start, batching.rank)
+        # Drawn on the caller's thread, as a sampler may take its seed from global state at this point.
+        opening = list(islice(indices, OPENING_LENGTH))
+        _check_opening(start, digest(opening), batching.rank)
+        return _cut_into_batches(islice(chain(opening, indices), start.step * batching.size, None), batching)
+
+    def peek(self, batching: Batching, epoch: int) -> Iterator[BatchRequest] | None:
+        sampler = self._sampler
+        if type(sampler) in RANDOM_SAMPLERS:
+            sampler = self._copy_random_sampler(epoch, batching.rank)
+        elif type(sampler) is DistributedSampler:
+            sampler = copy.copy(sampler)
+            sampler.set_epoch(sampler.epoch + 1)
+        elif not isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor):
+            return None
+        return _cut_into_batches(_iterate(sampler), batching)
+
+    def _start_epoch(self, start: Position, rank: int) -> Iterator[Any]:
+        sampler = self._sampler
+        if hasattr(sampler, "tolist"):
+            return _iterate(sampler)
+        if type(sampler) not in RANDOM_SAMPLERS:
+            return self._relay.begin(start.epoch)
+        if sampler.generator is None:
+            return iter(self._copy_random_sampler(start.epoch, rank))
+        self._catch_up(start.loops)
+        return iter(sampler)
+
+    def _copy_random_sampler(self, epoch: int, rank: int) -> Any:
+        """A copy with a private generator. The global one would give an order that no resumed run could repeat."""
+        sampler = copy.copy(self._sampler)
+        if sampler.generator is None:
+            sampler.generator = make_torch_generator(self._seed, epoch, rank)
+        else:
+            sampler.generator = sampler.generator.clone_state()
+        return sampler
+
+    def _catch_up(self, loops: int) -> None:
+        """Advance the sampler's own generator past the loops that the saved run had made."""
+        for _ in range(self._loops, loops):
+            deque(self._sampler, maxlen=0)
+        self._loops = loops + 1
+
+
 class EpochRelay:
     """Passes the epoch to a sampler or stream that has `set_epoch`, unless its owner just did."""
 
     def __init__(self, target: Any) -> None:
-        self._target, self._last_seen = target, 0
+        self._target = target
+        self._last_seen = 0
 
     def begin(self, epoch: int) -> Iterator[Any]:
-        if hasattr(self._target, "set_epoch") and self._seen() == self._last_seen:
+        if hasattr(self._target, "set_epoch") and self._read_epoch() == self._last_seen:
             self._target.set_epoch(epoch)
         items = iter(self._target)  # LeRobot's sampler moves its `_epoch` on here, by itself.
-        self._last_seen = self._seen()
+        self._last_seen = self._read_epoch()
         return items
 
-    def _seen(self) -> int:
+    def _read_epoch(self) -> int:
         return getattr(self._target, "epoch", None) or getattr(self._target, "_epoch", None) or 0
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """`(rank, world_size)` as given, or else those of the distributed run that this process is part of."""
+    own_rank, own_size = _read_launched_rank()
+    world_size = own_size if world_size is None else world_size
+    check_count("world_size", world_size)
+    if rank is None and world_size not in (1, own_size):
+        raise ValueError(f"world_size={world_size} needs a rank: torch.distributed has {own_size} process(es).")
+    rank = own_rank % world_size if rank is None else rank
+    check_count("rank", rank, least=0)
+    if rank >= world_size:
+        raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}.")
+    return int(rank), int(world_size)
 
 
 def make_rng(*key: int) -> np.random.RandomState:
@@ -187,46 +262,22 @@ def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     return iter(lambda: list(islice(remaining, size)), [])
 
 
-class SamplerOrder:
-    """A user's indices, as given: they are this rank's share already."""
+def _read_launched_rank() -> tuple[int, int]:
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # Under torchrun, before the process group is made.
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
 
-    name = "sampler"
 
-    def __init__(self, sampler: Any, seed: int) -> None:
-        self._sampler, self._seed, self._relay = sampler, seed, EpochRelay(sampler)
-        self._loops = 0
+def _iterate(indices: Any) -> Iterator[Any]:
+    """Iterate over an array's or tensor's numbers as plain ones, or over anything else as it is."""
+    return iter(indices.tolist() if hasattr(indices, "tolist") else indices)
 
-    def steps(self, batching: Batching) -> int:
-        return Batching(batching.size, batching.drop_last).steps(len(self._sampler))
 
-    def requests(self, batching: Batching, start: Position) -> Iterator[BatchRequest]:
-        indices = self._indices(start, batching.rank)
-        # Drawn on the caller's thread, as a sampler may take its seed from global state at this point.
-        opening = list(islice(indices, OPENING_LENGTH))
-        _check_opening(start, digest(opening), batching.rank)
-        remaining = islice(chain(opening, indices), start.step * batching.size, None)
-        least = batching.size if batching.drop_last else 1
-        return (BatchRequest(chunk) for chunk in chunks(remaining, batching.size) if len(chunk) >= least)
-
-    def _indices(self, start: Position, rank: int) -> Iterator[Any]:
-        sampler = self._sampler
-        if hasattr(sampler, "tolist"):
-            return iter(sampler.tolist())
-        if type(sampler) not in RANDOM_SAMPLERS:
-            return self._relay.begin(start.epoch)
-        if sampler.generator is not None:
-            self._catch_up(start.loops)
-            return iter(sampler)
-        # It would draw from the global generator, in an order that no resumed run could repeat.
-        seeded = copy.copy(sampler)
-        seeded.generator = make_torch_generator(self._seed, start.epoch, rank)
-        return iter(seeded)
-
-    def _catch_up(self, loops: int) -> None:
-        """Advance the sampler's own generator past the loops that the saved run had made."""
-        for _ in range(self._loops, loops):
-            deque(self._sampler, maxlen=0)
-        self._loops = loops + 1
+def _cut_into_batches(indices: Iterator[Any], batching: Batching) -> Iterator[BatchRequest]:
+    least = batching.size if batching.drop_last else 1
+    return (BatchRequest(chunk) for chunk in chunks(indices, batching.size) if len(chunk) >= least)
 
 
 def _check_opening(start: Position, opening: str, rank: int) -> None:
@@ -236,4 +287,5 @@ def _check_opening(start: Position, opening: str, rank: int) -> None:
             "cannot resume. Give it a set_epoch that fixes its order, or move on with the loader's "
             f"set_epoch({start.epoch + 1})."
         )
-    start.opening, start.opened_on = opening, rank
+    start.opening = opening
+    start.opened_on = rank

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
 from multiprocessing.reduction import ForkingPickler
 from queue import SimpleQueue
 from typing import Any, Literal
@@ -21,7 +20,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 
 from robowin.checks import check_count
-from robowin.datasets.base import BatchedDataset
+from robowin.datasets.base import BatchedDataset, reads_batches
 from robowin.datasets.mixture import Mixture
 from robowin.datasets.worker_transfer import as_parcel
 from robowin.io.system import default_workers
@@ -61,7 +60,7 @@ class BatchReader:
 
 
 def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
-    if collate_fn is None and isinstance(data, BatchedDataset) and _reads_batches(data.__class__):
+    if collate_fn is None and isinstance(data, BatchedDataset) and reads_batches(data.__class__):
         return data.get_batch(indices)
     indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
     # A subclass of Subset may change the samples, so it is read like any other dataset.
@@ -71,20 +70,13 @@ def _read(data: Any, indices: Any, collate_fn: Collate | None) -> Any:
 
 
 def _samples(data: Any, indices: list[Any]) -> list[Any]:
-    if _reads_batches(data.__class__):
+    if reads_batches(data.__class__):
         return data.__getitems__(indices)
     samples = []
     for position, index in enumerate(indices):
         with rng.only([position]):
             samples.append(data[index])
     return samples
-
-
-@lru_cache
-def _reads_batches(kind: type) -> bool:
-    """Whether `kind` has a `__getitems__`, and that bypasses no subclass's `__getitem__`."""
-    nearest = next((vars(base) for base in kind.__mro__ if vars(base).keys() & {"__getitem__", "__getitems__"}), None)
-    return bool(nearest and nearest.get("__getitems__"))
 
 
 def with_extras(batch: Any, extras: Mapping[str, Any]) -> dict[str, Any]:

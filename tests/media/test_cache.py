@@ -1,5 +1,7 @@
+import errno
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +13,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from robowin.io.system import Memory
-from robowin.media import frame_cache
 from robowin.media import frame_cache as disk_cache
+from robowin.media import memory_cache
 from robowin.media.camera import CameraOptions
 from robowin.media.frame_cache import parse_size
 from tests.support.cameras import video_camera, video_source
@@ -34,13 +36,13 @@ def free_memory(monkeypatch):
 
     def set_free(size):
         monkeypatch.setattr(
-            frame_cache, "measure_memory", lambda: Memory(size - frame_cache.auto_budget().spent, FRAME_BYTES * 10)
+            memory_cache, "measure_memory", lambda: Memory(size - memory_cache.auto_budget().spent, FRAME_BYTES * 10)
         )
 
-    monkeypatch.setattr(frame_cache, "RECHECK_S", 0)
-    frame_cache.auto_budget.cache_clear()
+    monkeypatch.setattr(memory_cache, "RECHECK_S", 0)
+    memory_cache.auto_budget.cache_clear()
     yield set_free
-    frame_cache.auto_budget.cache_clear()
+    memory_cache.auto_budget.cache_clear()
 
 
 def read_all(camera):
@@ -95,20 +97,26 @@ def test_workers_fill_and_read_the_parents_cache(video, start):
 def test_a_full_cache_keeps_what_it_has_and_cameras_share_the_budget(video):
     options = CameraOptions(cache=FRAME_BYTES * 15)
     first, second = (options.camera(name, video_source(video, FRAMES)) for name in "ab")
-    assert (read_all(first).frames, read_all(second).frames) == (15, 0)
-    assert read_all(first).hits == 15
+    for row in range(0, FRAMES, 2):
+        first.take(np.array([row]))
+        second.take(np.array([row]))
+    held = first.cache_info(), second.cache_info()
+    assert (held[0].frames, held[1].frames) == (8, 7)
+    assert read_all(first).hits == held[0].hits + 8
 
 
 def test_auto_takes_a_third_over_all_datasets_and_gives_it_back(video, free_memory):
     free_memory(FRAME_BYTES * 150)
     first, second = (video_camera(video, FRAMES, cache="auto") for _ in range(2))
-    assert (read_all(first).frames, read_all(second).frames) == (40, 10)
+    assert read_all(first).frames == 40
+    assert [read_all(second).frames for _ in range(12)][-1] == 10
     del first
     gc.collect()
     assert read_all(second).frames == 40
 
 
-def test_auto_divides_between_local_ranks(video, free_memory, monkeypatch):
+def test_auto_divides_between_local_ranks_that_cannot_share(video, free_memory, monkeypatch):
+    monkeypatch.setattr(memory_cache, "can_share_among_ranks", lambda: False)
     free_memory(FRAME_BYTES * 60)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert read_all(video_camera(video, FRAMES, cache="auto")).frames == 5
@@ -211,3 +219,19 @@ def test_many_caches_outgrow_the_soft_limit_on_descriptors(video):
         assert all(camera.take(EVERY_ROW[:1]).size and camera.cache_info().frames for camera in cameras)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_disk_cache_fills_again_after_its_folder_is_deleted(video, tmp_path):
+    camera = video_camera(video, FRAMES, cache=tmp_path / "cache")
+    read_all(camera)
+    shutil.rmtree(tmp_path / "cache")
+    assert read_all(camera).misses == read_all(camera).misses == 2 * FRAMES
+
+
+def test_a_disk_too_full_for_the_folder_costs_only_time(video, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    with pytest.warns(UserWarning, match="stops growing"):
+        assert read_all(video_camera(video, FRAMES, cache=tmp_path / "cache")).frames == 0

@@ -1,0 +1,279 @@
+"""Using an order that is known in advance: frame caches learn what is read next, and remote bytes are prefetched."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from robowin.datasets.base import AnchoredDataset
+from robowin.datasets.mixture import Mixture
+from robowin.errors import DatasetError
+from robowin.loading.sampling import BatchRequest
+from robowin.media.camera import Camera
+from robowin.media.memory_cache import MemoryCache
+from robowin.media.next_use import Schedule
+from robowin.types import Ints
+
+# A plan covers at most this many reads of a frame, and this many batches.
+MAX_PLANNED_READS = 1 << 22
+MAX_PLANNED_BATCHES = 1 << 16
+# How much of a cache a second loader, such as one for validation, may take from the first.
+GUEST_SHARE = 0.1
+PREFETCH_SAMPLES = 256
+
+# The loader that each cache serves first.
+_hosts: weakref.WeakKeyDictionary[MemoryCache, weakref.ref["Lookahead"]] = weakref.WeakKeyDictionary()
+_hosts_lock = threading.Lock()
+
+
+class Epoch(NamedTuple):
+    """The `requests` of one epoch, and the `data` that their indices refer to."""
+
+    data: Any
+    requests: Iterator[BatchRequest]
+
+
+class Lookahead:
+    """Follows one loader's requests. It plans nothing until a cache is full, so data that fits pays nothing.
+
+    Of two loaders on one cache, the one with the greater `weight` is its host. The other is a guest, which plans only a
+    short way ahead and withdraws when its loop ends, so the host finds most of its frames still there.
+    """
+
+    def __init__(self, data: Any) -> None:
+        datasets = [dataset for dataset in list_datasets(data) if isinstance(dataset, AnchoredDataset)]
+        self.cameras = list({camera: None for dataset in datasets for camera in dataset.cameras.values()})
+        self._caches = [camera.cache for camera in self.cameras if isinstance(camera.cache, MemoryCache)]
+        self._is_remote = any(camera.source.is_remote for camera in self.cameras)
+        self._frames_per_sample = max(map(_count_frames_per_sample, datasets), default=1)
+        self._schedules: dict[MemoryCache, Schedule] = {}
+        self._weight = 0
+        self._running_loops = 0
+        self._last_guest: weakref.ref[Lookahead] | None = None
+        self._current_plan: _Plan | None = None
+        self._data = data
+        weakref.finalize(self, _close_all, self._schedules).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lookahead, (self._data,)
+
+    @property
+    def is_useful(self) -> bool:
+        return bool(self._caches) or self._is_remote
+
+    def follow(
+        self,
+        epoch: Epoch,
+        next_epoch: Callable[[], Epoch | None],
+        count_unfinished: Callable[[int], int],
+        weight: int,
+    ) -> Generator[BatchRequest, None, None]:
+        """Yield the requests of `epoch` unchanged, keeping the caches' schedules up to date.
+
+        Args:
+            next_epoch: Gives the epoch after, if its order is known.
+            count_unfinished: Given how many requests were yielded, says how many of them may not have been read yet.
+            weight: How much this loader has to gain from a cache.
+        """
+        plan = self._current_plan = _Plan(epoch, next_epoch)
+        is_guest = self._join_caches(weight)
+        self._running_loops += 1
+        try:
+            while plan.read_ahead(1):
+                if self._is_remote:
+                    plan.prefetch()
+                if self._current_plan is plan:
+                    plan.finish(count_unfinished(plan.num_yielded))
+                    self._update_schedules(plan, is_guest)
+                yield plan.pop()
+        finally:
+            self._running_loops -= 1
+            if self._current_plan is plan:
+                self._current_plan = None
+                if is_guest:
+                    _close_all(self._schedules)
+
+    def _join_caches(self, weight: int) -> bool:
+        """Become the host of the caches, or else return True to be their guest."""
+        self._weight = weight
+        self._last_guest = None
+        with _hosts_lock:
+            hosts = {_hosts[cache]() for cache in self._caches if cache in _hosts}
+            others = [host for host in hosts if host is not None and host is not self]
+            if any(host._outranks(self) for host in others):
+                for host in others:
+                    host._last_guest = weakref.ref(self)
+                return True
+            for host in others:
+                _close_all(host._schedules)
+            _hosts.update(dict.fromkeys(self._caches, weakref.ref(self)))
+            return False
+
+    def _outranks(self, other: "Lookahead") -> bool:
+        """A host that has not run since the other's last loop is no longer in use."""
+        is_idle = self._last_guest is not None and self._last_guest() is other
+        return self._running_loops > 0 or (self._weight > other._weight and not is_idle)
+
+    def _update_schedules(self, plan: "_Plan", is_guest: bool) -> None:
+        if plan.is_published and not plan.is_half_used:
+            for schedule in self._schedules.values():
+                schedule.advance(plan.now)
+        elif plan.is_published or self._find_full_cache(plan.num_yielded):
+            self._publish(plan, is_guest)
+
+    def _find_full_cache(self, turn: int) -> bool:
+        """Look at one cache for each batch, as a mixture may have hundreds."""
+        return bool(self._caches) and self._caches[turn % len(self._caches)].is_full
+
+    def _publish(self, plan: "_Plan", is_guest: bool) -> None:
+        max_reads = MAX_PLANNED_READS
+        if is_guest:
+            max_reads = min(int(GUEST_SHARE * sum(cache.num_slots for cache in self._caches)), max_reads)
+        reads = plan.list_reads(max_reads // self._frames_per_sample)
+        for cache in self._caches:
+            if cache not in self._schedules and (opened := cache.open_schedule()):
+                self._schedules[cache] = opened
+            if schedule := self._schedules.get(cache):
+                pieces = reads.get(cache, [(np.empty(0, np.int64),) * 2])
+                rows, times = map(np.concatenate, zip(*pieces, strict=True))
+                schedule.publish(rows, times, plan.in_flight)
+
+
+class _Plan:
+    """One loop's requests, from the oldest that may still be being read to the furthest that was looked at.
+
+    Its clock counts samples, from the oldest unfinished request at the time of the last `list_reads`.
+    """
+
+    def __init__(self, epoch: Epoch, next_epoch: Callable[[], Epoch | None]) -> None:
+        self._epoch = epoch
+        self._next_epoch = next_epoch
+        self._unfinished: deque[BatchRequest] = deque()
+        self._coming: deque[BatchRequest] = deque()
+        self._num_prefetched = 0
+        self._planned_until: int | None = None
+        self.num_yielded = 0
+        self.now = 0
+        self.is_published = False
+
+    @property
+    def is_half_used(self) -> bool:
+        """Whether it is time to look further. A plan that reaches into the next epoch lasts for all of this one."""
+        return self._planned_until is not None and 2 * self.now >= self._planned_until
+
+    @property
+    def in_flight(self) -> int:
+        """The samples that may be being read once the next request is out."""
+        return sum(len(request.indices) for request in chain(self._unfinished, islice(self._coming, 1)))
+
+    def read_ahead(self, count: int) -> bool:
+        """Draw requests until `count` are waiting. False if the epoch has no more."""
+        if len(self._coming) < count:
+            self._coming.extend(islice(self._epoch.requests, count - len(self._coming)))
+        return len(self._coming) >= count
+
+    def pop(self) -> BatchRequest:
+        self._unfinished.append(self._coming.popleft())
+        self._num_prefetched = max(self._num_prefetched - 1, 0)
+        self.num_yielded += 1
+        return self._unfinished[-1]
+
+    def finish(self, num_unfinished: int) -> None:
+        """Move the clock past all but the newest `num_unfinished` of the yielded requests."""
+        while len(self._unfinished) > num_unfinished:
+            self.now += len(self._unfinished.popleft().indices)
+
+    def prefetch(self) -> None:
+        """Start fetching the remote bytes of the next few requests."""
+        count = max(PREFETCH_SAMPLES // len(self._coming[0].indices), 2)
+        self.read_ahead(count)
+        for request in islice(self._coming, self._num_prefetched, count):
+            indices = request.indices if request.list_prefetches is None else request.list_prefetches()
+            # The read that needs the bytes reports any failure.
+            with suppress(DatasetError, OSError):
+                for camera, _, rows in plan_cameras(self._epoch.data, np.asarray(indices, np.int64)):
+                    camera.prefetch(rows.ravel())
+        self._num_prefetched = min(count, len(self._coming))
+
+    def list_reads(self, max_samples: int) -> dict[Any, list[tuple[Ints, Ints]]]:
+        """Restart the clock, and give the rows and times of each cache's reads in about the next `max_samples`."""
+        batch_size = len(self._coming[0].indices)
+        count = min(max(max_samples // batch_size, len(self._unfinished) + 4), MAX_PLANNED_BATCHES)
+        goes_on = self.read_ahead(count)
+        epochs = [(self._epoch.data, [*self._unfinished, *islice(self._coming, count)])]
+        if not goes_on and (following := self._next_epoch()):
+            epochs.append((following.data, list(islice(following.requests, count - len(self._coming)))))
+        reads: dict[Any, list[tuple[Ints, Ints]]] = {}
+        end = 0
+        for data, requests in filter(lambda epoch: epoch[1], epochs):
+            sizes = np.array([len(request.indices) for request in requests])
+            times = np.repeat(end + sizes.cumsum() - sizes, sizes)
+            indices = np.concatenate([request.indices for request in requests]).astype(np.int64, copy=False)
+            for camera, places, rows in plan_cameras(data, indices):
+                reads.setdefault(camera.cache, []).append((rows.ravel(), times[places].repeat(rows.shape[1])))
+            end += len(indices)
+        self.now = 0
+        self.is_published = True
+        covers_next_epoch = not goes_on and sum(len(requests) for _, requests in epochs) < count
+        self._planned_until = None if covers_next_epoch else end
+        return reads
+
+
+def list_datasets(data: Any) -> list[Any]:
+    """The datasets inside any nesting of `Mixture`, `Subset` and `ConcatDataset`."""
+    if isinstance(data, Subset):
+        return list_datasets(data.dataset)
+    if isinstance(data, ConcatDataset):
+        return [dataset for part in data.datasets for dataset in list_datasets(part)]
+    if isinstance(data, Mixture):
+        return [dataset for part in data.parts for dataset in list_datasets(part.dataset)]
+    return [data]
+
+
+def route_indices(data: Any, indices: Ints) -> Iterator[tuple[Any, Ints, Ints]]:
+    """For each of `list_datasets(data)` that serves some of `indices [N]`: it, their places, and its own indices."""
+    indices = indices % max(len(data), 1)  # A wrong index is for the read to report.
+    if isinstance(data, Subset):
+        is_few = len(indices) < len(data.indices) // 16
+        own = [data.indices[index] for index in indices.tolist()] if is_few else np.asarray(data.indices)[indices]
+        yield from route_indices(data.dataset, np.asarray(own, np.int64))
+        return
+    if isinstance(data, ConcatDataset):
+        parts = data.datasets
+        starts = np.array([0, *data.cumulative_sizes])
+        numbers = starts.searchsorted(indices, side="right") - 1
+        within = indices - starts[numbers]
+    elif isinstance(data, Mixture):
+        parts = [part.dataset for part in data.parts]
+        numbers, within = data.locate(indices)
+    else:
+        yield data, np.arange(len(indices)), indices
+        return
+    order = numbers.argsort(kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ():
+        for dataset, inner_places, inner_indices in route_indices(parts[numbers[places[0]]], within[places]):
+            yield dataset, places[inner_places], inner_indices
+
+
+def plan_cameras(data: Any, indices: Ints) -> Iterator[tuple[Camera, Ints, Ints]]:
+    """Each camera that the samples at `indices` read, the places `[B]` of those samples, and their rows `[B, T]`."""
+    for dataset, places, own in route_indices(data, indices):
+        if isinstance(dataset, AnchoredDataset):
+            # A subclass may have a length of its own.
+            for camera, rows in dataset.camera_rows(own % min(len(dataset), len(dataset.anchors))):
+                yield camera, places, rows
+
+
+def _count_frames_per_sample(dataset: AnchoredDataset) -> int:
+    return max(sum(rows.shape[1] for _, rows in dataset.camera_rows([])), 1)
+
+
+def _close_all(schedules: dict[MemoryCache, Schedule]) -> None:
+    while schedules:
+        schedules.popitem()[1].close()
