@@ -181,7 +181,7 @@ class Span(NamedTuple):
     start: int
     length: int
 
-    def pieces(self, row_bytes: int) -> Iterator[Ints]:
+    def iter_chunks(self, row_bytes: int) -> Iterator[Ints]:
         """Yield the rows in chunks that take little memory."""
         step = max(BYTES_AT_ONCE // row_bytes, 1)
         stop = self.start + self.length
@@ -235,7 +235,7 @@ def write_data(
     for first in remaining:
         with pa.OSFile(str(series.start_file()), "w") as file, pq.ParquetWriter(file, schema) as writer:
             for span in chain([first], remaining):
-                for rows in span.pieces(row_bytes):
+                for rows in span.iter_chunks(row_bytes):
                     writer.write_table(read(rows))
                     report_progress(len(rows))
                 series.add_episode()

@@ -68,7 +68,7 @@ def _group_by_length(lengths: Ints, max_frames: int) -> Iterator[tuple[int, Ints
 def _measure_in_chunks(name: str, column: Column, span: Span, cell: NDArray[Any]) -> Floats:
     """Measure an episode that may not fit in memory, into `[statistics, D]`."""
     with closing(Tally(name, cell.shape[-1:], cell.dtype)) as tally:
-        for rows in span.pieces(cell.nbytes):
+        for rows in span.iter_chunks(cell.nbytes):
             tally.add(np.reshape(column.take(rows), (-1, cell.shape[-1])), len(rows))
         summary = tally.summary(QUANTILES, ddof=0)
     return np.stack([summary[statistic] for statistic in STATISTICS])

@@ -157,7 +157,7 @@ def _encode_videos(
         with VideoEncoder(series.start_file(), height, width, rate, encoding) as video:
             for span in chain([first], remaining):
                 start = video.num_frames
-                for rows in span.pieces(camera.layout.nbytes):
+                for rows in span.iter_chunks(camera.layout.nbytes):
                     for frame in camera.take(rows):
                         video.add(frame, keyframe=video.num_frames == start)
                     report_progress(len(rows))

@@ -162,7 +162,7 @@ def _scan_episode(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[i
     is_black: list[bool] = []
     starts: list[int] = []
     reference = None
-    for rows in span.pieces(camera.layout.nbytes):
+    for rows in span.iter_chunks(camera.layout.nbytes):
         frames = camera.take(rows)
         average_blocks = Resize(*_count_blocks(frames))
         for thumbnail, blocks in zip(THUMBNAIL(frames), average_blocks(frames), strict=True):
