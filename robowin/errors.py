@@ -1,5 +1,6 @@
 """What is wrong with a dataset, as a value, an exception and a warning, and messages that name arguments."""
 
+import errno
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -168,6 +169,12 @@ class SkippedDamageWarning(UserWarning):
 def drop_skip_offer(text: str) -> str:
     """`text` without the clauses that offer `on_damage="skip"` as a remedy."""
     return _SKIP_OFFER.sub("", text)
+
+
+def is_system_failure(error: BaseException) -> bool:
+    """Tell whether a read failed for want of network, permission, descriptors or memory. That is never damage."""
+    is_exhausted = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return is_exhausted or isinstance(error, ConnectionError | PermissionError)
 
 
 def get_message(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """What must hold for very large datasets, apart from speed, which benchmarks/scale.py measures."""
 
+import gc
 import pickle
 import tracemalloc
 
@@ -7,7 +8,7 @@ import psutil
 import pytest
 
 from robowin import LeRobotDataset, Loader
-from robowin.media import video_source as video_source
+from robowin.media import video_source
 from robowin.tables import columns
 from tests.support.large import OPENERS, write
 
@@ -37,9 +38,23 @@ def test_large_columns_stay_off_the_heap(tmp_path, monkeypatch, opener):
     assert dataset[7]["action"][:, 0].tolist() == list(range(7, 23))
 
 
-def test_a_shuffled_epoch_has_more_videos_than_descriptors_or_indexes(tmp_path, monkeypatch):
-    monkeypatch.setattr(video_source, "MAX_INDEXED_FILES", 20)
-    root, limits = write(tmp_path, 300, length=2, filmed=True), resource.getrlimit(resource.RLIMIT_NOFILE)
+def count_video_indexes():
+    gc.collect()
+    return sum(type(each) is video_source.IndexedVideo for each in gc.get_objects())
+
+
+def test_only_so_many_video_indexes_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(video_source, "MAX_INDEXED_FILES", 5)
+    before = count_video_indexes()
+    dataset = LeRobotDataset(write(tmp_path, 30, length=2, filmed=True), cache=False)
+    assert [dataset[index]["index"].item() for index in range(60)] == list(range(60))
+    assert 0 < count_video_indexes() - before <= 5
+
+
+@pytest.mark.slow
+def test_a_shuffled_epoch_has_more_videos_than_descriptors(tmp_path):
+    root = write(tmp_path, 300, length=2, filmed=True)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, limits[1]))
     try:
         loader = Loader(LeRobotDataset(root), 32, shuffle=True, num_workers=4)

@@ -19,9 +19,9 @@ from robowin.errors import Message, Option
 from robowin.media.camera import Camera
 from robowin.media.frames import to_float
 from robowin.media.images import decode_image
-from robowin.tables.arrow_types import channels_first
 from robowin.tables.columns import NO_ROWS, Column, is_dense, select_names
 from robowin.tables.damage import FlawedColumn
+from robowin.tables.pictures import channels_first
 from robowin.tables.table import Table, with_cameras
 from robowin.transforms.base import Sample, Step
 from robowin.transforms.tensors import images_to_tensor, to_tensor

@@ -15,18 +15,7 @@ from robowin.formats.base import Format, OpenOptions
 from robowin.io.files import SourceFile
 from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource
-from robowin.tables.arrow_types import (
-    as_frame,
-    cell_layout,
-    check_resizes,
-    holds_pictures,
-    is_binary,
-    is_camera,
-    kind_of,
-    may_be_camera,
-    sized_by_name,
-    without_views,
-)
+from robowin.tables.arrow_types import cell_layout, holds_pictures, is_binary, kind_of, without_views
 from robowin.tables.columns import NO_ROWS, Column, Kind
 from robowin.tables.damage import (
     NULL,
@@ -40,6 +29,7 @@ from robowin.tables.damage import (
 )
 from robowin.tables.filters import find_filtered_columns, find_matching_rows
 from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, key_columns, number_rows
+from robowin.tables.pictures import as_frame, check_resizes, is_camera, may_be_camera, sized_by_name
 from robowin.tables.table import Table
 from robowin.types import Ints
 from robowin.windows import Episodes
@@ -138,7 +128,7 @@ class ArrowFormat(Format):
         camera_options = options.camera_options
         for field in numeric:
             name = field.name
-            shape = cell_layout(field)[0]
+            shape, value_type = cell_layout(field)
             is_wanted = options.columns is None or name in options.columns or name in sized_by_name(camera_options)
             if holds_pictures(field):
                 yield name
@@ -146,7 +136,7 @@ class ArrowFormat(Format):
                 if None in shape:
                     columns, _ = self.select_rows(self._order[:1]).load({name: "numeric"})
                     shape = np.shape(columns[name].take(NO_ROWS))[1:]
-                if is_camera(name, shape, camera_options, options.cameras):
+                if is_camera(name, shape, camera_options, options.cameras, value_type == pa.uint8()):
                     yield name
 
     def _restate_by_time(self, gap: Problem, sort_by: str, index: pa.Table) -> Problem:

@@ -12,10 +12,10 @@ from robowin.checks import check_flag, check_on_damage
 from robowin.errors import DatasetError, Message, Option, Problem
 from robowin.formats.discovery import Source
 from robowin.media.camera import CameraOptions
-from robowin.tables.arrow_types import sized_by_name
 from robowin.tables.columns import Kind, select_names
 from robowin.tables.damage import find_undamaged, refuse_damage, warn_of_skipped
 from robowin.tables.filters import apply_filter
+from robowin.tables.pictures import sized_by_name
 from robowin.tables.table import Table, choose_episodes
 from robowin.windows import DEFAULT_TOLERANCE_S
 

@@ -115,7 +115,7 @@ def _copy_arrays(arrays: Mapping[str, Any]) -> pa.Table:
     columns = {}
     for name, values in arrays.items():
         try:
-            columns[name] = _as_arrow(values)
+            columns[name] = copy_to_arrow(values)
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise ValueError(
                 f"Column {name!r} must be an array or a list of like cells, one a frame: {error}."
@@ -126,7 +126,8 @@ def _copy_arrays(arrays: Mapping[str, Any]) -> pa.Table:
     return pa.table(columns)
 
 
-def _as_arrow(values: Any) -> pa.Array:
+def copy_to_arrow(values: Any) -> pa.Array:
+    """Copy an array, a tensor or a list with one cell a frame."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):

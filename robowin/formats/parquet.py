@@ -1,6 +1,5 @@
 """Tables in Parquet files, and the reading of Parquet that LeRobot datasets share."""
 
-import errno
 import re
 from bisect import bisect_left
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import DTypeLike, NDArray
 
-from robowin.errors import RESTORE_REMEDY, SKIP_REMEDY, DatasetError, Problem
+from robowin.errors import RESTORE_REMEDY, SKIP_REMEDY, DatasetError, Problem, is_system_failure
 from robowin.formats.arrow import ArrowFormat, list_index_columns
 from robowin.formats.base import OpenOptions
 from robowin.formats.discovery import Source
@@ -29,7 +28,6 @@ from robowin.types import Ints
 from robowin.windows import Rows, as_array
 
 READ_BUFFER_BYTES = 1 << 20
-EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 # The columns that a file does not store, with the one value that each has in it.
 Constants = Mapping[str, pa.Scalar]
@@ -253,10 +251,8 @@ def open_parquet(file: SourceFile) -> Iterator[pq.ParquetFile]:
             yield pq.ParquetFile(
                 handle, buffer_size=READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
-    except (ConnectionError, PermissionError):  # Neither is damage, and neither must ever be skipped.
-        raise
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, OSError) and error.errno in EXHAUSTED:
+        if is_system_failure(error):
             raise
         file.verify()
         reason = " ".join(str(error).split()).rstrip(".")

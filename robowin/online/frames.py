@@ -16,9 +16,9 @@ from typing_extensions import Self
 from robowin.media.camera import CameraOptions, looks_like_depth
 from robowin.media.images import ImageSource
 from robowin.media.resize import Resize
-from robowin.tables.arrow_types import as_frame, channels_first, check_resizes, is_camera, is_picture, sized_by_name
 from robowin.tables.columns import Column, Kind, copy_into, nest_like
 from robowin.tables.keys import key_columns
+from robowin.tables.pictures import as_frame, channels_first, check_resizes, is_camera, is_picture, sized_by_name
 from robowin.tables.table import Table, with_cameras
 from robowin.types import Ints
 from robowin.windows import Episodes

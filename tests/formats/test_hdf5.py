@@ -86,7 +86,7 @@ def test_raw_frames_and_robomimic_images_keep_their_colours(tmp_path):
 
 
 def test_robomind_depth_bare_frames_and_instruction(tmp_path):
-    depth, bare = np.full((4, 6), 1234, np.uint16), np.full((480, 640, 3), (255, 0, 0), np.uint8)
+    depth, bare = np.full((4, 6), 1234, np.uint16), np.full((480, 640, 3), (0, 0, 255), np.uint8)
     for take, length in (("0901_10", 2), ("0901_9", 3)):
         arrays = {
             RGB: variable([bare.tobytes()] * length),
@@ -95,11 +95,19 @@ def test_robomind_depth_bare_frames_and_instruction(tmp_path):
             "language_raw": [f"pick é {length}".encode()],
         }
         write(tmp_path / "h5_ur_1rgb" / take / "data" / "trajectory.hdf5", arrays)
-    with pytest.warns(UserWarning, match="h5_ur_1rgb cameras recorded blue first"):
-        table = open_table(tmp_path)
+    table = open_table(tmp_path)
     assert every(table, "language_raw") == ["pick é 3"] * 3 + ["pick é 2"] * 2
     assert every(table, "observations/depth_images/camera_top").tolist() == [[depth.tolist()]] * 5
     assert colour(table, RGB) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("robot", "recorded"), [("h5_franka_3rgb", RED[..., ::-1]), ("h5_ur_1rgb", RED[..., ::-1]), ("h5_agilex_3rgb", RED)]
+)
+def test_every_robomind_robot_gives_true_colours(tmp_path, robot, recorded):
+    jpeg = pytest.importorskip("cv2").imencode(".jpg", np.ascontiguousarray(recorded))[1].tobytes()
+    path = write(tmp_path / robot / "trajectory.hdf5", {RGB: variable([jpeg]), "puppet/joint_position": [[0.0]]})
+    assert colour(open_table(path), RGB) == [1, 0, 0]
 
 
 def test_robomimic_demos(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -12,14 +11,12 @@ import h5py
 import numpy as np
 
 from robowin.io.files import LocalFile, SourceFile
-from robowin.tables.arrow_types import is_picture
+from robowin.tables.pictures import CALIBRATION_NAME, CAMERA_NAME, is_picture
 from robowin.windows import check_fps
 
 Form = Literal["numbers", "text", "cells", "pixels", "encoded"]
 
 ACTIONS = ("action", "actions")
-CAMERA_PATH = re.compile(r"image|rgb|depth", re.IGNORECASE)
-CALIBRATION_PATH = re.compile(r"intrinsic|extrinsic|cam2world|matrix", re.IGNORECASE)
 # No JPEG or PNG is shorter, so a narrower row of bytes is a vector, such as a mask with a flag for each camera.
 MIN_ENCODED_BYTES = 67
 # The limit of HDF5 itself, which ends a cycle of links.
@@ -171,11 +168,11 @@ def _add(listing: Listing, name: str, path: str, dataset: h5py.Dataset) -> None:
 
 
 def _form(name: str, cell: tuple[int, ...], dtype: np.dtype[Any]) -> Form | None:
-    if CAMERA_PATH.search(name) and holds_blobs(cell, dtype):
+    if CAMERA_NAME.search(name) and holds_blobs(cell, dtype):
         return "encoded"
     if dtype.kind in "biuf":
         is_map = len(cell) > 1 and cell[2:] in ((), (1,))
-        is_depth = is_map and "depth" in name and not CALIBRATION_PATH.search(name)
+        is_depth = is_map and "depth" in name and not CALIBRATION_NAME.search(name)
         return "pixels" if is_depth or (dtype == np.uint8 and is_picture(cell)) else "numbers"
     if h5py.check_string_dtype(dtype):
         return "text"

@@ -13,7 +13,6 @@ from robowin.errors import DatasetError, Message, Option, Problem, Remedy, abrid
 from robowin.formats.base import Format, OpenOptions
 from robowin.formats.discovery import Source
 from robowin.formats.signatures import HDF5
-from robowin.io.files import SourceFile
 from robowin.tables.damage import find_undamaged
 from robowin.tables.table import Table
 from robowin.windows import Episodes
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from robowin.formats.hdf5.arrays import Unread
     from robowin.formats.hdf5.layouts import Recording
     from robowin.formats.hdf5.storage import Hdf5Storage
-
-BGR_ROBOTS = re.compile(r"h5_(franka_[13]rgb|franka_fr3_dual|ur_1rgb)")
 
 
 class Hdf5Format(Format):
@@ -68,8 +65,6 @@ class Hdf5Format(Format):
         self._kinds = choose_kinds(arrays | constants, self._keys, self.options)
         if ids.dtype == object:
             self._kinds[self._keys[0]] = "cells"
-        if self.options.swap_red_blue is None and "camera" in self._kinds.values():
-            _warn_of_bgr_robots(list(self.source.table_files.values()))
         rates = {recording.fps for recording in readable}
         self._fps = rates.pop() if len(rates) == 1 else None
         self._recordings = {id_: add_constants(recording, constants) for id_, recording in chosen.items()}
@@ -121,12 +116,3 @@ def _warn_of_unread(unread: Sequence["Unread"], options: OpenOptions, columns: s
     if lost and (options.columns is None or not columns.issuperset(options.columns)):
         advice = Remedy(Message("list the others in ", Option("columns"), " to not be warned"))
         warnings.warn(Message(f"These are left out: {abridge(lost, separator='; ')}. ", advice), stacklevel=5)
-
-
-def _warn_of_bgr_robots(files: Sequence[SourceFile]) -> None:
-    if robot := next(filter(None, (BGR_ROBOTS.search(file.path) for file in files)), None):
-        warnings.warn(
-            f"RoboMIND's {robot[0]} cameras recorded blue first, which is how its loader and this table give them. "
-            "Pass swap_red_blue=False for true colours from its JPEGs, or True to keep these and not be warned.",
-            stacklevel=5,
-        )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from robowin.errors import DatasetError, Problem, abridge
+from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy, abridge
 from robowin.formats.base import GROUP_KEY, ORDER_KEY
 from robowin.formats.discovery import numeric_order
 from robowin.formats.hdf5.arrays import (
@@ -47,13 +47,13 @@ EPISODE_NAME = re.compile(r"(demo|traj|trajectory|episode|ep|rollout)[_-]?\d+", 
 LOOSE_EPISODE_NAME = re.compile(r"demo|traj|episode|run|trial|\d")
 EPISODE_FILE = re.compile(rf"(.*[_-])?{EPISODE_NAME.pattern}", re.IGNORECASE)
 ALOHA_OR_ROBOMIND = re.compile(r"observations/(qpos$|(rgb_|depth_)?images/)|(puppet|master)/")
-LAYOUT_REMEDY = (
-    "If each file is one episode, pass group_key=None, or name the files episode_0.hdf5 and so on. "
-    "Otherwise pass the arrays to open_table as a dict, with the columns episode_index and frame_index."
+_WITH_KEYS = "to open_table as a dict, with the columns episode_index and frame_index"
+LAYOUT_REMEDY = Remedy(
+    Message("if each file is one episode, pass ", Option("group_key", None)),
+    f"name the files episode_0.hdf5 and so on. Otherwise pass the arrays {_WITH_KEYS}",
 )
-UNCLEAR_REMEDY = (
-    "If the file is one episode, pass group_key=None. "
-    "Otherwise pass its arrays to open_table as a dict, with the columns episode_index and frame_index."
+UNCLEAR_REMEDY = Message(
+    "If the file is one episode, pass ", Option("group_key", None), f". Otherwise pass its arrays {_WITH_KEYS}."
 )
 KEY_REMEDY = "Pass its arrays to open_table as a dict, or pass None for that key to ignore it."
 # Isolated arrays as short as this are more often limits or calibrations than a slow sensor.
@@ -205,7 +205,7 @@ def _read_groups(file: SourceFile, root: h5py.File) -> list[Recording]:
         recording = Recording(file, f"/{name}", posixpath.basename(name))
         if groups[name] is None:
             cause = f"the episode {name!r} is a link that leads to nothing inside the file"
-            remedy = 'Open the file that it names, or pass on_damage="skip" to leave it out.'
+            remedy = Remedy("open the file that it names", Message("pass ", SKIP, " to leave it out"))
             found.append(replace(recording, problem=Problem(file.path, (), cause, remedy)))
         else:
             attributes = sidecar.by_group.get(name, {}) | read_attributes(groups[name])

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from robowin.errors import DatasetError, Problem
+from robowin.errors import DatasetError, Problem, is_system_failure
 from robowin.formats.hdf5.arrays import Form
 from robowin.io.files import LocalFile, SourceFile, Stream
 from robowin.io.system import after_fork
 from robowin.media.images import BgrEncoded, exchange_red_and_blue
-from robowin.tables.arrow_types import channels_first
+from robowin.tables.pictures import channels_first
 from robowin.types import Ints
 from robowin.windows import Episodes
 
@@ -97,9 +97,9 @@ def reading(file: SourceFile) -> Iterator[None]:
     """Raises a failure to read `file`, or a change in it meanwhile, as `DatasetError`."""
     try:
         yield
-    except ConnectionError:  # A network failure is no damage, and must never be skipped.
-        raise
     except (OSError, RuntimeError, KeyError) as error:
+        if is_system_failure(error):
+            raise
         file.verify()
         raise DatasetError(Problem(file.path, (), f"the file cannot be read as HDF5 ({error})")) from error
     file.verify()

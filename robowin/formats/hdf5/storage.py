@@ -13,26 +13,28 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from robowin.errors import DatasetError, Problem
+from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.base import OpenOptions
-from robowin.formats.hdf5.arrays import CALIBRATION_PATH, CAMERA_PATH, Array, Form, Unread, holds_blobs
+from robowin.formats.hdf5.arrays import Array, Form, Unread, holds_blobs
 from robowin.formats.hdf5.layouts import Recording, may_be_frames
 from robowin.formats.hdf5.reading import Hdf5Frames, Stretch, opened
 from robowin.io.files import LocalFile, SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.images import ImageSource
-from robowin.tables.arrow_types import from_numpy, is_picture
+from robowin.tables.arrow_types import from_numpy
 from robowin.tables.column_builder import BATCH_BYTES, Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, get_rows
 from robowin.tables.keys import key_columns
+from robowin.tables.pictures import is_camera, is_picture, sized_by_name
 from robowin.windows import Episodes
 
 KINDS: Mapping[Form, Kind] = {"numbers": "numeric", "pixels": "camera", "encoded": "camera"}
 # These mean something of each frame, so an attribute must not pass for them.
 FRAME_COLUMNS = ("timestamp", "index", "task_index", "episode_index", "frame_index")
-# Smaller arrays that are shaped like a picture are more often poses or keypoints.
-MIN_UNNAMED_SIDE = 16
+
+# The folders of RoboMIND's robots whose cameras gave blue first, as OpenCV expects.
+BGR_ROBOTS = re.compile(r"h5_(franka_[13]rgb|franka_fr3_dual|ur_1rgb)")
 
 SPANS_AT_ONCE = 16
 LABEL_PATH = re.compile(r"segmentation|mask|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
@@ -49,8 +51,8 @@ def choose_arrays(recordings: Sequence[Recording]) -> tuple[dict[str, Array], li
     for name, own in holders.items():
         misfits = [recording for recording in own if not recording.has(name)]
         if misfits and all(recording.arrays[name].length == 1 for recording in own):
-            is_camera = KINDS.get(own[0].arrays[name].form) == "camera"
-            unread.append(Unread(f"the array {name!r}, which has one row an episode", is_camera))
+            holds_frames = KINDS.get(own[0].arrays[name].form) == "camera"
+            unread.append(Unread(f"the array {name!r}, which has one row an episode", holds_frames))
         elif 2 * len(misfits) > len(own):
             rows = misfits[0].arrays[name].length
             is_frames = len(misfits) < len(own) and len({recording.arrays[name].length for recording in own}) > 1
@@ -87,34 +89,26 @@ def add_constants(recording: Recording, constants: Mapping[str, Array]) -> Recor
 
 
 def choose_kinds(arrays: Mapping[str, Array], keys: Sequence[str], options: OpenOptions) -> dict[str, Kind]:
-    """The columns asked for. Pictures that are stored as plain numbers become cameras if the options need that."""
-    size = options.camera_options.image_size
-    sizes_all = size is not None and not isinstance(size, Mapping)
-    named = {*options.cameras, *(size if isinstance(size, Mapping) else ())}
-    key_kinds: dict[str, Kind] = dict.fromkeys(keys, "numeric")
+    """Choose the columns asked for. Pictures that are stored as plain numbers become cameras by `is_camera`."""
+    camera_options = options.camera_options
+    named = {*options.cameras, *sized_by_name(camera_options)}
     kinds = {name: KINDS.get(array.form, "cells") for name, array in arrays.items()}
     for name, array in arrays.items():
         if name in named and not _can_be_camera(array):
-            raise ValueError(
-                f"cameras or image_size names {name!r}, whose cells are {array.dtype} {list(array.cell)}. "
-                "Name pictures, [H, W], [H, W, C] or [C, H, W], or encoded images."
-            )
-        if name in named or (sizes_all and _looks_like_pictures(name, array, array.cell)):
+            complaint = f" names {name!r}, whose cells are {array.dtype} {list(array.cell)}. "
+            advice = "Name pictures, [H, W], [H, W, C] or [C, H, W], or encoded images."
+            raise ValueError(Message(Option("cameras"), " or ", Option("image_size"), complaint, advice))
+        is_wanted = array.form == "numbers" and (options.columns is None or name in options.columns)
+        if name in named or (is_wanted and is_camera(name, array.cell, camera_options, (), array.dtype == np.uint8)):
             kinds[name] = "camera"
+    key_kinds: dict[str, Kind] = dict.fromkeys(keys, "numeric")
     chosen = key_kinds | options.choose_columns(key_kinds | kinds) | key_kinds
-    numeric = [name for name in arrays if sizes_all and chosen.get(name) == "numeric"]
-    if stacks := [name for name in numeric if _is_stack(name, arrays[name])]:
-        raise ValueError(
-            f"image_size cannot resize {stacks}, which hold several pictures a frame. "
-            "Give image_size by camera, or leave them out with columns=."
-        )
     # Bytes may yet be asked for as a camera.
-    blobs = [name for name, array in arrays.items() if kinds[name] == "cells" and _can_be_camera(array)]
-    if "camera" not in kinds.values() and ((sizes_all and not blobs) or options.swap_red_blue):
-        raise ValueError(
-            f"{'swap_red_blue' if options.swap_red_blue else 'image_size'} needs a camera, and none is among "
-            f"{list(kinds)}. Name one in cameras=, or leave the argument out."
-        )
+    has_blobs = any(kinds[name] == "cells" and _can_be_camera(array) for name, array in arrays.items())
+    if "camera" not in kinds.values() and ((camera_options.image_size and not has_blobs) or options.swap_red_blue):
+        argument = Option("swap_red_blue" if options.swap_red_blue else "image_size")
+        advice = Remedy(Message("name one in ", Option("cameras")), "leave the argument out")
+        raise ValueError(Message(argument, f" needs a camera, and none is among {list(kinds)}. ", advice))
     return chosen
 
 
@@ -125,19 +119,6 @@ def holds_pixels(array: Array) -> bool:
 
 def _can_be_camera(array: Array) -> bool:
     return array.length is not None and (holds_pixels(array) or holds_blobs(array.cell, array.dtype))
-
-
-def _looks_like_pictures(name: str, array: Array, cell: tuple[int, ...]) -> bool:
-    if array.form != "numbers" or CALIBRATION_PATH.search(name) or not (len(cell) == 2 or is_picture(cell)):
-        return False
-    shorter_side = sorted(cell)[-2]
-    if CAMERA_PATH.search(name):
-        return shorter_side > 4 or len(cell) == 3
-    return shorter_side >= MIN_UNNAMED_SIDE and (len(cell) == 3 or array.dtype == np.uint8)
-
-
-def _is_stack(name: str, array: Array) -> bool:
-    return len(array.cell) > 3 and _looks_like_pictures(name, array, array.cell[-3:])
 
 
 class _Span(NamedTuple):
@@ -209,8 +190,12 @@ class Hdf5Storage:
     def damage(self) -> list[Problem]:
         """Uneven cells and bad image headers, in a storage without `misfits`."""
         stored = [name for name in self.kinds if name not in self.keys]
-        sources = [self._source(name) for name in stored if self.kinds[name] == "camera"]
-        return self._load(stored)[1] + [found for source in sources for found in source.damage()]
+        damage = self._load(stored)[1]
+        for name in stored:
+            if self.kinds[name] == "camera":
+                source = self._source(name)
+                damage += (source.allow_any_size() if self.camera_options.resize(name) else source).damage()
+        return damage
 
     def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
         kinds = {name: self.kinds[name] for name in names if self.kinds[name] != "camera"}
@@ -259,8 +244,8 @@ class Hdf5Storage:
     def _stretch(self, recording: Recording, name: str) -> Stretch:
         array = recording.arrays[name]
         form: Form = "pixels" if holds_pixels(array) else "encoded"
-        # ALOHA's and RoboMIND's loaders use what OpenCV decodes, which is blue first, as it comes.
-        by_layout = form == "encoded" and recording.is_opencv_encoded
+        # OpenCV was handed red first where it expects blue, which exchanged the two in the images that it encoded.
+        by_layout = form == "encoded" and recording.is_opencv_encoded and not BGR_ROBOTS.search(recording.file.path)
         swapped = by_layout if self.swap_red_blue is None else self.swap_red_blue
         return Stretch(recording.file, array.path, form, swapped, array.start)
 

@@ -96,7 +96,7 @@ class LeRobotFormat(Format):
             storage = _drop_damaged_columns(storage, check.extras)
         options.check_cameras(storage.kinds)
         if options.camera_options.image_size and not (check.cameras or options.cameras or check.has_binary_column()):
-            complaint = " resizes cameras, and this dataset has none. Leave it out."
+            complaint = " applies to no camera, as this dataset has none. Leave it out."
             raise ValueError(Message(Option("image_size"), complaint))
         return with_cameras(Table(episodes, storage, self._description.fps), options.cameras)
 

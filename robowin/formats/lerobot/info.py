@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from robowin.errors import DatasetError, Problem
+from robowin.errors import RESTORE_REMEDY, DatasetError, Problem
 from robowin.formats.parquet import read_schema, read_small
 from robowin.io.files import Folder, SourceFile
 from robowin.types import Ints
@@ -52,12 +52,15 @@ def unusable(path: str, cause: str, remedy: str = MEND_REMEDY) -> DatasetError:
 
 
 def read_json(file: SourceFile) -> dict[str, Any]:
-    return _parsed(file, _content(file), "the file")
+    content = _read_bytes(file)
+    if not content.strip():
+        raise unusable(file.path, "the file is empty", RESTORE_REMEDY)
+    return _parse_object(file, content, "the file")
 
 
 def read_json_lines(file: SourceFile) -> list[dict[str, Any]]:
-    lines = enumerate(_content(file).removeprefix(b"\xef\xbb\xbf").splitlines(), start=1)
-    return [_parsed(file, line, f"line {number}") for number, line in lines if line.strip()]
+    lines = enumerate(_read_bytes(file).removeprefix(b"\xef\xbb\xbf").splitlines(), start=1)
+    return [_parse_object(file, line, f"line {number}") for number, line in lines if line.strip()]
 
 
 def read_list(files: Sequence[SourceFile]) -> pa.Table:
@@ -89,12 +92,12 @@ def _as_table(entries: list[dict[str, Any]]) -> pa.Table:
     return pa.table(columns or {"": pa.nulls(len(entries))})
 
 
-def _content(file: SourceFile) -> bytes:
+def _read_bytes(file: SourceFile) -> bytes:
     with file.open() as handle:
         return handle.read()
 
 
-def _parsed(file: SourceFile, text: bytes, part: str) -> dict[str, Any]:
+def _parse_object(file: SourceFile, text: bytes, part: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from robowin.errors import DatasetError, abridge
+from robowin.errors import RESTORE_REMEDY, DatasetError, abridge
 from robowin.formats.lerobot.info import (
     LIMITS,
     Feature,
@@ -90,6 +90,8 @@ def listed_ids(episodes: Any) -> list[int]:
 
 
 def read_catalog(files: Sequence[SourceFile]) -> Catalog:
+    if not files[0].size:
+        raise unusable(files[0].path, "the file is empty", RESTORE_REMEDY)
     path, rows = files[0].path, read_list(files)
     ids = counts(rows, "episode_index")
     if (ids < 0).any():

@@ -12,7 +12,7 @@ from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.lerobot.columns import ID_FEATURES, ImageFiles, RaggedColumn, Texts, as_declared, row_blocks
 from robowin.formats.lerobot.depth import DepthVideoSource, depth_adjustments, is_depth
 from robowin.formats.lerobot.file_index import VideoFiles
-from robowin.formats.lerobot.info import MEND_REMEDY, declared_dtype, unusable
+from robowin.formats.lerobot.info import MEND_REMEDY, declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, episode_tasks
 from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFolder, SourceFile
@@ -196,9 +196,10 @@ class LeRobotStorage:
         except DatasetError:
             raise
         except ValueError as error:
-            cause = f"the depth camera {name!r} cannot be read: {error}"
+            # The data may be undamaged, and only of a kind that is not read.
+            cause = f"{self.description.info_file.path}: the depth camera {name!r} cannot be read: {error}. "
             remedy = Remedy("correct its entry", Message("leave the camera out with `", Option("columns"), "`"))
-            raise unusable(self.description.info_file.path, cause, remedy) from None
+            raise DatasetError(Message(cause, remedy)) from None
         return self.camera_options.camera(name, source, is_depth=True, adjustments=adjustments)
 
     def _unknown_tasks(self, indices: Column) -> Iterator[Problem]:

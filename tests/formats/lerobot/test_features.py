@@ -85,8 +85,9 @@ def test_12_bit_depth_is_dequantized(tmp_path):
 )
 def test_depth_that_cannot_be_known_is_refused_by_name(tmp_path, stored, options, message):
     root = depth_folder(tmp_path, values=[1, 2], **stored)
-    with pytest.raises(DatasetError, match=message):
+    with pytest.raises(DatasetError, match=message) as caught:
         LeRobotDataset(root, **options)
+    assert not caught.value.damage
     assert len(LeRobotDataset(root, columns=[ACTION], **options)) == 2
 
 
