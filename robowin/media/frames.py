@@ -147,6 +147,10 @@ class FrameSource(ABC):
         """What is wrong with the stored frames, as far as it shows without decoding them."""
         return []
 
+    def warnings(self) -> list[Problem]:
+        """What is odd about the stored frames, though they read right."""
+        return []
+
     def allow_any_size(self) -> Self:
         """This source for a camera that resizes its frames, which may then differ in size from `layout`."""
         return self

@@ -278,9 +278,6 @@ class ImageSource(FrameSource):
                 problems += error.damage
         return problems
 
-    def warnings(self) -> list[Problem]:
-        return []
-
     def _read_header(self, row: int) -> tuple[Any, ...] | None:
         (cell,) = self.stored.cells(np.array([row]))
         with suppress(OSError):

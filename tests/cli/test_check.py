@@ -13,6 +13,7 @@ from tests.support.frame_tables import frames, saved, with_cells
 from tests.support.lerobot_folders import (
     ACTION,
     CAMERA,
+    EPISODES_FILE,
     STATE,
     VERSIONS,
     data_name,
@@ -167,6 +168,13 @@ def test_files_that_no_episode_lists(tmp_path, version):
         shutil.copy(tmp_path / name_of(version, 0), tmp_path / name_of(version, 7))
     names = [name_of(version, 7).rpartition("/")[2] for name_of in (data_name, video_name)]
     assert findings(tmp_path) == (0, [("unlisted_file", name, []) for name in names])
+
+
+def test_an_offset_that_the_video_overrules_is_a_warning(tmp_path):
+    with edited_rows(write_folder(tmp_path) / EPISODES_FILE) as rows:
+        rows[1][f"videos/{CAMERA}/from_timestamp"] = 0.7
+    assert findings(tmp_path) == (0, [("offsets", "file-000.parquet", [1])])
+    assert "is 0.7000 s, but its frames start at 0.5000 s" in run("check", tmp_path).out
 
 
 def test_the_measured_frame_rate(tmp_path):
