@@ -49,7 +49,7 @@ def bytes_used(dataset, rows):
     used = sum(file.size for file in dataset.table.storage.files)
     for camera in dataset.table.open(dataset.meta.video_keys).values():
         video = camera.source
-        groups = {(file, video.index(file).group(frame)) for file, frame in map(video.locate, rows)}
+        groups = {(file, video.index(file).find_gop(frame)) for file, frame in map(video.locate, rows)}
         used += sum(byte_range(video.index(file), video.index(file).packets(group))[1] for file, group in groups)
     return used
 

@@ -45,7 +45,7 @@ class Segment:
     @property
     def lead_in(self) -> int:
         """How many copied frames come before the wanted ones."""
-        return self.frames.start - self.index.group(self.frames.start).start
+        return self.frames.start - self.index.find_gop(self.frames.start).start
 
     @property
     def size_bytes(self) -> int:
@@ -83,7 +83,7 @@ class Segment:
 
     @cached_property
     def _is_key(self) -> Mask:
-        return np.array([self.index.group(frame).start == frame for frame in self._frame_numbers])
+        return np.array([self.index.find_gop(frame).start == frame for frame in self._frame_numbers])
 
 
 def can_copy(format: VideoFormat) -> bool:

@@ -45,7 +45,7 @@ def decode(
                 break
     except _FalseKeyframe:
         index.find_keyframes(file)
-        yield from decode(file, index, index.group(gop.start), wanted, episode_start, ())
+        yield from decode(file, index, index.find_gop(gop.start), wanted, episode_start, ())
         return
     except (av.FFmpegError, _IncompleteFrame) as error:
         # Damage past the wanted frames is reported when those frames are wanted.

@@ -122,7 +122,7 @@ class VideoIndex:
         """Each shown frame's seconds since the first."""
         return np.asarray(self._pts, dtype=np.float64) * self._tick_s
 
-    def group(self, frame: int) -> range:
+    def find_gop(self, frame: int) -> range:
         """Find the GOP of `frame`: the frames from the keyframe that it needs up to the next one."""
         after = bisect_right(self._keyframes, frame)
         if not after:
@@ -141,7 +141,7 @@ class VideoIndex:
         Where episodes of different settings were joined, only an episode's first keyframe may state its own.
         """
         if frame not in self._parameter_sets:
-            first = self.packets(self.group(frame))[0]
+            first = self.packets(self.find_gop(frame))[0]
             packet = file.read(self.offsets[first], self.sizes[first]) if first else b""
             self._parameter_sets[frame], _ = nal.parse_keyframe(self.format.codec, memoryview(packet))
         return self._parameter_sets[frame]

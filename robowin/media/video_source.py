@@ -139,7 +139,7 @@ class VideoSource(FrameSource):
             "storage": "video",
             "codec": self.format.codec,
             "pixel_format": self.format.pixel_format,
-            "keyframe_interval": len(self.index(file).group(frame)),
+            "keyframe_interval": len(self.index(file).find_gop(frame)),
         }
 
     def jobs(self, rows: list[int]) -> list[DecodeJob]:
@@ -224,7 +224,7 @@ class VideoSource(FrameSource):
             video, _ = next(self._locate_rows([first_row]))
             frames = video.frames[first_row]
             while True:
-                gop = video.index.group(frames[starts[-1]])
+                gop = video.index.find_gop(frames[starts[-1]])
                 start = bisect_left(frames, gop.stop, starts[-1] + 1)
                 if start == len(frames):
                     break
@@ -236,7 +236,7 @@ class VideoSource(FrameSource):
         gops: dict[tuple[IndexedVideo, range], dict[int, list[int]]] = {}
         for row, (video, frame) in zip(rows, self._locate_rows(rows), strict=True):
             try:
-                gop = video.index.group(frame)
+                gop = video.index.find_gop(frame)
             except DatasetError as error:
                 raise self._complete_error(error, video.file, [row]) from None
             gops.setdefault((video, gop), {}).setdefault(frame, []).append(row)

@@ -118,10 +118,10 @@ def test_ordinary_files_and_their_copies_are_indexed_without_decoding(tmp_path, 
 def test_a_file_with_no_table_of_keyframes(tmp_path, settings):
     path = write_video(tmp_path / "video.mp4", range(FRAMES), gop=10, **settings)
     expected = play(path)
-    gops = [video_source(path, FRAMES).index(0).group(frame) for frame in range(FRAMES)]
+    gops = [video_source(path, FRAMES).index(0).find_gop(frame) for frame in range(FRAMES)]
     replace_box(path, b"stss", None)
     assert_reads(path, expected)
-    assert [video_source(path, FRAMES).index(0).group(frame) for frame in range(FRAMES)] == gops
+    assert [video_source(path, FRAMES).index(0).find_gop(frame) for frame in range(FRAMES)] == gops
 
 
 @pytest.mark.parametrize("turns_track", [False, True])
