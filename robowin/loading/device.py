@@ -1,15 +1,21 @@
-"""Moving batches to pinned memory or to a device, ahead of their use."""
+"""Moving batches to pinned memory or to a device, ahead of their use, and running steps on them there."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping
 from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from robowin.transforms.base import fits_numpy
+from robowin.loading.sampling import BatchRequest
+from robowin.transforms import rng
+from robowin.transforms.base import BatchStep, Step, fits_numpy, flatten_steps
+
+# Added to the key of the random generators, so that steps on the device do not repeat the dataset's draws.
+DEVICE_STREAM = 2**32 - 1
 
 
 class Transfer(Protocol):
@@ -37,6 +43,39 @@ def open_transfer(device: torch.device | None, pin_memory: bool) -> Transfer | N
     if device is not None and device.type != "cpu":
         return _CudaCopy(device) if device.type == "cuda" else _PlainCopy(device)
     return _Pinning(torch.cuda.current_device()) if pin_memory and torch.cuda.is_available() else None
+
+
+class DeviceSteps:
+    """Runs `transform` on one epoch's batches as they are delivered. `key` seeds the samples' draws.
+
+    The training thread runs it, so its kernels are queued on that thread's stream, and need no synchronization.
+    """
+
+    def __init__(self, transform: Step | None, key: tuple[int, ...]) -> None:
+        self._steps = [] if transform is None else flatten_steps([transform])
+        self._key = (*key, DEVICE_STREAM)
+        self._pending_indices: deque[Any] = deque()
+
+    def follow(self, requests: Iterator[BatchRequest]) -> Iterator[BatchRequest]:
+        """Pass `requests` on, and keep their indices for `run`."""
+        return map(self._keep_indices, requests) if self._steps else requests
+
+    def run(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Transform `batches`, which are those of the followed requests, in order."""
+        return map(self._transform, batches) if self._steps else batches
+
+    def _keep_indices(self, request: BatchRequest) -> BatchRequest:
+        self._pending_indices.append(request.indices)
+        return request
+
+    def _transform(self, batch: Any) -> Any:
+        try:
+            with rng.seeded(self._key, self._pending_indices.popleft()):
+                for step in self._steps:
+                    batch = step.apply_batch(batch) if isinstance(step, BatchStep) else step(batch)
+        except StopIteration as error:  # It would pass for the end of the epoch.
+            raise RuntimeError("device_transform raised StopIteration.") from error
+        return batch
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:

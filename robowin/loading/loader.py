@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from robowin.checks import FixedArguments, check_count, check_flag
-from robowin.loading.device import check_device, open_transfer
+from robowin.checks import FixedArguments, check_callable, check_count, check_flag
+from robowin.loading.device import DeviceSteps, check_device, open_transfer
 from robowin.loading.lookahead import Epoch, Lookahead
 from robowin.loading.pool import PoolOrder
 from robowin.loading.sampler import Sampler, Shuffle, check_shuffle, make_order
@@ -34,6 +34,7 @@ from robowin.loading.workers import (
     read_in_processes,
 )
 from robowin.tables.table import Table
+from robowin.transforms.base import Step
 
 
 class Loader(FixedArguments):
@@ -53,6 +54,7 @@ class Loader(FixedArguments):
         stream_shuffle_size: The size of a stream's shuffle buffer.
         rank, world_size: This process's share. By default, those of `torch.distributed`.
         pin_memory, device: Pin batches, or copy them to a device, ahead of use.
+        device_transform: Runs on each whole batch once it is on `device`, with a random draw for each sample.
     """
 
     def __init__(
@@ -74,12 +76,14 @@ class Loader(FixedArguments):
         world_size: int | None = None,
         pin_memory: bool = False,
         device: torch.device | str | int | None = None,
+        device_transform: Step | None = None,
         multiprocessing_context: Any = None,
     ) -> None:
         check_shuffle(shuffle, pool_size)
         check_flag("drop_last", drop_last)
         check_flag("lookahead", lookahead)
         check_flag("pin_memory", pin_memory)
+        check_callable("device_transform", device_transform)
         check_count("seed", seed, least=0)
         check_count("stream_shuffle_size", stream_shuffle_size, least=0)
         if multiprocessing_context is not None and workers != "process":
@@ -96,6 +100,7 @@ class Loader(FixedArguments):
         self.seed = int(seed)
         self.pin_memory = pin_memory
         self.device = check_device(device)
+        self.device_transform = device_transform
         self._order = _choose_order(data, self.shuffle, self.seed, pool_size, sampler, stream_shuffle_size)
         # A `Sampler` looks ahead by itself.
         self._lookahead = Lookahead(data) if lookahead and not isinstance(sampler, Sampler) else None
@@ -169,7 +174,8 @@ class Loader(FixedArguments):
     def _start(self, position: Position, workers: ExitStack) -> Iterator[Any]:
         batching = self._batching()
         transfer = open_transfer(self.device, self.pin_memory)
-        requests = self._list_requests(batching, position, workers)
+        device_steps = DeviceSteps(self.device_transform, (self.seed, position.epoch))
+        requests = device_steps.follow(self._list_requests(batching, position, workers))
         reader = BatchReader(at_epoch(self.dataset, position.epoch), self.collate_fn, (self.seed, position.epoch))
         if self.workers == "process" and self.num_workers:
             batches = workers.enter_context(
@@ -183,7 +189,7 @@ class Loader(FixedArguments):
                 batches = workers.enter_context(ThreadMap(work, requests, self.num_workers))
             else:
                 batches = map(work, requests)
-        return map(transfer.receive, batches) if transfer else batches
+        return device_steps.run(map(transfer.receive, batches) if transfer else batches)
 
     def _list_requests(self, batching: Batching, position: Position, stack: ExitStack) -> Iterator[BatchRequest]:
         """The epoch's requests from `position` on, which the caches are told of if that is of any use."""
