@@ -1,7 +1,6 @@
 """What is wrong with a dataset, as a value, an exception and a warning, and messages that name arguments."""
 
 import errno
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -58,7 +57,7 @@ class Message(str):
         return [option for part in self.parts for option in list_options(part)]
 
     def spell(self, spelling: Spelling) -> str:
-        """The text with each option as `spelling` writes it."""
+        """Write the text with each option as `spelling` writes it."""
         return self._join([spell(part, spelling) for part in self.parts])
 
 
@@ -71,17 +70,17 @@ class Remedy(Message):
         return sentence and f"{sentence[0].upper()}{sentence[1:]}."
 
     def spell(self, spelling: Spelling) -> str:
-        """The text without the clauses that need an option which `spelling` does not have."""
+        """Write the text without the clauses that need an option which `spelling` does not have."""
         usable = [part for part in self.parts if all(map(spelling, list_options(part)))]
         return self._join([spell(part, spelling) for part in usable])
 
     def without(self, option: Option) -> "Remedy":
-        """The same without the clauses that suggest `option`."""
+        """Drop the clauses that suggest `option`."""
         return Remedy(*(part for part in self.parts if option not in list_options(part)))
 
 
 def spell(text: str | Option, spelling: Spelling) -> str:
-    """Any text, with the options in it as `spelling` writes them."""
+    """Write any text, with the options in it as `spelling` writes them."""
     if isinstance(text, Option):
         return spelling(text) or str(text)
     return text.spell(spelling) if isinstance(text, Message) else text
@@ -97,7 +96,6 @@ SKIP = Option("on_damage", "skip")
 SKIP_EPISODES = Message("pass ", SKIP, " to leave those episodes out")
 SKIP_REMEDY = Remedy("restore the file", SKIP_EPISODES)
 RESTORE_REMEDY = Remedy("restore it from a good copy")
-_SKIP_OFFER = re.compile(r',? or (pass|the episodes with) on_damage="skip"[^.]*')
 
 
 @dataclass(frozen=True)
@@ -127,15 +125,14 @@ class Problem:
         return Message(f"{self.file}{spoiled}: ", self.cause, ". " if self.remedy else ".", self.remedy)
 
     def unskippable(self) -> "Problem":
-        """The same problem, for where `on_damage="skip"` would not help."""
-        remedy = self.remedy.without(SKIP) if isinstance(self.remedy, Remedy) else drop_skip_offer(self.remedy)
-        return replace(self, remedy=remedy)
+        """Drop the advice to skip, for where `on_damage="skip"` would not help."""
+        return replace(self, remedy=self.remedy.without(SKIP)) if isinstance(self.remedy, Remedy) else self
 
 
 class DatasetError(ValueError):
     """A damaged or unreadable dataset. Takes one or more `Problem`, or else a message.
 
-    One with a message has no `damage`, and is never skipped: it is for what may be sound but is not read, such as a
+    One with a message has no `damage`, and is never skipped: it is for what may be undamaged but is not read, such as a
     Git LFS pointer, another format or a wrong key.
     """
 
@@ -166,11 +163,6 @@ class SkippedDamageWarning(UserWarning):
     """`on_damage="skip"` left episodes out. The table's `damage` tells which, and why."""
 
 
-def drop_skip_offer(text: str) -> str:
-    """`text` without the clauses that offer `on_damage="skip"` as a remedy."""
-    return _SKIP_OFFER.sub("", text)
-
-
 def is_system_failure(error: BaseException) -> bool:
     """Tell whether a read failed for want of network, permission, descriptors or memory. That is never damage."""
     is_exhausted = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -178,13 +170,13 @@ def is_system_failure(error: BaseException) -> bool:
 
 
 def get_message(error: BaseException) -> str:
-    """The text of an exception or a warning, as a `Message` if it was given one."""
+    """Return the text of an exception or a warning, as a `Message` if it was given one."""
     if isinstance(error, DatasetError):
         return error.message
     return error.args[0] if len(error.args) == 1 and isinstance(error.args[0], Message) else str(error)
 
 
 def abridge(items: Sequence[object], limit: int = 20, separator: str = ", ") -> str:
-    """The items joined for a message, with a count in place of those past `limit`."""
+    """Join the items for a message, with a count in place of those past `limit`."""
     shown = separator.join(map(str, items[:limit]))
     return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"

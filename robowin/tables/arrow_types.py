@@ -1,4 +1,4 @@
-"""What a column is, by its Arrow type."""
+"""What a column is by its Arrow type, and conversions to and between Arrow's types."""
 
 import json
 import math
@@ -16,7 +16,7 @@ VIEW_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_bi
 
 
 def kind_of(stored: pa.DataType) -> Kind:
-    """Numbers and lists of them are numeric, and a struct of `bytes` and `path` is a camera."""
+    """Classify a column: numbers and lists of them are numeric, and a struct of `bytes` and `path` is a camera."""
     stored = plain_type(stored)
     if pa.types.is_struct(stored) and {field.name for field in stored} == {"bytes", "path"}:
         return "camera"
@@ -27,19 +27,19 @@ def kind_of(stored: pa.DataType) -> Kind:
 
 
 def holds_pictures(field: pa.Field) -> bool:
-    """Whether the schema alone shows that each cell is a raw frame."""
+    """Tell whether the schema alone shows that each cell is a raw frame."""
     shape, values = cell_layout(field)
     return values == pa.uint8() and None not in shape and is_picture(shape)
 
 
 def cell_layout(field: pa.Field) -> tuple[Sequence[Any], pa.DataType]:
-    """A cell's shape, with None for a side that the schema leaves open, and the type of its values."""
+    """Return a cell's shape, with None for a side that the schema leaves open, and the type of its values."""
     stored = plain_type(field.type)
     widths = []
     while is_list(stored):
         widths.append(getattr(stored, "list_size", None))
         stored = stored.value_type
-    return _declared_shape(field) or widths, stored
+    return _read_declared_shape(field) or widths, stored
 
 
 def is_binary(stored: pa.DataType) -> bool:
@@ -52,14 +52,14 @@ def is_list(stored: pa.DataType) -> bool:
 
 
 def plain_type(stored: pa.DataType) -> pa.DataType:
-    """The type of the values behind an extension or a dictionary."""
+    """Return the type of the values behind an extension or a dictionary."""
     if isinstance(stored, pa.BaseExtensionType):
         return stored.storage_type
     return stored.value_type if pa.types.is_dictionary(stored) else stored
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """The values behind an extension or a dictionary. Tensors become nested lists of their shape."""
+    """Return the values behind an extension or a dictionary. Tensors become nested lists of their shape."""
     if isinstance(array.type, pa.FixedShapeTensorType) and not array.null_count:
         return from_numpy(array.to_numpy_ndarray())
     if isinstance(array.type, pa.BaseExtensionType):
@@ -68,13 +68,13 @@ def plain(array: pa.Array) -> pa.Array:
 
 
 def without_views(frames: pa.Table) -> pa.Table:
-    """A table or batch whose rows Arrow can filter. It cannot where text and bytes are views, as Polars has them."""
-    schema = pa.schema(map(_unviewed, frames.schema))
+    """Cast away the string and binary views of a table or batch, which Polars makes and Arrow cannot filter."""
+    schema = pa.schema(map(_replace_views, frames.schema))
     return frames if schema == frames.schema else frames.cast(schema)
 
 
 def from_numpy(values: NDArray[Any]) -> pa.Array:
-    """`values [N, ...]` as Arrow cells, in the same memory where that is possible."""
+    """Convert `values [N, ...]` to Arrow cells, in the same memory where that is possible."""
     flat = values.astype(values.dtype.newbyteorder("="), copy=False).ravel()
     # Arrow would cut NumPy's fixed-width bytes at their first zero.
     array = pa.array(flat.tolist() if flat.dtype.kind in "SU" else flat)
@@ -84,7 +84,7 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
     return array
 
 
-def _declared_shape(field: pa.Field) -> Sequence[Any]:
+def _read_declared_shape(field: pa.Field) -> Sequence[Any]:
     metadata = field.metadata or {}
     # Hugging Face's type is known to Arrow only once `datasets` is imported, which must not change a column.
     if metadata.get(b"ARROW:extension:name", b"").endswith(b"Array3DExtensionType"):
@@ -92,11 +92,11 @@ def _declared_shape(field: pa.Field) -> Sequence[Any]:
     return getattr(field.type, "shape", ())
 
 
-def _unviewed(field: pa.Field) -> pa.Field:
+def _replace_views(field: pa.Field) -> pa.Field:
     stored = field.type
     if pa.types.is_struct(stored):
-        return field.with_type(pa.struct(map(_unviewed, stored)))
-    if is_list(stored) and (inner := _unviewed(stored.value_field)) != stored.value_field:
+        return field.with_type(pa.struct(map(_replace_views, stored)))
+    if is_list(stored) and (inner := _replace_views(stored.value_field)) != stored.value_field:
         return field.with_type(pa.large_list(inner))
     if pa.types.is_dictionary(stored) and stored.value_type in list(VIEW_TYPES):
         return field.with_type(pa.dictionary(stored.index_type, VIEW_TYPES[stored.value_type]))

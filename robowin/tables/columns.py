@@ -1,4 +1,4 @@
-"""What a table's columns can do, and the plainest one."""
+"""The `Column` protocol, and columns held as one array, in memory or in a mapped file."""
 
 import math
 import os
@@ -27,14 +27,14 @@ class Column(Protocol):
     """Random access to one column, from any thread. No result shares memory with storage."""
 
     def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any] | list[Any]:
-        """The values at `rows`, which is `[B]` or `[B, T]`.
+        """Gather the values at `rows`, which is `[B]` or `[B, T]`.
 
         Numbers and cameras give an array `[*rows.shape, *cell shape]`. Other cells give lists nested like `rows`.
         An array is written into the contiguous `out [rows.size, *cell shape]`, if that is given. Lists ignore it.
         """
 
     def cells(self, rows: Ints) -> list[Any]:
-        """The Python cells as stored, such as numbers, lists or encoded bytes, at `rows [N]`."""
+        """Return the Python cells as stored, such as numbers, lists or encoded bytes, at `rows [N]`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +61,12 @@ def copy_into(out: NDArray[Any] | None, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def is_dense(column: Column) -> bool:
-    """Whether it gives arrays. A numeric column does not, if its cells differ in length."""
+    """Tell whether `take` gives arrays. A numeric column's does not, if its cells differ in length."""
     return isinstance(column.take(NO_ROWS), np.ndarray)
 
 
 def select_names(argument: str, names: Iterable[str], columns: Collection[str]) -> list[str]:
-    """`names` as a list, all of them among `columns`."""
+    """List the `names` that were given for `argument`, and raise if one is not among `columns`."""
     chosen = [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in chosen if name not in columns]:
         raise ValueError(Message(Option(argument), f" names unknown columns {unknown}. Choose from {list(columns)}."))
@@ -91,7 +91,7 @@ def flatten_dimension_names(names: Any, width: int) -> tuple[str, ...]:
 
 
 def nest_like(rows: Ints, cells: Sequence[Any]) -> list[Any]:
-    """The `cells` of `rows.ravel()`, as one list entry for each entry of `rows [B]` or `[B, T]`."""
+    """Nest the `cells` of `rows.ravel()`, as one list entry for each entry of `rows [B]` or `[B, T]`."""
     if rows.ndim == 1:
         return list(cells)
     width = rows.shape[1]
@@ -111,15 +111,15 @@ class MappedColumn(ArrayColumn):
         return MappedColumn, (self.file, self.values.shape, self.values.dtype)
 
 
-def zeroed_column(shape: tuple[int, ...], dtype: DTypeLike) -> ArrayColumn:
-    """A column of zeros, to be filled through its `values`."""
+def allocate_column(shape: tuple[int, ...], dtype: DTypeLike) -> ArrayColumn:
+    """Make a column of zeros, to be filled through its `values`. A large one is a mapped temporary file."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= MAX_HEAP_BYTES:
         return ArrayColumn(np.zeros(shape, dtype))
     file = SharedFile.on_disk()
     # The blocks are claimed now, because writing through a map to a full disk kills the process.
     if hasattr(os, "posix_fallocate"):
-        with _explaining_failure():
+        with _explain_full_disk():
             os.posix_fallocate(file.descriptor, 0, size)
     else:
         for start in range(0, size, _ZEROS_BYTES):
@@ -128,12 +128,13 @@ def zeroed_column(shape: tuple[int, ...], dtype: DTypeLike) -> ArrayColumn:
 
 
 def append(file: SharedFile, data: bytes | NDArray[np.uint8]) -> None:
-    with _explaining_failure(), open(file.descriptor, "ab", closefd=False) as stream:
+    """Write `data` at the end of a column's file."""
+    with _explain_full_disk(), open(file.descriptor, "ab", closefd=False) as stream:
         stream.write(data)
 
 
 @contextmanager
-def _explaining_failure() -> Iterator[None]:
+def _explain_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:

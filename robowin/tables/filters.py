@@ -25,6 +25,7 @@ _ROW = "\0row"
 
 
 def as_expression(where: Where) -> pc.Expression | None:
+    """Convert any form of the argument `where` to an expression."""
     try:
         return None if where is None else pq.filters_to_expression(where)
     except (TypeError, ValueError, IndexError) as error:
@@ -33,13 +34,13 @@ def as_expression(where: Where) -> pc.Expression | None:
 
 
 def find_filtered_columns(where: pc.Expression | None, names: Iterable[str]) -> list[str]:
-    """Those of `names` that `where` may read. An expression does not list its fields, but its text does."""
+    """Find those of `names` that `where` may read. An expression does not list its fields, but its text does."""
     text = "" if where is None else QUOTED.sub("", str(where))
     return [name for name in names if text and re.search(rf"(?<![\w./]){re.escape(name)}(?![\w./])", text)]
 
 
 def find_matching_rows(frames: pa.Table, where: pc.Expression, names: Iterable[str]) -> Ints:
-    """The rows of `frames`, which holds some of the columns `names`, that pass `where`."""
+    """Find the rows of `frames`, which holds some of the columns `names`, that pass `where`."""
     numbered = pa.table([*frames.columns, np.arange(len(frames))], [*frames.column_names, _ROW])
     try:
         return np.sort(numbered.filter(where)[_ROW].to_numpy())
@@ -50,8 +51,9 @@ def find_matching_rows(frames: pa.Table, where: pc.Expression, names: Iterable[s
 
 
 def apply_filter(table: Table, where: pc.Expression, on_damage: str) -> Table:
-    """The frames of an open table that pass `where`. What is left of each episode must be unbroken."""
-    rows, keys = table.episodes.rows(), (table.group_key, table.order_key)
+    """Keep the frames of an open table that pass `where`. What is left of each episode must be unbroken."""
+    rows = table.episodes.rows()
+    keys = (table.group_key, table.order_key)
     readable = [name for name, kind in table.kinds.items() if kind != "camera"]
     columns = table.open(find_filtered_columns(where, readable)) | key_columns(table.episodes, *keys)
     frames = pa.table({name: _as_arrow(column.take(rows)) for name, column in columns.items()})

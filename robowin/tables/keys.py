@@ -33,8 +33,34 @@ class Arrangement(NamedTuple):
     gaps: list[Problem]
 
 
+def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str, Column]:
+    """Make the columns of the two keys, which are worked out from `episodes` so that they take no memory."""
+    return {group_key: GroupColumn(episodes), order_key: RisingColumn(episodes, episodes.first_steps, 1)}
+
+
+def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
+    """Sort the rows of `keys` by group and order, into episodes."""
+    groups, labels = _number_groups(keys, group_key)
+    steps = _read_integers(keys, order_key, "order_key", "integers", Remedy(*WITHOUT_FRAME_NUMBERS))
+    same = groups[1:] == groups[:-1]
+    if ((groups[1:] > groups[:-1]) | (same & (steps[1:] >= steps[:-1]))).all():
+        order = np.arange(len(groups))
+    else:
+        order = np.lexsort((steps, groups))
+        groups = groups[order]
+        steps = steps[order]
+        same = groups[1:] == groups[:-1]
+    starts, lengths = find_runs(groups)
+    ids = groups[starts] if labels is None else labels[groups[starts]]
+    episodes = Episodes.packed(ids, lengths, steps[starts])
+    broken = np.flatnonzero(same & (steps[1:] != steps[:-1] + 1))
+    return Arrangement(order, episodes, list(_describe_gaps(episodes, broken, steps, order_key)))
+
+
 @dataclass(frozen=True, eq=False)
 class GroupColumn:
+    """The id of the episode that owns each row."""
+
     episodes: Episodes
 
     def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any] | list[Any]:
@@ -61,46 +87,30 @@ class RisingColumn:
         return self.take(rows).tolist()
 
 
-def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str, Column]:
-    """The two keys, worked out from `episodes`, so that they take no memory."""
-    return {group_key: GroupColumn(episodes), order_key: RisingColumn(episodes, episodes.first_steps, 1)}
-
-
-def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
-    """Sort the rows of `keys` by group and order, into episodes."""
-    groups, labels = _groups(keys, group_key)
-    steps = _integers(keys, order_key, "order_key", "integers", Remedy(*WITHOUT_FRAME_NUMBERS))
-    same = groups[1:] == groups[:-1]
-    if ((groups[1:] > groups[:-1]) | (same & (steps[1:] >= steps[:-1]))).all():
-        order = np.arange(len(groups))
-    else:
-        order = np.lexsort((steps, groups))
-        groups, steps = groups[order], steps[order]
-        same = groups[1:] == groups[:-1]
-    starts, lengths = find_runs(groups)
-    ids = groups[starts] if labels is None else labels[groups[starts]]
-    episodes = Episodes.packed(ids, lengths, steps[starts])
-    broken = np.flatnonzero(same & (steps[1:] != steps[:-1] + 1))
-    return Arrangement(order, episodes, list(_describe_gaps(episodes, broken, steps, order_key)))
-
-
 def number_rows(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
-    """Each row's number within its group, counted in the order of `sort_by`, or else of `keys`.
+    """Number each row within its group, in the order of `sort_by`, or else of `keys`.
 
     Rows that tie share a number, and those with no value come last, after a gap. Either breaks their episode.
     """
-    steps, rows = np.zeros(len(keys), np.int64), np.flatnonzero(keys[group_key].is_valid())
+    steps = np.zeros(len(keys), np.int64)
+    rows = np.flatnonzero(keys[group_key].is_valid())
     keys = keys.take(rows) if len(rows) < len(keys) else keys
-    groups = _groups(keys, group_key)[0]
-    ranks, is_unknown = (rows, np.zeros(len(rows), bool)) if sort_by is None else _ranks(keys, sort_by)
+    groups = _number_groups(keys, group_key)[0]
+    if sort_by is None:
+        ranks = rows
+        is_unknown = np.zeros(len(rows), bool)
+    else:
+        ranks, is_unknown = _rank(keys, sort_by)
     order = np.lexsort((ranks, groups))
     heads, lengths = find_runs(groups[order], ranks[order])
-    counted, (firsts, sizes) = np.arange(len(heads)).repeat(lengths), find_runs(groups[order])
+    counted = np.arange(len(heads)).repeat(lengths)
+    firsts, sizes = find_runs(groups[order])
     steps[rows[order]] = counted - counted[firsts].repeat(sizes) + is_unknown[order]
     return steps
 
 
-def _ranks(keys: pa.Table, name: str) -> tuple[Ints, Mask]:
+def _rank(keys: pa.Table, name: str) -> tuple[Ints, Mask]:
+    """Rank the rows by the column `name`, with ties equal, and mark those that have no value."""
     stored = plain_type(keys[name].type)
     if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_temporal(stored)):
         raise DatasetError(
@@ -123,16 +133,16 @@ def _describe_gaps(episodes: Episodes, broken: Ints, steps: Ints, order_key: str
         yield Problem("", (episode,), cause, GAP_REMEDY, rows=np.array([row + 1]))
 
 
-def _groups(keys: pa.Table, name: str) -> tuple[Ints, NDArray[Any] | None]:
-    """Integers that sort as the groups do, and the text that they stand for, if any."""
+def _number_groups(keys: pa.Table, name: str) -> tuple[Ints, NDArray[Any] | None]:
+    """Return integers that sort as the groups do, and the text that they stand for, if any."""
     if plain_type(keys[name].type) not in TEXT_TYPES or keys[name].null_count:
-        return _integers(keys, name, "group_key", "integers or strings", "Cast it, or name another."), None
+        return _read_integers(keys, name, "group_key", "integers or strings", "Cast it, or name another."), None
     text = keys[name].cast(plain_type(keys[name].type)).cast(pa.large_string())
     labels = pc.unique(text).sort()
     return pc.index_in(text, labels).to_numpy().astype(np.int64), labels.to_numpy(zero_copy_only=False)
 
 
-def _integers(keys: pa.Table, name: str, argument: str, allowed: str, remedy: str) -> Ints:
+def _read_integers(keys: pa.Table, name: str, argument: str, allowed: str, remedy: str) -> Ints:
     column = keys[name]
     key = Message("The ", Option(argument), f" {name!r}")
     if column.null_count:

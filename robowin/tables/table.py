@@ -66,7 +66,7 @@ class Storage(Protocol):
         """Raise `DatasetError` if the file that holds `row` has changed. Runs on every read, so is quick."""
 
     def origin(self, row: int) -> tuple[str, str, int]:
-        """The path of the file that holds `row`, a name for that version of it, and the row's number there."""
+        """Return the path of the file that holds `row`, a name for that version of it, and the row's number there."""
 
 
 class FrameTable(Protocol):
@@ -89,7 +89,11 @@ after_fork(lambda: setattr(_OpenColumns, "lock", threading.RLock()))
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """An unchanging set of episodes. `damage` lists what `on_damage="skip"` left out."""
+    """An unchanging set of episodes, whose columns come from `storage`. `open_table` makes one.
+
+    `fps` is the frame rate, if it is known. `group_key` and `order_key` name the columns of episode ids and frame
+    numbers. `damage` lists what `on_damage="skip"` left out.
+    """
 
     episodes: Episodes
     storage: Storage
@@ -131,7 +135,7 @@ class Table:
         return sorted({episode for found in self.damage for episode in found.episodes})
 
     def open(self, names: Iterable[str]) -> dict[str, Column]:
-        """The named columns, each loaded once. Their rows are those of `episodes`, not `range(len(table))`."""
+        """Open the named columns, each loaded once. Their rows are those of `episodes`, not `range(len(table))`."""
         names = select_names("columns", names, self.kinds)
         with _OpenColumns.lock:
             if missing := [name for name in names if name not in self._opened]:
@@ -144,14 +148,15 @@ class Table:
             self.storage.verify(row)
 
     def check_names(self, argument: str, names: Iterable[str]) -> None:
+        """Raise if one of the `names` that were given for `argument` is no column."""
         select_names(argument, names, self.kinds)
 
     def select(self, episodes: Iterable[int | str]) -> Self:
-        """The episodes with these ids, in storage order."""
+        """Keep the episodes with these ids, in storage order."""
         return replace(self, episodes=self.episodes.take(choose_episodes(self.episodes.ids, episodes)))
 
     def split(self, validation_share: float, seed: int = 0) -> tuple[Self, Self]:
-        """`(train, validation)`, divided at random by episode. Neither is empty.
+        """Divide the episodes at random into `(train, validation)`. Neither is empty.
 
         Episodes are ranked by a hash of `seed` and their id, and the first are held out. So adding or dropping
         an episode moves at most one other across the split.
@@ -166,12 +171,13 @@ class Table:
         hashes = [xxhash.xxh3_64_intdigest(f"{int(seed)}:{id_}".encode()) for id_ in self.episodes.ids.tolist()]
         ranks = np.array(hashes, np.uint64).argsort(kind="stable").argsort()
         held_out = ranks < min(max(round(count * validation_share), 1), count - 1)
-        train, validation = self.episodes.take(~held_out), self.episodes.take(held_out)
+        train = self.episodes.take(~held_out)
+        validation = self.episodes.take(held_out)
         return replace(self, episodes=train), replace(self, episodes=validation)
 
 
 def as_table(source: FrameTable, user: str) -> Table:
-    """The present frames of `source`, which was given to the function or class called `user`."""
+    """Return the present frames of `source`, which was given to the function or class called `user`."""
     if not hasattr(source, "snapshot"):
         kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}".removeprefix("builtins.")
         raise TypeError(f"{user} takes a robowin table, not a {kind}. Pass it through open_table first.")
@@ -195,7 +201,7 @@ def choose_episodes(ids: NDArray[Any], episodes: Iterable[int | str]) -> Mask:
 
 
 def with_cameras(table: Table, names: Iterable[str]) -> Table:
-    """`table`, with those of `names` that hold plain cells decoded, resized and cached as its cameras are."""
+    """View `table` with those of `names` that hold plain cells decoded, resized and cached as its cameras are."""
     if not (plain := [name for name in names if table.kinds[name] == "cells"]):
         return table
     view = _CameraView(table, tuple(plain))
@@ -203,14 +209,14 @@ def with_cameras(table: Table, names: Iterable[str]) -> Table:
 
 
 def with_named_images(table: Table, names: Iterable[str]) -> Table:
-    """The same, for `names` that may also be unknown or hold text. A column's first cell shows which."""
+    """Apply `with_cameras` to those of `names` that hold bytes, which a column's first cell shows."""
     cells = table.open(name for name in names if table.kinds.get(name) == "cells")
     first = table.episodes.starts[:1]
     return with_cameras(table, [name for name in cells if bytes in map(type, cells[name].cells(first))])
 
 
 def find_image_columns(table: Table, names: Iterable[str]) -> list[str]:
-    """Those of the columns `names` that are no cameras, though a spread of their cells are like encoded images."""
+    """Find those of the columns `names` that are no cameras, though a spread of their cells are like encoded images."""
     if not len(table) or not (cells := table.open(name for name in names if table.kinds[name] == "cells")):
         return []
     # Neighbours too, as a picture on the first frame of each episode could pass an even spread.
@@ -221,6 +227,8 @@ def find_image_columns(table: Table, names: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True, eq=False)
 class _CameraView:
+    """The `Storage` of `table`, with the columns `names` as cameras."""
+
     table: Table
     names: tuple[str, ...]
 

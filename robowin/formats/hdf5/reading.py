@@ -27,7 +27,8 @@ PATIENCE_S = 10.0
 
 MAX_HANDLES = 64
 
-JPEG_START, PNG_START = b"\xff\xd8\xff", b"\x89PNG"
+JPEG_START = b"\xff\xd8\xff"
+PNG_START = b"\x89PNG"
 # Some RoboMIND files hold bare pixels where a JPEG belongs, and only the size tells their shape.
 BARE_SHAPES = {480 * 640 * 3: (480, 640, 3), 720 * 1280 * 3: (720, 1280, 3)}
 MAX_MAPPED_DATASETS = 16_384
@@ -39,14 +40,16 @@ MAX_MAPPED_DATASETS = 16_384
 # on a thread that is fetching for that read would leave the two waiting for each other forever.
 
 
-class _Turns:
-    """Threads take turns, as they do inside h5py anyway, so that collections go on between them."""
+class _GcGuard:
+    """Pauses the collector for one thread at a time, as h5py admits only one, so that it runs between them."""
 
     def __init__(self) -> None:
-        self._lock, self._has_paused, self._stuck_at = threading.RLock(), False, -1
+        self._lock = threading.RLock()
+        self._has_paused = False
+        self._stuck_at = -1
 
     @contextmanager
-    def take(self) -> Iterator[None]:
+    def hold(self) -> Iterator[None]:
         with self._lock:
             if not gc.isenabled():
                 yield
@@ -65,7 +68,8 @@ class _Turns:
 
     def _finish_collecting(self) -> None:
         """While another thread is amid a collection, `collect` does nothing. One that a fork cut off never ends."""
-        before, deadline = _collections(), time.monotonic() + PATIENCE_S
+        before = _collections()
+        deadline = time.monotonic() + PATIENCE_S
         gc.collect(0)
         while _collections() == before != self._stuck_at:
             time.sleep(0.001)
@@ -79,13 +83,13 @@ class _Turns:
         self._has_paused = False
 
 
-_turns = _Turns()
-after_fork(_turns.reset)
+_gc_guard = _GcGuard()
+after_fork(_gc_guard.reset)
 
 
 def inside_h5py(file: SourceFile) -> AbstractContextManager[None]:
     """To be held around every call of h5py that may read `file`."""
-    return nullcontext() if isinstance(file, LocalFile) else _turns.take()
+    return nullcontext() if isinstance(file, LocalFile) else _gc_guard.hold()
 
 
 def _collections() -> int:
@@ -143,7 +147,8 @@ class _Extents(NamedTuple):
     def span(self, number: int) -> tuple[int, int] | None:
         """The offset and size of a cell, if it lies bare."""
         chunk, place = divmod(number, self.per_chunk)
-        offset, size = self.offsets.item(chunk), math.prod(self.shape) * self.dtype.itemsize
+        offset = self.offsets.item(chunk)
+        size = math.prod(self.shape) * self.dtype.itemsize
         return None if offset < 0 else (offset + place * size, size)
 
 
@@ -166,7 +171,7 @@ class Hdf5Frames:
         """Let remote files fetch a batch's bare frames together."""
         for (file, path, *_), number in map(self._locate, rows):
             with reading(file):
-                _announce(file, path, number)
+                _prefetch(file, path, number)
 
     def origin(self, row: int) -> tuple[str, str, int]:
         (file, path, _, swapped, _), number = self._locate(row)
@@ -194,7 +199,7 @@ def _cell(stretch: Stretch, number: int) -> Any:
     return exchange_red_and_blue(frame) if stretch.swapped else frame
 
 
-def _announce(file: Any, path: str, number: int) -> None:
+def _prefetch(file: Any, path: str, number: int) -> None:
     if span := _extents(file, path).span(number):
         file.prefetch([span])
 

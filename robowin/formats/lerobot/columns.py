@@ -158,7 +158,8 @@ class RaggedColumn:
 def as_declared(name: str, column: Column, feature: Feature, num_rows: int) -> Column:
     """A numeric column in its feature's dtype and shape, where its values allow. If not, the data wins."""
     cell = np.asarray(column.take(np.zeros(1, np.int64)))[0, ...]
-    dtype, shape = declared_dtype(feature), () if feature["shape"] == (1,) else feature["shape"]
+    dtype = declared_dtype(feature)
+    shape = () if feature["shape"] == (1,) else feature["shape"]
     if -1 in shape and len(shape) == max(cell.ndim, 1):
         found = cell.shape or (1,)
         shape = tuple(stored if side < 0 else side for side, stored in zip(shape, found, strict=True))

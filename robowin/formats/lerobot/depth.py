@@ -43,9 +43,11 @@ class Dequantize:
     def _depths(self) -> NDArray[np.float32]:
         import torch  # NumPy's exp rounds differently.
 
-        low, high = self.depth_min, self.depth_max
+        low = self.depth_min
+        high = self.depth_max
         if self.use_log:
-            low, high = math.log(low + self.shift), math.log(high + self.shift)
+            low = math.log(low + self.shift)
+            high = math.log(high + self.shift)
         levels = torch.arange(TOP_CODE + 1, dtype=torch.float32) * ((high - low) / TOP_CODE) + low
         metres = (levels.exp() - self.shift if self.use_log else levels).clamp(self.depth_min, self.depth_max)
         return (metres if self.unit == "m" else (metres * MM_PER_METRE).round().clamp(0, 65535)).numpy()
@@ -59,7 +61,8 @@ class ConvertUnit:
     unit: str
 
     def __call__(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
-        depths, factor = to_float(pixels), np.float32(MM_PER_METRE)
+        depths = to_float(pixels)
+        factor = np.float32(MM_PER_METRE)
         if self.stored in (None, self.unit):
             return depths
         return depths * factor if self.stored == "m" else depths / factor

@@ -29,7 +29,8 @@ MAX_NAME_BYTES = 255
 MEANINGS = {"chunk": "chunk", "file": "file", "key": "camera", "cam": "camera", "ep": "episode"}
 
 # Which episode a row belongs to, and what may tell its place there, the better first.
-EPISODE_KEY, ORDER_KEYS = "episode_index", ("frame_index", "index")
+EPISODE_KEY = "episode_index"
+ORDER_KEYS = ("frame_index", "index")
 
 # `count` frames of `episode`, numbered from `step`, lie in data file `file` from its row `source`.
 RUN = np.dtype([(name, np.int64) for name in ("episode", "file", "step", "source", "count")])
@@ -118,17 +119,20 @@ def is_inside(name: str) -> bool:
     return all(part != ".." and len(part.encode()) <= MAX_NAME_BYTES for part in re.split(r"[/\\]", name))
 
 
-def key_columns(schema: pa.Schema) -> list[str]:
+def list_key_columns(schema: pa.Schema) -> list[str]:
     return [name for name in (EPISODE_KEY, *ORDER_KEYS) if name in schema.names][:2]
 
 
 def runs_in(keys: pa.Table, file: int) -> Runs:
-    """The runs in one file's `key_columns`. Rows whose keys are no whole numbers belong to none."""
+    """The runs in one file's `list_key_columns`. Rows whose keys are no whole numbers belong to none."""
     episodes = counts(keys, EPISODE_KEY)
     steps = counts(keys, keys.column_names[1]) if keys.num_columns > 1 else np.arange(len(keys))
     heads, lengths = find_runs(episodes, steps - np.arange(len(keys)), steps < 0)
     runs = np.empty(len(heads), RUN)
-    runs["episode"], runs["file"], runs["step"], runs["source"] = episodes[heads], file, steps[heads], heads
+    runs["episode"] = episodes[heads]
+    runs["file"] = file
+    runs["step"] = steps[heads]
+    runs["source"] = heads
     runs["count"] = lengths
     return runs[(runs["episode"] >= 0) & (runs["step"] >= 0)]
 
@@ -144,7 +148,8 @@ class RowIndex:
         self.files: list[SourceFile] = []
         self.schemas: list[pa.Schema] = []
         self.damage: list[Problem] = []
-        self._folder, self._catalog = description.folder, description.catalog
+        self._folder = description.folder
+        self._catalog = description.catalog
         self._numbers: dict[str, int] = {}
         self._unreadable: dict[str, str] = {}
         self._scanned: Runs = np.empty(0, RUN)
@@ -156,7 +161,7 @@ class RowIndex:
         return [schema for schema, _ in groupby(used)]
 
     def lacking(self, columns: frozenset[str]) -> Iterator[Problem]:
-        """A finding for each file in use that lacks any of `columns`."""
+        """Yield a problem for each file in use that lacks any of `columns`."""
         absent = [sorted(columns.difference(schema.names)) for schema in self.schemas]
         runs = self.runs[np.array(list(map(bool, absent)), dtype=bool)[self.runs["file"]]]
         for file, episodes in grouped(runs["file"], runs["episode"]).items():
@@ -169,7 +174,8 @@ class RowIndex:
             yield Problem(self.files[file].path, tuple(dict.fromkeys(episodes)), cause, remedy)
 
     def _find_runs(self, pointed: Pointers, chosen: Ints) -> Runs:
-        ids, names = self._catalog.ids[chosen], np.array(pointed.names, dtype=object)[pointed.files[chosen]]
+        ids = self._catalog.ids[chosen]
+        names = np.array(pointed.names, dtype=object)[pointed.files[chosen]]
         self._scan(list(dict.fromkeys(names)))
         homes = np.array([self._numbers.get(name, -1) for name in names], dtype=np.int64)
         lost = ~np.isin(ids, self._at_home(ids, homes)["episode"]) & (self._catalog.lengths[chosen] > 0)
@@ -201,13 +207,14 @@ class RowIndex:
         return runs[runs["file"] == homes[ids.searchsorted(runs["episode"])]]
 
     def _search(self, ids: Ints, pointed_names: NDArray[np.object_]) -> Ints:
-        """The one file that holds each episode whole, or -1 and a finding."""
+        """The one file that holds each episode whole, or -1 and a problem."""
         seen = self._numbers.keys() | self._unreadable.keys()
         self._scan([name for name in self._folder.names("data") if name.endswith(".parquet") and name not in seen])
         runs, heads, is_whole = self._judge_runs(self._scanned[np.isin(self._scanned["episode"], ids)])
         copies = runs[heads[is_whole]]
         holders = ids.searchsorted(copies["episode"])
-        homes, found = np.full(len(ids), -1), np.bincount(holders, minlength=len(ids))
+        homes = np.full(len(ids), -1)
+        found = np.bincount(holders, minlength=len(ids))
         homes[holders] = copies["file"]
         for failed, places in (found == 0, "no other data file"), (found > 1, "more than one other data file"):
             for name, episodes in grouped(pointed_names[failed], ids[failed]).items():
@@ -229,7 +236,8 @@ class RowIndex:
         runs, heads, is_whole = self._judge_runs(runs)
         sizes = np.diff(heads, append=len(runs))
         for head, size in zip(heads[~is_whole], sizes[~is_whole], strict=True):
-            episode, file = runs["episode"].item(head), self.files[runs["file"][head]]
+            episode = runs["episode"].item(head)
+            file = self.files[runs["file"][head]]
             length = self._catalog.lengths[self._catalog.ids.searchsorted(episode)]
             self.damage.append(Problem(file.path, (episode,), _row_problem(runs[head : head + size], length)))
         return runs[np.repeat(is_whole, sizes)]
@@ -243,7 +251,7 @@ def _read_keys(file: SourceFile) -> tuple[pa.Schema, pa.Table]:
         schema = parquet.schema_arrow.remove_metadata()
         if EPISODE_KEY not in schema.names:
             raise DatasetError(Problem(file.path, (), f"the file has no {EPISODE_KEY} column"))
-        return schema, parquet.read(key_columns(schema), use_threads=False).select(key_columns(schema))
+        return schema, parquet.read(list_key_columns(schema), use_threads=False).select(list_key_columns(schema))
 
 
 def _row_problem(runs: Runs, length: int) -> str:
@@ -275,7 +283,8 @@ class VideoFiles:
 
     def damage(self, chosen: Ints) -> Iterator[Problem]:
         """What spoils the episodes at `chosen`, as far as it shows without opening a file."""
-        catalog, pointed = self.description.catalog, pointers(self.description, self.camera)
+        catalog = self.description.catalog
+        pointed = pointers(self.description, self.camera)
         is_usable = np.array([name in self.files and self.files[name].size > 0 for name in pointed.names], bool)
         spoiled = chosen[~is_usable[pointed.files[chosen]]]
         for file, episodes in grouped(pointed.files[spoiled], catalog.ids[spoiled]).items():
@@ -294,14 +303,17 @@ class VideoFiles:
 
     def clips(self, episodes: Episodes) -> tuple[list[SourceFile], Clips]:
         """The files of a table's `episodes`, and the clips of every episode in those files."""
-        catalog, pointed = self.description.catalog, pointers(self.description, self.camera)
-        chosen, starts_s = catalog.ids.searchsorted(episodes.ids), self._starts_s(pointed)
+        catalog = self.description.catalog
+        pointed = pointers(self.description, self.camera)
+        chosen = catalog.ids.searchsorted(episodes.ids)
+        starts_s = self._starts_s(pointed)
         first_rows = np.full(len(catalog), -1)
         first_rows[chosen] = episodes.starts
         used = np.unique(pointed.files[chosen])
         inside = np.isin(pointed.files, used) & (catalog.lengths != 0)
         ends_s = floats(catalog.rows, f"videos/{self.camera}/to_timestamp")
-        files, lengths = used.searchsorted(pointed.files), catalog.lengths.clip(min=0)
+        files = used.searchsorted(pointed.files)
+        lengths = catalog.lengths.clip(min=0)
         clips = Clips(catalog.ids, files, starts_s, ends_s, lengths, first_rows, catalog.path)
         return [self.files[pointed.names[file]] for file in used], clips.take(np.flatnonzero(inside))
 

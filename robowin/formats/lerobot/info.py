@@ -66,12 +66,12 @@ def read_json_lines(file: SourceFile) -> list[dict[str, Any]]:
 def read_list(files: Sequence[SourceFile]) -> pa.Table:
     """The entries of Parquet or JSON Lines files, without the statistics of single episodes."""
     try:
-        return pa.concat_tables(map(_entries, files), promote_options="permissive")
+        return pa.concat_tables(map(_read_entries, files), promote_options="permissive")
     except pa.ArrowException as error:
         raise unusable(files[0].path, f"it and the files beside it disagree on a column's type ({error})") from None
 
 
-def _entries(file: SourceFile) -> pa.Table:
+def _read_entries(file: SourceFile) -> pa.Table:
     if file.path.endswith(".jsonl"):
         return _as_table(read_json_lines(file))
     return read_small(file, [name for name in read_schema(file).names if not name.startswith("stats/")])
@@ -219,7 +219,9 @@ def _check_format(file: SourceFile, stored: dict[str, Any]) -> None:
 
 
 def _problem(stored: dict[str, Any]) -> str | None:
-    fps, chunks_size, features = stored.get("fps"), stored.get("chunks_size", 1), stored.get("features")
+    fps = stored.get("fps")
+    chunks_size = stored.get("chunks_size", 1)
+    features = stored.get("features")
     if not _is_within(fps, 1 / MAX_FPS, MAX_FPS):
         return f"fps is {fps!r}, not a number above 0 and up to {MAX_FPS:,}"
     if not _is_within(chunks_size, 1, 2**62):

@@ -92,7 +92,8 @@ def listed_ids(episodes: Any) -> list[int]:
 def read_catalog(files: Sequence[SourceFile]) -> Catalog:
     if not files[0].size:
         raise unusable(files[0].path, "the file is empty", RESTORE_REMEDY)
-    path, rows = files[0].path, read_list(files)
+    path = files[0].path
+    rows = read_list(files)
     ids = counts(rows, "episode_index")
     if (ids < 0).any():
         raise unusable(path, f"entry {np.argmax(ids < 0) + 1} has no whole number as its episode_index")
@@ -113,7 +114,8 @@ def _lengths(rows: pa.Table) -> Ints:
 
 def read_tasks(files: Sequence[SourceFile]) -> dict[int, str]:
     """Text by ascending `task_index`."""
-    rows, path = read_list(files), files[0].path
+    rows = read_list(files)
+    path = files[0].path
     # pandas stores a plain range as no column at all.
     is_numbered = "task_index" in rows.column_names
     numbers = counts(rows, "task_index") if is_numbered else np.arange(len(rows))
@@ -273,7 +275,8 @@ def read_metadata(folder: Folder) -> Metadata:
     info_file = pin_present(folder, [INFO_NAME]).get(INFO_NAME)
     if info_file is None:
         raise FileNotFoundError(f"{folder.path} is not a LeRobot dataset: it has no {INFO_NAME}.")
-    info, names = read_info(info_file), folder.names("meta")
+    info = read_info(info_file)
+    names = folder.names("meta")
     newest_first = 1 if info.codebase_version == "v3.0" else -1
     episodes, strays = _first_found(folder, names, EPISODES[::newest_first])
     tasks, _ = _first_found(folder, names, TASKS[::newest_first])

@@ -20,7 +20,7 @@ from robowin.media.camera import Camera, CameraOptions
 from robowin.media.frames import FrameSource
 from robowin.media.images import ImageSource
 from robowin.media.video_source import VideoSource
-from robowin.tables.column_builder import CellColumn, misfits
+from robowin.tables.column_builder import CellColumn, find_misfits
 from robowin.tables.columns import NO_ROWS, Column, Kind
 from robowin.tables.damage import NULL_IMAGE, RAGGED, describe_cells, has_complaint, name_episodes
 from robowin.tables.file_map import FileMap
@@ -123,7 +123,7 @@ class LeRobotStorage:
         dtype = np.asarray(numbers.take(NO_ROWS)).dtype
         if (declared := declared_dtype(feature)) is not None and declared.kind == "f":
             dtype = declared
-        wrong = cells.rows_where(lambda chunk: misfits(chunk, feature["shape"]))
+        wrong = cells.find_rows(lambda chunk: find_misfits(chunk, feature["shape"]))
         complaint = f"has a cell that does not fit its shape {list(feature['shape'])}"
         problems = self._group_by_file(name, ((row, complaint) for row in wrong.tolist()))
         return RaggedColumn(cells, dtype, feature["shape"]), problems
@@ -203,7 +203,8 @@ class LeRobotStorage:
         return self.camera_options.camera(name, source, is_depth=True, adjustments=adjustments)
 
     def _unknown_tasks(self, indices: Column) -> Iterator[Problem]:
-        known, blocks = np.array(list(self.description.tasks)), row_blocks(self.episodes.num_frames)
+        known = np.array(list(self.description.tasks))
+        blocks = row_blocks(self.episodes.num_frames)
         rows = np.concatenate([rows[~_is_one_of(known, indices.take(rows))] for rows in blocks])
         if len(rows):
             cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
