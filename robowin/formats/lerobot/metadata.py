@@ -90,8 +90,6 @@ def listed_ids(episodes: Any) -> list[int]:
 
 
 def read_catalog(files: Sequence[SourceFile]) -> Catalog:
-    if not files[0].size:
-        raise unusable(files[0].path, "the file is empty", RESTORE_REMEDY)
     path = files[0].path
     rows = read_list(files)
     ids = counts(rows, "episode_index")
@@ -233,6 +231,9 @@ class Metadata:
     @cached_property
     def catalog(self) -> Catalog:
         """Strays count only if they agree with the list, and complete it to the declared number of episodes."""
+        first = self.episode_files[0]
+        if not first.size and self.info.total_episodes:
+            raise unusable(first.path, "the file is empty, so it lists no frames", RESTORE_REMEDY)
         catalog = read_catalog(self.episode_files)
         if self.stray_episode_names and len(catalog) != self.info.total_episodes:
             with suppress(DatasetError):
