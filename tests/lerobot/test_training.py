@@ -228,7 +228,7 @@ def test_a_moved_seam_is_reported_and_never_bypassed(train, plain, monkeypatch, 
         monkeypatch.setattr("lerobot.datasets.factory.make_dataset", lambda config: stock)
     else:
         monkeypatch.setattr(trainer, "train", lambda: None)
-    with pytest.raises(ImportError, match=r"under lerobot \d.*pip install \"lerobot\[dataset\]==0\.7\.1\""):
+    with pytest.raises(ImportError, match=r"under lerobot \d.*pip install \"lerobot\[training\]==0\.7\.1\""):
         train(plain)
 
 
