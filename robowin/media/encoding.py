@@ -87,6 +87,7 @@ class VideoEncoder:
         # What PyAV's conversion from RGB produces. Untagged, players guess BT.709 for large pictures.
         context.colorspace = _BT601
         context.color_range = ColorRange.MPEG
+        context.bit_rate = 0  # PyAV before 14.2 sets one, which SVT-AV1 refuses beside a CRF.
         context.thread_type = "AUTO"
         self._stream = stream
         self._time_base = 1 / rate

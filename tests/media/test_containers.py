@@ -138,7 +138,7 @@ def test_the_movies_rotation_adds_to_the_tracks(tmp_path, turns_track):
 
 
 @pytest.mark.skipif(av.library_versions["libavformat"] < (61,), reason="older FFmpeg writes no rotation to Matroska")
-@pytest.mark.skipif(not hasattr(av.VideoFrame, "rotation"), reason="older PyAV tells no rotation")
+@pytest.mark.skipif(video_index.PYAV_VERSION < (14, 2), reason="older PyAV cannot copy a rotation to Matroska")
 def test_rotation_in_matroska(tmp_path):
     source = write_video(tmp_path / "video.mp4", range(4), options={"bf": "0"})
     box = read_box(source, b"tkhd")

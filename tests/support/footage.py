@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from robowin.io.system import keep_priority
+from robowin.media.video_index import PYAV_VERSION
 
 BITS = 12
 # The cutree of x265 writes out of bounds on frames under 64 pixels wide.
@@ -53,7 +54,8 @@ def write_video(
 ):
     """Encode RGB arrays `[H, W, 3]`, or numbers as numbered frames. `tags` are set on the codec context."""
     frames = [frame if np.ndim(frame) else numbered_frame(frame) for frame in frames]
-    if codec == "libsvtav1" and codec not in av.codecs_available:
+    # PyAV 14.0 has no SVT-AV1, and that of the next few versions refuses small frames.
+    if codec == "libsvtav1" and PYAV_VERSION < (15, 0):
         codec = "libaom-av1"
     rate = Fraction(fps).limit_denominator(1001)
     path.parent.mkdir(parents=True, exist_ok=True)
