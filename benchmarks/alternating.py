@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import Resize
 
 import robowin
 from benchmarks.lerobot_reader import WORK, give_the_same, prepared
-from robowin.cli.bench import window_times
+from robowin.cli.bench import make_delta_timestamps
 
 ROUNDS, BATCH, SLICE_S, LEAD_BATCHES = 3, 32, 2.0, 2
 
@@ -56,7 +56,7 @@ if __name__ == "__main__":
         form, frames, actions, image_size, _ = WORK[work]
         path = prepared(form, Path(sys.argv[1]), Path(sys.argv[2]))
         options = {
-            "delta_timestamps": window_times(robowin.LeRobotDataset(path), frames, actions),
+            "delta_timestamps": make_delta_timestamps(robowin.LeRobotDataset(path), frames, actions),
             "return_uint8": True,
         }
         peers, rounds = zip(*(one_round(path, image_size, options) for _ in range(ROUNDS)), strict=True)

@@ -14,7 +14,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import robowin
-from robowin.cli.bench import Reader, Workload, best_peer, digest_of, measure, window_times
+from robowin.cli.bench import Reader, Workload, hash_samples, make_delta_timestamps, measure, time_best_peer
 from robowin.media.encoding import Encoding
 
 LOADER, DATALOADER, ITEMS = (
@@ -66,16 +66,16 @@ def prepared(form, source, scratch):
 
 def give_the_same(*datasets):
     """Compared in a worker, as a decoder that LeRobot opened here would break every worker that is forked later."""
-    return len(set(DataLoader(datasets, batch_size=None, num_workers=1, collate_fn=digest_of))) == 1
+    return len(set(DataLoader(datasets, batch_size=None, num_workers=1, collate_fn=hash_samples))) == 1
 
 
 def compare(name, source, scratch):
     form, frames, actions, image_size, readers = WORK[name]
     path = prepared(form, source, scratch)
-    windows = window_times(robowin.LeRobotDataset(path), frames, actions)
+    windows = make_delta_timestamps(robowin.LeRobotDataset(path), frames, actions)
     # LeRobot keeps no frames, so a short pass shows its rate. Ours must be a whole epoch to be a first epoch.
     short = Workload(path, windows, image_size=image_size, seconds=3.5, later_passes=1, return_uint8=name != "float32")
-    peers = {"DataLoader": best_peer(short)}
+    peers = {"DataLoader": time_best_peer(short)}
     if any(reader.interface == "dataset[i]" for reader in readers):
         peers["dataset[i]"] = measure(replace(short, seconds=2), Reader("lerobot", "dataset[i]"))
     for reader in readers:

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import robowin
-from tests.support.footage import encoded, numbered_frame
 from tests.support.loading import Recording, flat, numbered_table, numbered_windows
+from tests.support.video_files import encode_frame, numbered_frame
 
 STATS = {"x": {"mean": [0, 0], "std": [1, 1]}}
 
@@ -102,7 +102,7 @@ def test_an_assigned_statistic_is_the_one_that_is_used():
 
 
 def decoded(**options):
-    table = numbered_table((1,), top=[encoded(numbered_frame(0))])
+    table = numbered_table((1,), top=[encode_frame(numbered_frame(0))])
     return robowin.WindowDataset(table, column_transforms={"top": robowin.images_to_tensor}, **options)
 
 

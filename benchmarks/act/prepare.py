@@ -14,7 +14,7 @@ import robowin
 from benchmarks.act.episodes import make_episodes
 from benchmarks.act.experiment import VERSION, Experiment, check_version, from_settings
 from benchmarks.act.storages import ACTION, STATE, write_storages
-from robowin.io.files import staging_folder
+from robowin.io.files import stage_folder
 
 MANIFEST, PLAN = "prepared.json", "plan.npy"
 
@@ -40,7 +40,7 @@ class Prepared:
 
 
 def prepare(experiment: Experiment, target: Path) -> None:
-    with staging_folder(target) as folder:
+    with stage_folder(target) as folder:
         write_storages(make_episodes(experiment.data, experiment.seed), experiment.data, folder)
         table = robowin.open_table(folder / "lerobot", columns=[STATE, ACTION])
         train, validation = table.split(experiment.data.validation_share, experiment.seed)

@@ -10,7 +10,7 @@ import torch
 from benchmarks.act.backends import Backend, Batch, OpenBackend
 from benchmarks.act.fingerprints import Fingerprint
 from benchmarks.act.prepare import Prepared
-from robowin.cli.bench import tree_memory
+from robowin.cli.bench import measure_tree_memory
 
 CPU = torch.device("cpu")
 MEMORY_SAMPLES = 4
@@ -45,5 +45,5 @@ def peak_memory(opened: OpenBackend, prepared: Prepared) -> int:
     last, peak = prepared.plan.shape[1] // prepared.experiment.reading.batch_size - 1, 0
     for step, _ in enumerate(opened.batches(prepared.plan[0])):
         if (last - step) % max(last // MEMORY_SAMPLES, 1) == 0:
-            peak = max(peak, tree_memory(os.getpid(), opened.cache_bytes))
+            peak = max(peak, measure_tree_memory(os.getpid(), opened.cache_bytes))
     return peak

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from robowin.checks import check_count
-from robowin.io.system import default_workers
+from robowin.io.system import choose_num_workers
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.loader import Loader
 from robowin.media.frame_cache import CacheInfo, CacheOption
@@ -141,10 +141,10 @@ def bench(
     dataset = LeRobotDataset(path, columns=columns, image_size=image_size, cache=cache)
     if not dataset.cameras and (frames > 1 or image_size):
         raise ValueError("--frames and --image-size apply to cameras, and none is read. Leave them out.")
-    windows = window_times(dataset, frames, actions)
+    windows = make_delta_timestamps(dataset, frames, actions)
     chosen = tuple(columns) if columns else None
     workload = Workload(path, windows, batch_size, chosen, image_size, seconds, epochs - 1)
-    workers = default_workers() if dataset.decodes else 0
+    workers = choose_num_workers() if dataset.decodes else 0
     ours = [Reader("robowin", "Loader", cache=cache), Reader("robowin", "DataLoader", workers, cache)]
     timings = [measure(workload, reader) for reader in tqdm(ours, "robowin", leave=False, disable=None)]
     if not find_spec("lerobot"):
@@ -154,12 +154,12 @@ def bench(
     if columns:
         return BenchReport(timings, None, "it cannot leave columns out.")
     try:
-        return BenchReport(timings, best_peer(replace(workload, path=dataset.root)))
+        return BenchReport(timings, time_best_peer(replace(workload, path=dataset.root)))
     except Exception as error:
         return BenchReport(timings, None, f"it fails on this dataset with {type(error).__name__}.")
 
 
-def window_times(dataset: LeRobotDataset, frames: int, actions: int) -> dict[str, list[float]]:
+def make_delta_timestamps(dataset: LeRobotDataset, frames: int, actions: int) -> dict[str, list[float]]:
     """`delta_timestamps` for the last `frames` of each camera and the next `actions`."""
     offsets = {name: range(actions) for name in dataset.features if name.startswith("action")}
     if frames > 1:
@@ -167,9 +167,9 @@ def window_times(dataset: LeRobotDataset, frames: int, actions: int) -> dict[str
     return {name: [offset / dataset.fps for offset in own] for name, own in offsets.items()}
 
 
-def best_peer(workload: Workload) -> Timing:
+def time_best_peer(workload: Workload) -> Timing:
     """Time LeRobot under a `DataLoader` with no workers, one a core, and half as many again. Return the best."""
-    cores = default_workers()
+    cores = choose_num_workers()
     readers = [Reader("lerobot", "DataLoader", workers) for workers in sorted({0, cores, cores * 3 // 2})]
     timings = [measure(workload, reader) for reader in tqdm(readers, "lerobot", leave=False, disable=None)]
     return max(timings, key=lambda timing: timing.later_rate)
@@ -203,7 +203,7 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
         else:
             # The same samples again stand for a later epoch. In so short a one, starting up would weigh too much.
             sizes = islice(epochs.read(0), first.batches)
-            workers = reader.workers or default_workers()
+            workers = reader.workers or choose_num_workers()
             deque(islice(sizes, min(workers, first.batches - 1)), maxlen=0)
             later.append(_time_pass(sizes, workload.seconds))
     cache = dataset.cache_info() if reader.library == "robowin" else CacheInfo()
@@ -216,7 +216,7 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
         samples_a_pass=first.samples,
         samples=len(dataset),
         peak_bytes=_measure_peak_memory(epochs.read(0), resident_cache_bytes),
-        digest=digest_of(dataset),
+        digest=hash_samples(dataset),
         decoder=getattr(dataset, "_video_backend", "pyav"),
         cache=cache,
     )
@@ -314,10 +314,10 @@ def _measure_peak_memory(sizes: Iterator[int], cache_bytes: int) -> int:
     """
     next(sizes)
     time.sleep(PREFETCH_FILL_S)
-    return tree_memory(os.getpid(), cache_bytes)
+    return measure_tree_memory(os.getpid(), cache_bytes)
 
 
-def digest_of(dataset: Any) -> str:
+def hash_samples(dataset: Any) -> str:
     """A hash of a spread of samples, which is equal between datasets that give the same."""
     digest = xxhash.xxh3_64()
     for index in range(0, len(dataset), max(len(dataset) // COMPARED_SAMPLES, 1)):
@@ -328,7 +328,7 @@ def digest_of(dataset: Any) -> str:
     return digest.hexdigest()
 
 
-def tree_memory(pid: int, cache_bytes: int = 0) -> int:
+def measure_tree_memory(pid: int, cache_bytes: int = 0) -> int:
     """Measure the bytes that a process and its children use.
 
     On Linux each shared page counts once; elsewhere resident sizes are added up. A process is charged only for the

@@ -10,9 +10,9 @@ from typing_extensions import Self
 
 from robowin.cli.source import Source, list_columns
 from robowin.io.locations import check_local
-from robowin.io.system import default_workers
+from robowin.io.system import choose_num_workers
 from robowin.media.camera import Camera
-from robowin.media.frame_cache import room_for_cache
+from robowin.media.frame_cache import measure_disk_room
 from robowin.types import Ints
 
 ROWS_PER_TASK = 512
@@ -46,14 +46,14 @@ class CacheFill:
     def __str__(self) -> str:
         return (
             f"{len(self.rows) * len(self.cameras):,} frames need {tqdm.format_sizeof(self.size_bytes, 'B')}; "
-            f"{self.folder} has room for {tqdm.format_sizeof(room_for_cache(self.folder), 'B')}."
+            f"{self.folder} has room for {tqdm.format_sizeof(measure_disk_room(self.folder), 'B')}."
         )
 
     def run(self) -> int:
         """Decode in storage order, passing over what is there already. Returns the number of frames written."""
         with (
             tqdm(total=len(self.rows) * len(self.cameras), unit="frame", disable=None) as progress,
-            ThreadPoolExecutor(default_workers()) as pool,
+            ThreadPoolExecutor(choose_num_workers()) as pool,
         ):
             for done in pool.map(self._fill, self._split_work()):
                 progress.update(done)
@@ -63,7 +63,7 @@ class CacheFill:
 
     def _split_work(self) -> Iterator[tuple[Camera, Ints]]:
         """Yield runs of rows that are short enough for every thread to get several."""
-        size = min(ROWS_PER_TASK, len(self.rows) // (4 * default_workers()) + 1)
+        size = min(ROWS_PER_TASK, len(self.rows) // (4 * choose_num_workers()) + 1)
         for camera in self.cameras:
             yield from ((camera, self.rows[start : start + size]) for start in range(0, len(self.rows), size))
 

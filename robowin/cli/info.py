@@ -14,7 +14,7 @@ from robowin.errors import DatasetError, Message, Spelling, abridge, spell
 from robowin.media.camera import Camera
 from robowin.media.memory_cache import auto_budget
 from robowin.tables.table import Table
-from robowin.writing.columns import task_texts
+from robowin.writing.columns import read_task_texts
 
 MAX_TASKS_SHOWN = 20
 
@@ -151,7 +151,7 @@ def _count_tasks(table: Table) -> dict[str, int]:
         columns = table.open({"task"}.intersection(table.kinds))
     except DatasetError:  # Its line among the columns says why.
         return {}
-    counts = Counter(task for column in columns.values() for task in task_texts(column, table.episodes.rows()))
+    counts = Counter(task for column in columns.values() for task in read_task_texts(column, table.episodes.rows()))
     return {task: frames for task, frames in counts.most_common() if task}
 
 

@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from robowin.checks import check_count
 from robowin.datasets.reader import Field, WindowReader
-from robowin.datasets.worker_transfer import as_parcel
+from robowin.datasets.worker_transfer import wrap_for_transfer
 from robowin.media.camera import Camera
 from robowin.media.frame_cache import CacheInfo
 from robowin.tables.table import Table
@@ -53,7 +53,7 @@ class BatchedDataset(Dataset[Any], ABC):
 
     def get_batch(self, indices: Iterable[int]) -> Any:
         """Read the samples at `indices`, collated: tensors gain a first axis, and anything else is a list."""
-        return run_as_batch(self.steps, self.read(checked_indices(indices, len(self))))
+        return run_as_batch(self.steps, self.read(check_indices(indices, len(self))))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         return self._read_samples(indices)
@@ -64,7 +64,7 @@ class BatchedDataset(Dataset[Any], ABC):
         return self._read_samples([operator.index(index)])[0]
 
     def _read_samples(self, indices: Iterable[int]) -> list[Any]:
-        return _wrap_for_transfer(run_as_samples(self.steps, self.read(checked_indices(indices, len(self)))))
+        return _wrap_for_transfer(run_as_samples(self.steps, self.read(check_indices(indices, len(self)))))
 
 
 @lru_cache
@@ -79,7 +79,7 @@ def has_own_samples(dataset: BatchedDataset) -> bool:
     return not _find_owner(type(dataset), "get_batch").__module__.startswith("robowin.")
 
 
-def checked_indices(indices: Iterable[int], length: int) -> Ints:
+def check_indices(indices: Iterable[int], length: int) -> Ints:
     """Return `indices` as int64 `[B]` in `[0, length)`. Negative ones count from the end."""
     given = np.asarray(indices if hasattr(indices, "__getitem__") else list(indices))
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
@@ -99,7 +99,7 @@ def _find_owner(kind: type, *methods: str) -> type:
 
 
 def _read_one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
-    return _wrap_for_transfer(run_each([dataset.__getitem__], checked_indices(indices, len(dataset)).tolist()))
+    return _wrap_for_transfer(run_each([dataset.__getitem__], check_indices(indices, len(dataset)).tolist()))
 
 
 def _collate_samples(dataset: BatchedDataset, indices: Iterable[int]) -> Any:
@@ -107,7 +107,7 @@ def _collate_samples(dataset: BatchedDataset, indices: Iterable[int]) -> Any:
 
 
 def _wrap_for_transfer(samples: list[Any]) -> list[Any]:
-    return list(map(as_parcel, samples)) if get_worker_info() else samples
+    return list(map(wrap_for_transfer, samples)) if get_worker_info() else samples
 
 
 class AnchoredDataset(BatchedDataset):
@@ -129,7 +129,7 @@ class AnchoredDataset(BatchedDataset):
 
         T is 1 for a camera without a window. Padding shows as the episode's nearest row.
         """
-        return self.reader.plan_cameras(*self.anchors.locate(checked_indices(indices, len(self))))
+        return self.reader.plan_cameras(*self.anchors.locate(check_indices(indices, len(self))))
 
     @property
     def cameras(self) -> dict[str, Camera]:

@@ -20,7 +20,7 @@ from robowin.media.camera import Camera
 from robowin.media.frames import to_float
 from robowin.media.images import decode_image
 from robowin.tables.columns import NO_ROWS, Column, is_dense, select_names
-from robowin.tables.damage import FlawedColumn
+from robowin.tables.damage import NullableColumn
 from robowin.tables.pictures import channels_first
 from robowin.tables.table import Table, with_cameras
 from robowin.transforms.base import Sample, Step
@@ -105,7 +105,7 @@ class WindowOptions:
         per_sample = {}
         for name, column in table.open(self._columns).items():
             transform = self._transforms.get(name)
-            if isinstance(column, FlawedColumn) and (transform is None or _find_keywords(transform, to_tensor)):
+            if isinstance(column, NullableColumn) and (transform is None or _find_keywords(transform, to_tensor)):
                 column.check(table.episodes.rows())
             if transform is None:
                 gather: Gather | None = self._gather_default(name, column, self._return_uint8)

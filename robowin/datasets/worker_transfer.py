@@ -33,7 +33,7 @@ class WorkerDict(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def as_parcel(value: Any) -> Any:
+def wrap_for_transfer(value: Any) -> Any:
     """Turn a plain dict into a `WorkerDict`, and leave anything else as it is. Call it only inside a worker."""
     _register_handlers()
     return WorkerDict(value) if type(value) is dict else value

@@ -21,14 +21,14 @@ from robowin.tables.damage import (
     NULL,
     NULL_IMAGE,
     RAGGED,
-    FlawedColumn,
+    NullableColumn,
     get_rows,
     has_complaint,
     is_among,
     name_episodes,
 )
 from robowin.tables.filters import find_filtered_columns, find_matching_rows
-from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, key_columns, number_rows
+from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, make_key_columns, number_rows
 from robowin.tables.pictures import as_frame, check_resizes, is_camera, may_be_camera, sized_by_name
 from robowin.tables.table import Table
 from robowin.types import Ints
@@ -208,7 +208,7 @@ class ArrowStorage:
         loaded, problems = self._load(names)
         if fatal := [problem for problem in problems if not has_complaint(problem, NULL, NULL_IMAGE, RAGGED)]:
             raise DatasetError(*(name_episodes(problem, self.episodes) for problem in fatal))
-        columns = key_columns(self.episodes, *self.keys)
+        columns = make_key_columns(self.episodes, *self.keys)
         for name, column in loaded.items():
             columns[name] = self._finish(name, column, [problem for problem in problems if problem.column == name])
         return {name: columns[name] for name in names}
@@ -246,7 +246,7 @@ class ArrowStorage:
             cells = self.rows.load({name: "cells"})[0][name]
             if any(map(self._is_ragged, problems)):
                 return cells
-            column = FlawedColumn(column, cells, problems, self.episodes)
+            column = NullableColumn(column, cells, problems, self.episodes)
         if self.kinds[name] != "camera":
             return column
         stored = column if is_encoded else RawFrames(column)

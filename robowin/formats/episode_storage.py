@@ -19,7 +19,7 @@ from robowin.tables.column_builder import Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, name_episodes
 from robowin.tables.file_map import FileMap
-from robowin.tables.keys import key_columns
+from robowin.tables.keys import make_key_columns
 from robowin.tables.pictures import check_resizes
 from robowin.tables.table import Table
 from robowin.windows import Episodes
@@ -100,7 +100,7 @@ class EpisodeStorage(ABC):
         return self.file_map.files
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
-        columns = key_columns(self.episodes, GROUP_KEY, ORDER_KEY)
+        columns = make_key_columns(self.episodes, GROUP_KEY, ORDER_KEY)
         stored = [name for name in names if name not in columns]
         columns |= self._load({name: self.kinds[name] for name in stored if self.kinds[name] != "camera"})
         for name in stored:

@@ -125,7 +125,7 @@ class LocalFolder:
         return files
 
 
-class Stream(io.RawIOBase):
+class FileStream(io.RawIOBase):
     """A seekable file object over a `SourceFile`. It holds no descriptor of its own."""
 
     def __init__(self, file: SourceFile) -> None:
@@ -154,7 +154,7 @@ class Stream(io.RawIOBase):
 
 
 @contextmanager
-def staging_folder(target: Path) -> Iterator[Path]:
+def stage_folder(target: Path) -> Iterator[Path]:
     """Yield a hidden folder to fill, which becomes `target` if the block succeeds. `target` must be new or empty."""
     _check_vacant(target)
     nearest = next(folder for folder in target.parents if folder.exists())

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, cast
 from xxhash import xxh3_64_intdigest
 
 from robowin.io.block_cache import BLOCK_BYTES, BlockCache, get_block_cache
-from robowin.io.files import SourceFile, Stream, make_changed_error, refuse_lfs_pointers
+from robowin.io.files import FileStream, SourceFile, make_changed_error, refuse_lfs_pointers
 from robowin.io.remote import RemoteStore, S3Store, Stat, get_request_pool
 from robowin.io.system import after_fork
 
@@ -99,7 +99,7 @@ class RemoteFile:
         return f"{self.path}:{self._key:x}"
 
     def open(self) -> BinaryIO:
-        return cast(BinaryIO, Stream(self))
+        return cast(BinaryIO, FileStream(self))
 
     def read(self, offset: int, size: int) -> bytes:
         self.verify()

@@ -18,7 +18,7 @@ from typing import Any
 import xxhash
 from typing_extensions import Self
 
-from robowin.io.system import after_fork, count_local_ranks
+from robowin.io.system import after_fork, count_local_ranks, explain_descriptor_limit
 
 # The variables by which launchers tell one job from another.
 JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
@@ -40,13 +40,14 @@ class SharedFile:
     @classmethod
     def on_disk(cls) -> Self:
         """An empty file in the temporary folder (`TMPDIR`), which may grow past the size of memory."""
-        with tempfile.TemporaryFile(prefix="robowin-") as file:
+        with explain_descriptor_limit(), tempfile.TemporaryFile(prefix="robowin-") as file:
             return cls(os.dup(file.fileno()))
 
     @classmethod
     def in_memory(cls, label: str = "robowin") -> Self:
         """An empty memfd, which `/dev/shm` and its limit do not apply to; on disk where the system has none."""
-        return cls(os.memfd_create(label)) if hasattr(os, "memfd_create") else cls.on_disk()
+        with explain_descriptor_limit():
+            return cls(os.memfd_create(label)) if hasattr(os, "memfd_create") else cls.on_disk()
 
     @classmethod
     def among_ranks(cls, key: str) -> Self:
@@ -68,7 +69,8 @@ class SharedFile:
 
     def map(self, writable: bool = False) -> mmap.mmap:
         """The whole file, which must not be empty, as a buffer."""
-        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+        with explain_descriptor_limit():
+            return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -40,7 +40,7 @@ def count_cores() -> int:
     return max(cores // count_local_ranks(), 1)
 
 
-def default_workers() -> int:
+def choose_num_workers() -> int:
     """Choose the number of workers for a caller who gave none."""
     return min(count_cores(), MAX_DEFAULT_WORKERS)
 

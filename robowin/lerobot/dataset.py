@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from robowin.checks import check_flag
-from robowin.datasets.base import AnchoredDataset, checked_indices
+from robowin.datasets.base import AnchoredDataset, check_indices
 from robowin.datasets.reader import WindowReader
 from robowin.errors import Message, Option
 from robowin.formats.lerobot.columns import refuse_unread
-from robowin.formats.lerobot.format import open_lerobot, readable_features
+from robowin.formats.lerobot.format import list_readable_features, open_lerobot
 from robowin.formats.lerobot.info import Feature
 from robowin.formats.lerobot.metadata import listed_ids
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.hub import HubFolder
 from robowin.io.locations import Location
-from robowin.lerobot.items import camera_steps, describe_served_features, item_fields, ragged_names
+from robowin.lerobot.items import describe_served_features, list_ragged_names, make_camera_steps, make_item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.read_only import FrozenDict, FrozenList, RefusedMethod, refuse_assignment
 from robowin.media.camera import CameraOptions, ImageSize
@@ -141,7 +141,7 @@ class LeRobotDataset(AnchoredDataset):
         self._windows = parse_offsets(frame_offsets or None, self._seconds or None, meta.fps, tolerance_s)
         self._episodes = _select_episodes(meta, episodes, episode_filter)
         if columns is None and not download_videos and isinstance(meta.description.folder, HubFolder):
-            columns = [name for name in readable_features(meta.description) if name not in meta.video_keys]
+            columns = [name for name in list_readable_features(meta.description) if name not in meta.video_keys]
         table = open_lerobot(
             meta.description,
             episodes=self._episodes,
@@ -159,13 +159,13 @@ class LeRobotDataset(AnchoredDataset):
             )
         if columns is None and (unread := table.storage.unread):
             warnings.warn(f"robowin does not read {' or '.join(unread)}. Items hold the rest.", stacklevel=2)
-        fields = item_fields(table, meta.features, self._windows, return_uint8)
+        fields = make_item_fields(table, meta.features, self._windows, return_uint8)
         super().__init__(table, fields, Anchors.scheduled(table.episodes.lengths))
         meta.info.features = describe_served_features(meta.features, table, camera_options)
         if table.damage:
             self._episodes = table.episodes.ids.tolist()
         self.image_transforms = image_transforms
-        self._ragged = ragged_names(self.reader.columns)
+        self._ragged = list_ragged_names(self.reader.columns)
         self._is_open = True
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -194,7 +194,7 @@ class LeRobotDataset(AnchoredDataset):
         if not self._ragged:
             return super().get_batch(indices)
         # Cells of different shapes cannot be stacked again after a step that runs once a sample.
-        batch = self.read(checked_indices(indices, len(self)))
+        batch = self.read(check_indices(indices, len(self)))
         ragged = {name: batch.pop(name) for name in self._ragged}
         return run_as_batch(self.steps, batch) | ragged
 
@@ -228,7 +228,7 @@ class LeRobotDataset(AnchoredDataset):
 
     def _set_windows(self, attribute: str, windows: dict[str, Ints]) -> None:
         _check_windows(self.table, attribute, windows)
-        self.reader = WindowReader(self.table, item_fields(self.table, self.features, windows, self._return_uint8))
+        self.reader = WindowReader(self.table, make_item_fields(self.table, self.features, windows, self._return_uint8))
         self._windows = windows
 
     @property
@@ -242,7 +242,7 @@ class LeRobotDataset(AnchoredDataset):
 
     @image_transforms.setter
     def image_transforms(self, transform: ImageTransform | None) -> None:
-        self._steps = camera_steps(transform, self.cameras)
+        self._steps = make_camera_steps(transform, self.cameras)
         self._image_transforms = transform
 
     def set_image_transforms(self, image_transforms: ImageTransform | None) -> None:
@@ -279,10 +279,10 @@ class LeRobotDataset(AnchoredDataset):
     @cached_property
     def hf_dataset(self) -> "datasets.Dataset":
         """The selected frames without their videos, copied into a `datasets.Dataset` on first use."""
-        from robowin.lerobot.hf_dataset import as_hf_dataset
+        from robowin.lerobot.hf_dataset import to_hf_dataset
 
         left_out = ("task", *self.meta.video_keys)
-        return as_hf_dataset(self.table, [name for name in self.table.column_names if name not in left_out])
+        return to_hf_dataset(self.table, [name for name in self.table.column_names if name not in left_out])
 
     def select_columns(self, column_names: str | list[str]) -> "datasets.Dataset":
         return self.hf_dataset.select_columns(column_names)

@@ -22,7 +22,7 @@ from robowin.writing.columns import plan_numbers
 IMAGES_PER_CHUNK = 256
 
 
-def as_hf_dataset(table: Table, names: Sequence[str]) -> datasets.Dataset:
+def to_hf_dataset(table: Table, names: Sequence[str]) -> datasets.Dataset:
     """Copy the columns `names` into a dataset whose rows come out as tensors."""
     rows = table.episodes.rows()
     arrow = pa.table(

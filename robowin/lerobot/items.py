@@ -36,7 +36,7 @@ def describe_served_features(
     return features
 
 
-def item_fields(
+def make_item_fields(
     table: Table, features: Mapping[str, Feature], windows: Mapping[str, Ints], return_uint8: bool
 ) -> list[Field]:
     """Make a field for every column, with its window, that reads it in LeRobot's shape and dtype."""
@@ -51,7 +51,9 @@ def item_fields(
     return fields
 
 
-def camera_steps(transform: Callable[[torch.Tensor], Any] | None, cameras: Mapping[str, Camera]) -> tuple[Step, ...]:
+def make_camera_steps(
+    transform: Callable[[torch.Tensor], Any] | None, cameras: Mapping[str, Camera]
+) -> tuple[Step, ...]:
     """Make the step, if any is needed, that runs `transform` on every camera but those of depth."""
     if transform is not None and not callable(transform):
         raise TypeError(f"image_transforms must be callable or None, not {transform!r}.")
@@ -62,7 +64,7 @@ def camera_steps(transform: Callable[[torch.Tensor], Any] | None, cameras: Mappi
     return (step_type(transform, names),)
 
 
-def ragged_names(columns: Mapping[str, Column]) -> list[str]:
+def list_ragged_names(columns: Mapping[str, Column]) -> list[str]:
     """List the numeric columns whose cells differ in shape."""
     return [name for name, column in columns.items() if isinstance(column, RaggedColumn)]
 

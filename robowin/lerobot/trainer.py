@@ -88,7 +88,7 @@ class ReadingOptions:
         (folder / FILE_NAME).write_text(json.dumps({"version": VERSION, **asdict(self)}, indent=4) + "\n")
 
     @classmethod
-    def saved_in(cls, folder: Path | None) -> Self:
+    def load_from(cls, folder: Path | None) -> Self:
         """Load the options in `folder`. With none there, as in a checkpoint of `lerobot-train`, return the defaults."""
         if folder is None or not (path := folder / FILE_NAME).is_file():
             return cls()
@@ -231,8 +231,8 @@ def _load_options(config: Any, given: dict[str, Any]) -> ReadingOptions:
     """Load all the options of the run that is resumed or repeated, or else those that shaped the loaded policy."""
     folder = _find_config_folder(config)
     if config.checkpoint_path or (folder and (folder / FILE_NAME).is_file()):
-        return ReadingOptions.saved_in(folder)
-    saved = ReadingOptions.saved_in(_find_pretrained_folder(config.trainable_config))
+        return ReadingOptions.load_from(folder)
+    saved = ReadingOptions.load_from(_find_pretrained_folder(config.trainable_config))
     # The saved names are those of the earlier dataset, and --columns makes its own choice of cameras.
     if config.rename_map or "columns" in given:
         return ReadingOptions(image_size=saved.image_size)

@@ -17,9 +17,9 @@ from lerobot.utils.feature_utils import dataset_to_policy_features
 from robowin.datasets.base import AnchoredDataset
 from robowin.datasets.reader import Field
 from robowin.errors import abridge
-from robowin.formats.lerobot.format import readable_features
+from robowin.formats.lerobot.format import list_readable_features
 from robowin.lerobot.dataset import ImageTransform, LeRobotDataset, RelativeIndices
-from robowin.lerobot.items import camera_steps, item_fields, ragged_names
+from robowin.lerobot.items import list_ragged_names, make_camera_steps, make_item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.trainer import ReadingOptions
 from robowin.stats.compute import compute_stats
@@ -77,7 +77,7 @@ class TrainerDataset(AnchoredDataset):
         self.num_episodes = len(table.episodes)
         self._numbers = numbering.renumber(table.episodes.ids)
         self._firsts = numbering.firsts[self._numbers]
-        self._steps = camera_steps(image_transforms, self.cameras)
+        self._steps = make_camera_steps(image_transforms, self.cameras)
         self.absolute_to_relative_idx = RelativeIndices(self._firsts, table.episodes.lengths)
 
     @property
@@ -94,9 +94,9 @@ class TrainerDataset(AnchoredDataset):
     @property
     def hf_dataset(self) -> Any:
         """Only `task_index`, by which the trainer shares out `max_eval_samples`."""
-        from robowin.lerobot.hf_dataset import as_hf_dataset
+        from robowin.lerobot.hf_dataset import to_hf_dataset
 
-        return as_hf_dataset(self.table, ["task_index"])
+        return to_hf_dataset(self.table, ["task_index"])
 
 
 class TrainingSource:
@@ -184,7 +184,7 @@ class TrainingSource:
         tolerance_s = self._config.tolerance_s
         table = self._opened.table.select(self._numbering.ids[list(episodes)])
         windows = parse_offsets(None, delta_timestamps, meta.fps, tolerance_s)
-        fields = item_fields(table, meta.features, windows, return_uint8)
+        fields = make_item_fields(table, meta.features, windows, return_uint8)
         return TrainerDataset(table, fields, meta, self._numbering, list(episodes), image_transforms)
 
 
@@ -207,7 +207,9 @@ def _choose_columns(meta: LeRobotDatasetMetadata, options: ReadingOptions) -> li
     """Combine `--cameras` and `--columns` into the columns to read. None means all."""
     if options.cameras is None:
         return options.columns
-    others = [name for name in options.columns or readable_features(meta.description) if name not in meta.camera_keys]
+    others = [
+        name for name in options.columns or list_readable_features(meta.description) if name not in meta.camera_keys
+    ]
     return others + [_find_camera(camera, meta.camera_keys) for camera in options.cameras]
 
 
@@ -226,7 +228,7 @@ def _check_action(config: Any, stored: LeRobotDatasetMetadata, served: LeRobotDa
 
 
 def _check_shapes(dataset: LeRobotDataset) -> None:
-    if ragged := ragged_names(dataset.reader.columns):
+    if ragged := list_ragged_names(dataset.reader.columns):
         raise ValueError(
             f"The cells of {ragged} differ in shape, and LeRobot's trainer stacks every feature. "
             "Name the other features with --columns."

@@ -22,8 +22,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default
 from robowin.checks import check_count
 from robowin.datasets.base import BatchedDataset, reads_batches
 from robowin.datasets.mixture import Mixture
-from robowin.datasets.worker_transfer import as_parcel
-from robowin.io.system import default_workers
+from robowin.datasets.worker_transfer import wrap_for_transfer
+from robowin.io.system import choose_num_workers
 from robowin.loading.sampling import BatchRequest, make_torch_generator
 from robowin.loading.streams import is_stream
 from robowin.transforms import rng
@@ -255,7 +255,7 @@ class _Batches(Dataset[Any]):
 
 def _packed(batch: Any) -> bytes:
     """A handle to the batch's pickle. A worker killed amid a longer message would block the pipe's reader for good."""
-    pickled = ForkingPickler.dumps(as_parcel(batch))
+    pickled = ForkingPickler.dumps(wrap_for_transfer(batch))
     return bytes(ForkingPickler.dumps(torch.frombuffer(pickled, dtype=torch.uint8).clone()))
 
 
@@ -295,7 +295,7 @@ def choose_workers(data: Any, kind: WorkerKind | None, count: int | None, to_gpu
         is_ours = all(isinstance(dataset, BatchedDataset) for dataset in datasets)
         kind = "process" if to_gpu and decodes and is_ours and _can_fork() else "thread"
     if count is None:
-        count = default_workers() if decodes or kind == "process" else int(to_gpu)
+        count = choose_num_workers() if decodes or kind == "process" else int(to_gpu)
     return kind, count
 
 

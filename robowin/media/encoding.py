@@ -63,7 +63,7 @@ class Encoding:
             if self.crf > (worst := _ENCODERS[self.codec].worst_crf):
                 raise ValueError(f"crf is {self.crf}, and {self.codec} takes 1 to {worst}.")
 
-    def fitted(self, height: int, width: int, rate: Fraction) -> Self:
+    def fit_to(self, height: int, width: int, rate: Fraction) -> Self:
         """Return this encoding, or H.264 for the odd or tiny sizes and high rates that its encoder does not take."""
         is_too_fast = self.codec == "av1" and rate > _MAX_AV1_FPS
         if min(height, width) >= MIN_SIDE and height % 2 == width % 2 == 0 and not is_too_fast:
@@ -75,7 +75,7 @@ class VideoEncoder:
     """One MP4 file being written at a constant frame rate. Use it in a `with` block."""
 
     def __init__(self, path: Path, height: int, width: int, rate: Fraction, encoding: Encoding) -> None:
-        encoding = encoding.fitted(height, width, rate)
+        encoding = encoding.fit_to(height, width, rate)
         encoder = _ENCODERS[encoding.codec]
         options = encoder.options | {"g": str(encoding.keyframe_every), "crf": str(encoding.crf or encoder.default_crf)}
         self._container = av.open(str(path), "w", options={"movflags": "faststart"})
@@ -83,7 +83,7 @@ class VideoEncoder:
         context = stream.codec_context
         context.height = height
         context.width = width
-        context.pix_fmt = pixel_format(height, width)
+        context.pix_fmt = choose_pixel_format(height, width)
         # What PyAV's conversion from RGB produces. Untagged, players guess BT.709 for large pictures.
         context.colorspace = _BT601
         context.color_range = ColorRange.MPEG
@@ -127,7 +127,7 @@ def start_quietly() -> Iterator[None]:
         yield
 
 
-def pixel_format(height: int, width: int) -> str:
+def choose_pixel_format(height: int, width: int) -> str:
     """Choose YUV 4:2:0, or 4:4:4 for an odd size, which cannot be halved."""
     return "yuv444p" if height % 2 or width % 2 else "yuv420p"
 

@@ -182,7 +182,7 @@ class DiskCache(FrameCache):
         size = CHECKSUM_BYTES + self.packing.nbytes
         if not self.folder.is_dir():  # Somebody has cleared the cache.
             self.folder.mkdir(parents=True, exist_ok=True)
-        if room_for_cache(self.folder) < size:
+        if measure_disk_room(self.folder) < size:
             raise OSError("the disk is nearly full.")
         descriptor = os.open(self.folder / name, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
@@ -226,7 +226,7 @@ def parse_size(text: str) -> int | None:
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix.lower()))
 
 
-def room_for_cache(folder: Path) -> int:
+def measure_disk_room(folder: Path) -> int:
     """The free bytes on the folder's disk, less some that are left for checkpoints and logs."""
     total, _, free = shutil.disk_usage(folder)
     return max(free - int(min(total * DISK_RESERVE_SHARE, MAX_DISK_RESERVE_BYTES)), 0)

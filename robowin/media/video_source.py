@@ -281,7 +281,7 @@ class VideoSource(FrameSource):
             for number, frame in decode(self.files[video.file], video.index, gop, wanted, episode_start, extra):
                 if (frame.width, frame.height) != (format.width, format.height) and not self._allows_any_size:
                     cause = f"frame {number} is {frame.width}x{frame.height}, unlike the rest of the video"
-                    raise self._error(video.file, cause, rows, RESIZE_REMEDY)
+                    raise self._make_error(video.file, cause, rows, RESIZE_REMEDY)
                 picture = VideoPicture(frame, self.is_depth, format.quarter_turns)
                 for row in chain(wanted.get(number, ()), extra.get(number, ())):
                     yield row, picture
@@ -295,14 +295,14 @@ class VideoSource(FrameSource):
             if index.format.shown_size != self.format.shown_size and not self._allows_any_size:
                 sizes = ["{1}x{0}".format(*each.shown_size) for each in (index.format, self.format)]
                 cause = f"the video is {sizes[0]}, and the camera's others are {sizes[1]}"
-                raise self._error(file, cause, remedy=RESIZE_REMEDY)
+                raise self._make_error(file, cause, remedy=RESIZE_REMEDY)
             if len(self._videos) >= MAX_INDEXED_FILES:
                 self._videos.popitem()  # The newest goes: under a shuffle, none is worth more than another.
-            video = self._videos[file] = self._aligned(file, index)
+            video = self._videos[file] = self._align_episodes(file, index)
             weakref.finalize(video, release_decoders, self.files[file])
         return video
 
-    def _aligned(self, file: int, index: VideoIndex) -> "IndexedVideo":
+    def _align_episodes(self, file: int, index: VideoIndex) -> "IndexedVideo":
         clips = self._take_clips(file)
         placements = align(index.times, clips, partial(self._read_row_times, clips), self._fps, self._tolerance_s)
         frames: dict[int, Sequence[int]] = {}
@@ -358,10 +358,10 @@ class VideoSource(FrameSource):
     def _complete_error(self, error: DatasetError, file: int, rows: list[int] | None = None) -> DatasetError:
         """Give a `video_error` its file and episodes. Any other error is complete already."""
         if error.damage and not error.damage[0].file:
-            return self._error(file, error.damage[0].cause, rows)
+            return self._make_error(file, error.damage[0].cause, rows)
         return error
 
-    def _error(self, file: int, cause: str, rows: list[int] | None = None, remedy: str = "") -> DatasetError:
+    def _make_error(self, file: int, cause: str, rows: list[int] | None = None, remedy: str = "") -> DatasetError:
         """Make the error for damage to the episodes of `rows`, or else to all of the table's in `file`."""
         clips = self._clips_by_row
         if rows is None:

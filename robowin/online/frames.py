@@ -17,7 +17,7 @@ from robowin.media.camera import CameraOptions, looks_like_depth
 from robowin.media.images import ImageSource
 from robowin.media.resize import Resize
 from robowin.tables.columns import Column, Kind, copy_into, nest_like
-from robowin.tables.keys import key_columns
+from robowin.tables.keys import make_key_columns
 from robowin.tables.pictures import as_frame, channels_first, check_resizes, is_camera, is_picture, sized_by_name
 from robowin.tables.table import Table, with_cameras
 from robowin.types import Ints
@@ -252,7 +252,7 @@ class TrackStorage:
         return with_cameras(Table(self.episodes, self, fps, *self.keys), named)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
-        keys = key_columns(self.episodes, *self.keys)
+        keys = make_key_columns(self.episodes, *self.keys)
         return {name: self._open_column(name) if name in self.tracks else keys[name] for name in names}
 
     def verify(self, row: int) -> None:

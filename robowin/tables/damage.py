@@ -74,7 +74,7 @@ def warn_of_skipped(damage: Sequence[Problem], stacklevel: int) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class FlawedColumn:
+class NullableColumn:
     """A numeric column with nulls, at the rows of `problems`. `cells` gives them as None, and `take` refuses them."""
 
     numbers: Column

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from robowin.errors import Message, Option
 from robowin.tables.arrow_types import from_numpy
 from robowin.tables.damage import find_undamaged, get_rows, refuse_damage, warn_of_skipped
-from robowin.tables.keys import arrange, key_columns
+from robowin.tables.keys import arrange, make_key_columns
 from robowin.tables.table import Table
 from robowin.types import Ints
 from robowin.windows import Episodes
@@ -55,7 +55,7 @@ def apply_filter(table: Table, where: pc.Expression, on_damage: str) -> Table:
     rows = table.episodes.rows()
     keys = (table.group_key, table.order_key)
     readable = [name for name, kind in table.kinds.items() if kind != "camera"]
-    columns = table.open(find_filtered_columns(where, readable)) | key_columns(table.episodes, *keys)
+    columns = table.open(find_filtered_columns(where, readable)) | make_key_columns(table.episodes, *keys)
     frames = pa.table({name: _as_arrow(column.take(rows)) for name, column in columns.items()})
     kept = find_matching_rows(frames, where, readable)
     order, found, gaps = arrange(frames.select(keys).take(kept), *keys)

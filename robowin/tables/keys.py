@@ -33,7 +33,7 @@ class Arrangement(NamedTuple):
     gaps: list[Problem]
 
 
-def key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str, Column]:
+def make_key_columns(episodes: Episodes, group_key: str, order_key: str) -> dict[str, Column]:
     """Make the columns of the two keys, which are worked out from `episodes` so that they take no memory."""
     return {group_key: GroupColumn(episodes), order_key: RisingColumn(episodes, episodes.first_steps, 1)}
 

@@ -15,7 +15,7 @@ from robowin.checks import check_count, check_flag
 from robowin.io.buffers import empty
 from robowin.stats.values import Floats
 from robowin.transforms import rng
-from robowin.transforms.base import fits_numpy, on_one_core, stacked
+from robowin.transforms.base import fits_numpy, on_one_core, stack_lazily
 from robowin.types import Names, as_names, value_at
 
 Range = float | Sequence[float]
@@ -122,9 +122,9 @@ class Augmentation(ABC):
         if not first.numel():
             return cameras
         shape = (1 if self.shared else len(cameras), _DRAW_SIZE)
-        drawn = np.stack([generator.random(shape) for generator in rng.generators(len(first))], axis=1)
+        drawn = np.stack([generator.random(shape) for generator in rng.get_generators(len(first))], axis=1)
         return {
-            key: stacked(map(self.changed, batch, draw), len(batch))
+            key: stack_lazily(map(self.changed, batch, draw), len(batch))
             for (key, batch), draw in zip(cameras.items(), cycle(drawn))
         }
 

@@ -182,7 +182,7 @@ def apply_numeric(function: Callable[..., Any], *values: Any) -> Any:
     return function(*(torch.as_tensor(value, device=first.device) for value in (first, *values[1:])))
 
 
-def stacked(tensors: Iterator[torch.Tensor], count: int) -> torch.Tensor:
+def stack_lazily(tensors: Iterator[torch.Tensor], count: int) -> torch.Tensor:
     """Stack `count` tensors into reused memory, taking one at a time so that the others need not exist yet."""
     first = next(tensors)
     if not fits_numpy(first):

@@ -39,7 +39,7 @@ def only(positions: Iterable[int]) -> Iterator[None]:
         _current.reset(token)
 
 
-def generators(count: int) -> list[np.random.Generator]:
+def get_generators(count: int) -> list[np.random.Generator]:
     """A generator for each of the `count` selected samples. Outside `seeded`, they differ on every call."""
     batch = _current.get()
     if batch is None:

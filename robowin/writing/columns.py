@@ -166,7 +166,7 @@ class IndexColumns:
         return self._compute_frame_indices(rows) / float(self._rate)
 
 
-def task_texts(column: Column, rows: Ints) -> Iterable[str]:
+def read_task_texts(column: Column, rows: Ints) -> Iterable[str]:
     """Yield a column's cells as tasks. LeRobot needs text, even where a table has only numbers."""
     for cell in _iter_cells(column, rows):
         if isinstance(cell, bytes):
@@ -175,7 +175,7 @@ def task_texts(column: Column, rows: Ints) -> Iterable[str]:
             yield "" if cell is None else str(cell)
 
 
-class Span(NamedTuple):
+class EpisodeRows(NamedTuple):
     """The table rows of one episode."""
 
     start: int
@@ -188,8 +188,8 @@ class Span(NamedTuple):
         return (np.arange(first, min(first + step, stop)) for first in range(self.start, stop, step))
 
 
-def spans(episodes: Episodes) -> list[Span]:
-    return list(map(Span, episodes.starts.tolist(), episodes.lengths.tolist()))
+def list_episode_rows(episodes: Episodes) -> list[EpisodeRows]:
+    return list(map(EpisodeRows, episodes.starts.tolist(), episodes.lengths.tolist()))
 
 
 @dataclass
@@ -231,7 +231,7 @@ def write_data(
 
     schema = read(episodes.starts[:1]).schema
     row_bytes = sum(plan.row_bytes for plan in columns.values())
-    remaining = iter(spans(episodes))
+    remaining = iter(list_episode_rows(episodes))
     for first in remaining:
         with pa.OSFile(str(series.start_file()), "w") as file, pq.ParquetWriter(file, schema) as writer:
             for span in chain([first], remaining):

@@ -16,7 +16,7 @@ from robowin.stats.values import Floats, quantile_name
 from robowin.tables.columns import Column
 from robowin.types import Ints
 from robowin.windows import Episodes
-from robowin.writing.columns import Span, spans
+from robowin.writing.columns import EpisodeRows, list_episode_rows
 
 STATISTICS = ("min", "max", "mean", "std", *map(quantile_name, QUANTILES))
 VALUES_AT_ONCE = 1 << 21
@@ -48,7 +48,7 @@ def _measure_numbers(name: str, column: Column, episodes: Episodes) -> Floats:
     measured = np.empty((len(STATISTICS), len(episodes), width))
     for length, members in _group_by_length(episodes.lengths, VALUES_AT_ONCE // cell.size):
         if length * cell.size > VALUES_AT_ONCE:
-            span = Span(int(episodes.starts[members[0]]), length)
+            span = EpisodeRows(int(episodes.starts[members[0]]), length)
             measured[:, members[0]] = _measure_in_chunks(name, column, span, cell)
         else:
             values = column.take(episodes.starts[members, None] + np.arange(length))
@@ -65,7 +65,7 @@ def _group_by_length(lengths: Ints, max_frames: int) -> Iterator[tuple[int, Ints
             yield length, alike[first : first + step]
 
 
-def _measure_in_chunks(name: str, column: Column, span: Span, cell: NDArray[Any]) -> Floats:
+def _measure_in_chunks(name: str, column: Column, span: EpisodeRows, cell: NDArray[Any]) -> Floats:
     """Measure an episode that may not fit in memory, into `[statistics, D]`."""
     with closing(Tally(name, cell.shape[-1:], cell.dtype)) as tally:
         for rows in span.iter_chunks(cell.nbytes):
@@ -79,7 +79,7 @@ def _measure_camera(camera: Camera, episodes: Episodes) -> Floats:
     rng = np.random.default_rng(0)
     count = max(math.ceil(CAMERA_FRAMES / len(episodes)), MIN_FRAMES_PER_EPISODE)
     measured = []
-    for start, length in spans(episodes):
+    for start, length in list_episode_rows(episodes):
         rows = start + np.sort(rng.choice(length, min(count, length), replace=False))
         pixels = [_sample_pixels(camera.take(row)[0], rng) for row in rows[:, None]]
         measured.append(_summarize(to_float(np.concatenate(pixels))[None]))

@@ -14,11 +14,11 @@ from robowin.errors import Message, Option
 from robowin.formats.lerobot.depth import ConvertUnit, Dequantize
 from robowin.formats.lerobot.info import Feature
 from robowin.media.camera import Camera
-from robowin.media.encoding import Encoding, VideoEncoder, pixel_format
+from robowin.media.encoding import Encoding, VideoEncoder, choose_pixel_format
 from robowin.media.remux import Segment, can_copy, remux
 from robowin.media.video_source import VideoSource
 from robowin.windows import Episodes
-from robowin.writing.columns import ColumnPlan, FileSeries, ReportProgress, plan_images, spans
+from robowin.writing.columns import ColumnPlan, FileSeries, ReportProgress, list_episode_rows, plan_images
 from robowin.writing.features import LEAVE_COLUMN_OUT, describe_camera
 
 CameraFormat = Literal["auto", "video", "image"]
@@ -80,7 +80,7 @@ class CameraPlanner:
         is_colour = camera.layout.shape[0] == 3 and not camera.is_depth
         if is_colour and self.encoding:
             _, height, width = camera.layout.shape
-            if (codec := self.encoding.fitted(height, width, self.rate).codec) != self.encoding.codec:
+            if (codec := self.encoding.fit_to(height, width, self.rate).codec) != self.encoding.codec:
                 warnings.warn(
                     f"The video of {name!r} is encoded as {codec}, as the encoder of {self.encoding.codec} does not "
                     "take its size or frame rate.",
@@ -120,8 +120,8 @@ class CameraPlanner:
 
     def _plan_encoding(self, camera: Camera) -> VideoPlan:
         _, height, width = camera.layout.shape
-        encoding = (self.encoding or Encoding()).fitted(height, width, self.rate)
-        info = self._describe_video(camera, encoding.codec, pixel_format(height, width))
+        encoding = (self.encoding or Encoding()).fit_to(height, width, self.rate)
+        info = self._describe_video(camera, encoding.codec, choose_pixel_format(height, width))
         info |= {"video.g": encoding.keyframe_every}
         write = partial(_encode_videos, camera, self.episodes, self.rate, encoding)
         return VideoPlan(describe_camera("video", camera, **info), write)
@@ -152,7 +152,7 @@ def _encode_videos(
 ) -> Iterator[int]:
     """Encode the files, and yield the frame at which each episode starts in its own."""
     _, height, width = camera.layout.shape
-    remaining = iter(spans(episodes))
+    remaining = iter(list_episode_rows(episodes))
     for first in remaining:
         with VideoEncoder(series.start_file(), height, width, rate, encoding) as video:
             for span in chain([first], remaining):
@@ -170,7 +170,7 @@ def _encode_videos(
 def _find_copyable_segments(source: VideoSource, episodes: Episodes) -> list[Segment] | None:
     """Find each episode's frames. Return None if one skips or repeats frames, or its file cannot be copied."""
     segments = []
-    for start, length in spans(episodes):
+    for start, length in list_episode_rows(episodes):
         file, first = source.locate(start)
         # LeRobot reads depth with PyAV alone, and there it seeks one frame early.
         margin = int(source.is_depth)

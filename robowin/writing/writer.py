@@ -23,7 +23,7 @@ from robowin.formats.lerobot.depth import stored_unit
 from robowin.formats.lerobot.format import open_lerobot
 from robowin.formats.lerobot.info import Feature, Info, declared_dtype
 from robowin.formats.lerobot.metadata import description_of
-from robowin.io.files import staging_folder
+from robowin.io.files import stage_folder
 from robowin.io.locations import INFO_NAME, check_target, open_folder
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.encoding import Encoding
@@ -44,7 +44,7 @@ from robowin.writing.columns import (
     plan_numbers,
     plan_ragged,
     plan_text,
-    task_texts,
+    read_task_texts,
     write_data,
 )
 from robowin.writing.episode_stats import measure_episodes
@@ -125,7 +125,7 @@ def write_lerobot(
     if not (0 < data_file_mb < math.inf and 0 < video_file_mb < math.inf):
         sizes = Message(Option("data_file_mb"), " and ", Option("video_file_mb"))
         raise ValueError(Message(sizes, f" must be finite and above 0, not {data_file_mb} and {video_file_mb}."))
-    with staging_folder(target) as folder:
+    with stage_folder(target) as folder:
         writer = _DatasetWriter(table, names, planner, task)
         set_dimension_names(writer.features, dimension_names or {})
         info = Info("v3.0", simplify_fps(rate), writer.features)
@@ -208,9 +208,9 @@ class _DatasetWriter:
 
     def _read_tasks(self, columns: Mapping[str, Column], task: str) -> Iterable[str]:
         if "task" in columns:
-            return task_texts(columns["task"], self._rows)
+            return read_task_texts(columns["task"], self._rows)
         if "task_index" in columns and not task:
-            return task_texts(columns["task_index"], self._rows)
+            return read_task_texts(columns["task_index"], self._rows)
         return repeat(task, len(self._rows))
 
     def _is_replaced(self, old: str, new: str, column: Column) -> bool:

@@ -13,9 +13,9 @@ import robowin
 from robowin import ActDataset, compute_act_stats, compute_stats, open_table
 from robowin.datasets import reader
 from robowin.media.camera import Camera
-from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import frames
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, write_folder
+from tests.support.video_files import encode_frame, numbered_frame, shown_numbers
 
 # Episode 4 has three frames, and episode 7 has two.
 COLUMNS = {
@@ -111,7 +111,7 @@ def test_hdf5_parquet_and_lerobot_give_the_same_samples(tmp_path):
                 "observations/images/top": pictures,
             }.items():
                 file[name] = values[episodes == episode]
-    cells = [{"bytes": encoded(picture), "path": None} for picture in pictures]
+    cells = [{"bytes": encode_frame(picture), "path": None} for picture in pictures]
     columns = {"episode_index": episodes, "frame_index": positions, "joints": list(state), "action": list(action)}
     pq.write_table(pa.table(columns | {"top": cells}), tmp_path / "frames.parquet")
     sources = {
@@ -191,14 +191,14 @@ def test_lerobots_policy_trains_on_its_form():
 @pytest.mark.parametrize("return_uint8", [False, True])
 def test_cameras_may_be_plain_binary_grey_or_with_alpha(return_uint8):
     top = COLUMNS["top"]
-    columns = COLUMNS | {"png": list(map(encoded, top)), "grey": top[..., :1], "alpha": top[..., [0, 1, 2, 0]]}
+    columns = COLUMNS | {"png": list(map(encode_frame, top)), "grey": top[..., :1], "alpha": top[..., [0, 1, 2, 0]]}
     dataset = act(columns, cameras=["top", "png", "alpha", "grey"], return_uint8=return_uint8)
     expected, png, alpha, grey = dataset[2]["images"]
     assert torch.equal(png, expected) and torch.equal(alpha, expected) and torch.equal(grey, expected[[0, 0, 0]])
 
 
 def test_depth_is_no_default_camera():
-    depth = [{"bytes": encoded(np.full((32, 48), 999, np.uint16)), "path": None}] * 5
+    depth = [{"bytes": encode_frame(np.full((32, 48), 999, np.uint16)), "path": None}] * 5
     assert act(COLUMNS | {"depth": depth}).camera_names == ("top", "wrist")
 
 

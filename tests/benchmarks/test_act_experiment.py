@@ -14,8 +14,8 @@ from benchmarks.act.backends import BACKENDS, OpenBackend
 from benchmarks.act.experiment import read_experiment
 from benchmarks.act.prepare import Prepared, prepare
 from benchmarks.act.stamps import stamped_numbers, thumbnails
-from tests.support.footage import shown_numbers
 from tests.support.lerobot_folders import write_folder
+from tests.support.video_files import shown_numbers
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SMOKE = read_experiment(CONFIGS / "smoke.toml")

@@ -8,7 +8,6 @@ import pytest
 import robowin
 from robowin.formats.lerobot.storage import LeRobotStorage
 from tests.support.commands import contents, run
-from tests.support.footage import numbered_frame, write_video
 from tests.support.frame_tables import frames, saved, with_cells
 from tests.support.lerobot_folders import (
     ACTION,
@@ -24,6 +23,7 @@ from tests.support.lerobot_folders import (
     with_column,
     write_folder,
 )
+from tests.support.video_files import numbered_frame, write_video
 
 
 def findings(*arguments):

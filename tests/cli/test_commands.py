@@ -13,9 +13,9 @@ from PIL import Image
 import robowin
 from robowin.cli.simulation import simulate
 from tests.support.commands import contents, run
-from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames, saved, with_cells
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, TASKS, data_name, video_name, write_folder
+from tests.support.video_files import encode_frame, numbered_frame, shown_numbers
 
 
 @pytest.fixture(autouse=True)
@@ -222,7 +222,7 @@ def test_a_remedy_names_flags_and_leaves_the_datasets_names(tmp_path):
     assert run("info", path, "--sort-by", "order_key", "--json").json["frames"] == 13
 
 
-@pytest.mark.parametrize("odd", [None, encoded(numbered_frame(0, 16, 16))], ids=["sparse", "cropped"])
+@pytest.mark.parametrize("odd", [None, encode_frame(numbered_frame(0, 16, 16))], ids=["sparse", "cropped"])
 def test_images_that_make_no_camera_stay_cells(tmp_path, odd):
     path = saved(with_cells(frames(images=True), "image", {2: odd, 7: odd}), tmp_path / "frames.parquet")
     assert run("check", path, "--deep").status == run("convert", path, "out", "--fps", "5").status == 0

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from robowin import Loader, Mixture, WindowDataset, open_table
 from robowin.datasets import reader
-from tests.support.footage import numbered_frame, shown_numbers
+from tests.support.video_files import numbered_frame, shown_numbers
 
 ROWS = np.arange(8)
 KEYS = {"episode_index": ROWS // 4, "frame_index": ROWS % 4}

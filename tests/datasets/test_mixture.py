@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from robowin import LeRobotDataset, Loader, Mixture, MixturePart, Normalize, WindowDataset, compute_stats
-from tests.support.footage import shown_numbers
 from tests.support.lerobot_folders import write_folder
 from tests.support.loading import flat, numbered_table, numbered_windows, plain, with_draw
+from tests.support.video_files import shown_numbers
 
 
 def pictures(count, size=4):

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from robowin import DatasetError, WindowDataset, images_to_tensor, open_table, to_tensor
 from robowin.media import images
 from tests.support import oracle
-from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames, with_cells
+from tests.support.video_files import encode_frame, numbered_frame, shown_numbers
 
 lengths = st.lists(st.integers(1, 8), min_size=1, max_size=4)
 offsets = st.lists(st.integers(-5, 5), min_size=1, max_size=5)
@@ -225,7 +225,7 @@ def test_to_tensor_is_the_same_on_the_batched_path(stored, dtype):
 
 
 @pytest.mark.parametrize("transform", [images_to_tensor, partial(images_to_tensor, return_uint8=True)])
-@pytest.mark.parametrize("pads", [{}, {"image": encoded(numbered_frame(99))}])
+@pytest.mark.parametrize("pads", [{}, {"image": encode_frame(numbered_frame(99))}])
 def test_images_to_tensor_is_the_same_on_the_batched_path(transform, pads):
     build = partial(
         WindowDataset, open_table(frames(images=True)), columns=["image"], window_size=3, tail="pad", pad_values=pads
@@ -237,7 +237,7 @@ def test_images_to_tensor_is_the_same_on_the_batched_path(transform, pads):
 
 
 @pytest.mark.parametrize(
-    ("cell", "error"), [(b"no image", OSError), (None, ValueError), (encoded(numbered_frame(0, 8, 8)), ValueError)]
+    ("cell", "error"), [(b"no image", OSError), (None, ValueError), (encode_frame(numbered_frame(0, 8, 8)), ValueError)]
 )
 def test_a_bad_image_spoils_only_its_windows(cell, error):
     stored = with_cells(frames(images=True), "image", {0: cell})
@@ -251,7 +251,7 @@ def test_a_bad_image_spoils_only_its_windows(cell, error):
 
 
 def test_images_to_tensor_allows_each_episode_its_own_size():
-    stored = with_cells(frames((3, 1), images=True), "image", {3: encoded(numbered_frame(3, 8, 12))})
+    stored = with_cells(frames((3, 1), images=True), "image", {3: encode_frame(numbered_frame(3, 8, 12))})
     dataset = WindowDataset(open_table(stored), column_transforms={"image": images_to_tensor})
     assert [sample["image"].shape[-1] for sample in dataset[:]] == [48, 48, 48, 12]
 

@@ -13,9 +13,9 @@ from robowin import DatasetError, open_table
 from robowin.formats.discovery import describe_contents
 from robowin.io.files import LocalFile, LocalFolder
 from tests.support.commands import run
-from tests.support.footage import write_video
 from tests.support.frame_tables import frames, saved, with_cells
 from tests.support.lerobot_folders import data_name, video_name, write_folder
+from tests.support.video_files import write_video
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from robowin import DatasetError, WindowDataset, images_to_tensor, open_table
-from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import every
+from tests.support.video_files import encode_frame, numbered_frame, shown_numbers
 
 TOP, RGB = "observations/images/top", "observations/rgb_images/camera_top"
 RED = np.full((16, 24, 3), (255, 0, 0), np.uint8)
@@ -81,7 +81,7 @@ def test_a_red_frame_written_through_opencv_is_red(tmp_path, camera, pack):
 def test_raw_frames_and_robomimic_images_keep_their_colours(tmp_path):
     raw = write(tmp_path / "raw.h5", {TOP: RED[None]})
     assert (colour(open_table(raw), TOP), colour(open_table(raw, swap_red_blue=True), TOP)) == ([1, 0, 0], [0, 0, 1])
-    demos = write(tmp_path / "demos.h5", {"data/demo_0/obs/image": variable([encoded(RED)])})
+    demos = write(tmp_path / "demos.h5", {"data/demo_0/obs/image": variable([encode_frame(RED)])})
     assert colour(open_table(demos), "obs/image") == [1, 0, 0]
 
 
@@ -90,7 +90,7 @@ def test_robomind_depth_bare_frames_and_instruction(tmp_path):
     for take, length in (("0901_10", 2), ("0901_9", 3)):
         arrays = {
             RGB: variable([bare.tobytes()] * length),
-            "observations/depth_images/camera_top": variable([encoded(depth)] * length),
+            "observations/depth_images/camera_top": variable([encode_frame(depth)] * length),
             "puppet/joint_position": np.zeros((length, 8)),
             "language_raw": [f"pick é {length}".encode()],
         }
@@ -235,7 +235,7 @@ def test_only_depth_and_labels_are_resized_without_blending(tmp_path):
 @pytest.mark.parametrize("pack", [padded, variable])
 @pytest.mark.parametrize("options", [{"cameras": ["wrist"]}, {"image_size": {"wrist": (12, 12)}}])
 def test_encoded_frames_under_any_name_can_be_asked_for(tmp_path, pack, options):
-    table = open_pictures(tmp_path, {"wrist": pack([encoded(RED, "JPEG")] * 2)}, swap_red_blue=False, **options)
+    table = open_pictures(tmp_path, {"wrist": pack([encode_frame(RED, "JPEG")] * 2)}, swap_red_blue=False, **options)
     assert colour(table, "wrist") == [1, 0, 0]
     assert every(table, "wrist").shape[2:] == ((16, 24) if "cameras" in options else (12, 12))
 

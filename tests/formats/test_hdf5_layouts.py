@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 import pytest
 
 from robowin import DatasetError, WindowDataset, open_table, write_lerobot
-from tests.support.footage import numbered_frame, shown_numbers
 from tests.support.frame_tables import every
+from tests.support.video_files import numbered_frame, shown_numbers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

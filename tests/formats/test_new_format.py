@@ -14,8 +14,8 @@ from robowin.errors import SkippedDamageWarning
 from robowin.formats import open as opening
 from robowin.formats.base import Format
 from robowin.formats.episode_storage import EpisodeStorage, StoredEpisode
-from tests.support.footage import encoded, numbered_frame, shown_numbers
 from tests.support.frame_tables import every
+from tests.support.video_files import encode_frame, numbered_frame, shown_numbers
 
 KINDS = {"action": "numeric", "image": "camera", "pixels": "camera"}
 
@@ -30,7 +30,7 @@ class ToyStorage(EpisodeStorage):
     def read(self, episode, names):
         stored = read_toy(episode.file)
         frames = np.array([numbered_frame(number) for number in stored["shown"]])
-        return stored | {"image": list(map(encoded, frames)), "pixels": frames}
+        return stored | {"image": list(map(encode_frame, frames)), "pixels": frames}
 
 
 class ToyFormat(Format):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from robowin import DatasetError, WindowDataset, compute_stats, open_table
 from robowin.io.files import LocalFile
-from tests.support.footage import numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames, saved, with_cells
 from tests.support.lerobot_folders import CAMERA, STATE, TASKS, write_folder
+from tests.support.video_files import numbered_frame, shown_numbers
 
 
 @pytest.fixture(params=["parquet", "arrow", "dict"])

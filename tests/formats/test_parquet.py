@@ -11,8 +11,8 @@ from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFile
 from robowin.tables import columns
 from robowin.tables.file_map import FileMap
-from tests.support.footage import shown_numbers
 from tests.support.frame_tables import every, frames, saved
+from tests.support.video_files import shown_numbers
 
 
 @pytest.fixture

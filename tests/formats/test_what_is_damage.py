@@ -8,10 +8,10 @@ import pytest
 
 from robowin import DatasetError, open_table
 from robowin.errors import SkippedDamageWarning
-from robowin.io.files import Stream
-from tests.support.footage import encoded, numbered_frame
+from robowin.io.files import FileStream
 from tests.support.frame_tables import every
 from tests.support.lerobot_folders import write_folder
+from tests.support.video_files import encode_frame, numbered_frame
 
 KEYS = {"episode_index": [0, 0, 0, 1], "frame_index": [0, 1, 2, 0]}
 
@@ -28,7 +28,7 @@ def store(request, tmp_path):
 
 
 def test_an_odd_size_is_damage_only_to_a_camera_that_is_not_resized(store):
-    images = [encoded(numbered_frame(0, height)) for height in (32, 32, 32, 64)]
+    images = [encode_frame(numbered_frame(0, height)) for height in (32, 32, 32, 64)]
     source = store(KEYS | {"image": np.array([image + b"." for image in images])})
     with pytest.warns(SkippedDamageWarning):
         assert open_table(source, cameras=["image"], on_damage="skip").skipped_episodes == [1]
@@ -64,7 +64,7 @@ def test_an_hdf5_file_that_may_not_be_read_is_not_skipped(tmp_path, monkeypatch)
         raise PermissionError(13, "Permission denied")
 
     path = as_hdf5(KEYS, tmp_path)
-    monkeypatch.setattr(Stream, "readinto", refuse)
+    monkeypatch.setattr(FileStream, "readinto", refuse)
     with pytest.raises(PermissionError):
         open_table(path, on_damage="skip")
 

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from robowin import LeRobotDataset
-from tests.support.footage import shown_numbers
 from tests.support.lerobot_checks import assert_right, assert_same, open_windowed
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, TASKS, VERSIONS, write_folder
+from tests.support.video_files import shown_numbers
 
 BOOKKEEPING = {"timestamp", "frame_index", "episode_index", "index", "task_index", "task"}
 

@@ -9,9 +9,9 @@ import torch
 
 import robowin
 from robowin.io.system import keep_priority
-from tests.support.footage import numbered_frame
 from tests.support.lerobot_checks import assert_same
 from tests.support.lerobot_folders import edit_data, edited_info, with_column, write_folder
+from tests.support.video_files import numbered_frame
 
 lerobot = pytest.importorskip("lerobot.datasets")
 language = pytest.importorskip("lerobot.datasets.language")

@@ -14,8 +14,8 @@ import pytest
 
 from robowin import DatasetError
 from robowin.lerobot.trainer import main
-from tests.support.footage import shown_numbers
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, edited_info, video_name, write_folder
+from tests.support.video_files import shown_numbers
 
 trainer = pytest.importorskip("lerobot.scripts.lerobot_train")
 load_file = pytest.importorskip("safetensors.numpy").load_file

@@ -33,7 +33,7 @@ def test_saved_options_name_the_same_cache_folder_from_any_directory(tmp_path, m
     monkeypatch.chdir(tmp_path)
     ReadingOptions(**split_flags(["--cache=frames"])[0]).save(tmp_path / "checkpoint")
     monkeypatch.chdir(tmp_path / "checkpoint")
-    assert ReadingOptions.saved_in(tmp_path / "checkpoint").cache_option == tmp_path / "frames"
+    assert ReadingOptions.load_from(tmp_path / "checkpoint").cache_option == tmp_path / "frames"
 
 
 def test_without_lerobot_it_gives_the_install_command(monkeypatch):

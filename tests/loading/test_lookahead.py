@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subs
 from robowin import LeRobotDataset, Loader, Mixture, Sampler, WindowDataset, open_table
 from robowin.media import memory_cache
 from robowin.media.frames import PlainPacking
-from tests.support.footage import shown_numbers
 from tests.support.lerobot_folders import CAMERA, write_folder
+from tests.support.video_files import shown_numbers
 
 FRAMES, FRAME_BYTES = 2000, 32 * 48 * 3
 TENTH = FRAMES * FRAME_BYTES // 10

@@ -7,7 +7,7 @@ from robowin import DatasetError
 from robowin.errors import Problem
 from robowin.media.video_alignment import Clips, align
 from tests.support.cameras import video_camera, video_source
-from tests.support.footage import shown_numbers, write_video
+from tests.support.video_files import shown_numbers, write_video
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from robowin.media import memory_cache
 from robowin.media.camera import CameraOptions
 from robowin.media.frame_cache import parse_size
 from tests.support.cameras import video_camera, video_source
-from tests.support.footage import numbered_frame, shown_numbers, write_video
+from tests.support.video_files import numbered_frame, shown_numbers, write_video
 
 FRAMES = 40
 FRAME_BYTES = numbered_frame(0).nbytes
@@ -189,7 +189,7 @@ def test_two_processes_write_one_disk_cache(video, tmp_path):
 
 
 def test_a_full_disk_costs_only_time(video, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_cache, "room_for_cache", lambda folder: 0)
+    monkeypatch.setattr(disk_cache, "measure_disk_room", lambda folder: 0)
     with pytest.warns(UserWarning, match="stops growing"):
         assert read_all(video_camera(video, FRAMES, cache=tmp_path / "cache")).frames == 0
 

@@ -11,7 +11,7 @@ from robowin import DatasetError
 from robowin.media import video_index
 from robowin.media.remux import Segment, add_stream_like, can_copy, remux
 from tests.support.cameras import video_camera, video_source
-from tests.support.footage import X265, numbered_frame, play, shown_numbers, write_video
+from tests.support.video_files import X265, numbered_frame, play, shown_numbers, write_video
 
 FRAMES = 24
 B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"

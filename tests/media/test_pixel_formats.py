@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from robowin.media.color import MIN_PLANAR_PIXELS, MIN_YUV_PIXELS
 from tests.support.cameras import video_camera
-from tests.support.footage import write_video
+from tests.support.video_files import write_video
 
 ROWS = np.arange(2)
 PIXEL_FORMATS = ["yuv420p", "yuvj420p", "yuv422p", "yuv444p", "yuv420p10le", "nv12", "gray"]

@@ -6,7 +6,7 @@ from torchvision.transforms.v2 import functional
 from robowin import Resize
 from robowin.media.camera import CameraOptions
 from tests.support.cameras import video_camera
-from tests.support.footage import write_video
+from tests.support.video_files import write_video
 
 PICTURES = torch.randint(256, (2, 3, 48, 64), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 

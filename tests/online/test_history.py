@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from robowin import History, WindowDataset, images_to_tensor, open_table, to_tensor
-from tests.support.footage import encoded, numbered_frame
 from tests.support.recordings import assert_same, frames_of, recording
+from tests.support.video_files import encode_frame, numbered_frame
 
 past = st.lists(st.integers(-6, 0), min_size=1, max_size=4)
 offsets = st.dictionaries(st.sampled_from(["state", "image", "note"]), past)
@@ -55,8 +55,8 @@ def test_neither_a_reused_input_nor_a_changed_output_alters_the_history():
 def test_encoded_pictures_are_decoded_and_never_stale():
     history = History({"png": [-1, 0]}, column_transforms={"png": partial(images_to_tensor, return_uint8=True)})
     for shade in range(5):
-        Image.new("RGB", (6, 5), (shade, 0, 0)).save(encoded := io.BytesIO(), "PNG")
-        assert history.push({"png": encoded.getvalue()})["png"][:, 0, 0, 0].tolist() == [max(shade - 1, 0), shade]
+        Image.new("RGB", (6, 5), (shade, 0, 0)).save(encode_frame := io.BytesIO(), "PNG")
+        assert history.push({"png": encode_frame.getvalue()})["png"][:, 0, 0, 0].tolist() == [max(shade - 1, 0), shade]
 
 
 def test_a_whole_number_first_does_not_cut_later_fractions():
@@ -118,5 +118,5 @@ def test_an_image_size_that_would_resize_nothing_is_refused(picture):
 
 def test_an_image_size_may_be_for_encoded_pictures_alone():
     history = History(image_size=(5, 5), column_transforms={"top": images_to_tensor})
-    sample = history.push({"top": encoded(numbered_frame(0)), "depth": np.ones((1, 5, 5), np.float32)})
+    sample = history.push({"top": encode_frame(numbered_frame(0)), "depth": np.ones((1, 5, 5), np.float32)})
     assert sample["top"].shape == (1, 3, 5, 5)

@@ -14,8 +14,8 @@ from robowin.datasets.mixture import Mixture, MixturePart
 from robowin.media.camera import Camera
 from robowin.stats import compute
 from tests.support import oracle
-from tests.support.footage import encoded
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, write_folder
+from tests.support.video_files import encode_frame
 
 LENGTHS = (5, 9, 3, 7)
 HORIZON = 4
@@ -294,7 +294,7 @@ def test_other_sources_are_refused():
 
 
 def test_naming_a_plain_binary_column_measures_it_as_a_camera():
-    pictures = [encoded(np.full((4, 6, 3), 51, np.uint8))] * sum(LENGTHS)
+    pictures = [encode_frame(np.full((4, 6, 3), 51, np.uint8))] * sum(LENGTHS)
     stats = compute_stats(open_table(frames() | {"image": pictures}), columns=["image"])
     assert stats["image"].mean.ravel() == pytest.approx([0.2] * 3)
 

@@ -55,7 +55,7 @@ def test_a_coupling_and_its_sampler():
 
 
 def test_a_checkpoints_flags():
-    assert ReadingOptions.saved_in(STORED) == ReadingOptions("8GB", ["top"], None, [24, 32], "skip")
+    assert ReadingOptions.load_from(STORED) == ReadingOptions("8GB", ["top"], None, [24, 32], "skip")
 
 
 def test_a_written_dataset():

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import robowin
-from tests.support.footage import encoded, numbered_frame
+from tests.support.video_files import encode_frame, numbered_frame
 
 
 def frames(lengths=(4, 6, 3), ids=None, first_step=0, images=False):
@@ -18,7 +18,7 @@ def frames(lengths=(4, 6, 3), ids=None, first_step=0, images=False):
         "state": pa.array([[n, -n] for n in numbers], pa.list_(pa.float32())),
         "note": [str(n) for n in numbers],
     }
-    return pa.table(columns | ({"image": [encoded(numbered_frame(n)) for n in numbers]} if images else {}))
+    return pa.table(columns | ({"image": [encode_frame(numbered_frame(n)) for n in numbers]} if images else {}))
 
 
 def with_cells(table, name, cells):

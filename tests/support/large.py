@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robowin import LeRobotDataset, WindowDataset, open_table
-from tests.support.footage import numbered_frame, write_video
 from tests.support.lerobot_folders import CAMERA
+from tests.support.video_files import numbered_frame, write_video
 
 OFFSETS = {"action": range(16)}
 OPENERS = {

@@ -5,8 +5,8 @@ import pytest
 
 from robowin import DatasetError, LeRobotDataset
 from tests.support import oracle
-from tests.support.footage import shown_numbers
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, TASKS
+from tests.support.video_files import shown_numbers
 
 LENGTHS = {0: 5, 1: 7, 2: 4}
 OFFSETS = [-1, 0, 2]

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.support.footage import encoded, numbered_frame, write_video
+from tests.support.video_files import encode_frame, numbered_frame, write_video
 
 CAMERA, STATE, ACTION = "observation.images.top", "observation.state", "action"
 TASKS = ("pick up the cube", "pose-le à côté")
@@ -140,7 +140,7 @@ def _frames(episode, first, length, fps, camera, size):
         "task_index": np.full(length, episode % 2),
     }
     if camera == "image":
-        columns[CAMERA] = [{"bytes": encoded(numbered_frame(n, *size)), "path": f"{n}.png"} for n in numbers]
+        columns[CAMERA] = [{"bytes": encode_frame(numbered_frame(n, *size)), "path": f"{n}.png"} for n in numbers]
     return pa.table(columns)
 
 

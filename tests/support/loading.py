@@ -25,7 +25,7 @@ def numbered_windows(lengths=(7, 4, 9), offsets=(0, 1), *, adapter=None, **table
 
 def with_draw(sample):
     """An adapter that shows the sample's private random stream."""
-    return {**sample, "draw": torch.tensor(rng.generators(1)[0].random())}
+    return {**sample, "draw": torch.tensor(rng.get_generators(1)[0].random())}
 
 
 def plain(value):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from robowin import History, ReplayBuffer, Resize, WindowDataset, WindowStream, open_table
-from tests.support.footage import encoded, numbered_frame
+from tests.support.video_files import encode_frame, numbered_frame
 
 KEYS = {"episode_index": [0, 0], "frame_index": [0, 1]}
 COLOUR = np.zeros((12, 16, 3), np.uint8)
@@ -72,7 +72,7 @@ def test_depth_is_a_camera_in_its_own_unit_and_is_never_blended(read, shape, dty
 
 
 def test_what_image_size_names_is_a_camera(read):
-    frame = {"heat": np.full((4, 4), 0.5), "jpeg": encoded(numbered_frame(0)), "other": np.ones((12, 16, 3))}
+    frame = {"heat": np.full((4, 4), 0.5), "jpeg": encode_frame(numbered_frame(0)), "other": np.ones((12, 16, 3))}
     sample = read(frame, {"heat": (2, 2), "jpeg": (6, 8)})
     assert sample["heat"].tolist() == [[[[0.5, 0.5]] * 2]]
     assert sample["jpeg"].shape == (1, 3, 6, 8)

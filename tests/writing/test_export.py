@@ -12,7 +12,6 @@ import pytest
 import robowin
 from robowin import DatasetError, open_table, write_lerobot
 from tests.support.commands import contents
-from tests.support.footage import numbered_frame, shown_numbers
 from tests.support.frame_tables import every, frames
 from tests.support.lerobot_folders import (
     ACTION,
@@ -26,6 +25,7 @@ from tests.support.lerobot_folders import (
     with_column,
     write_folder,
 )
+from tests.support.video_files import numbered_frame, shown_numbers
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from PIL import Image
 
 from robowin import Encoding, LeRobotDataset, open_table, write_lerobot
 from robowin.cli.simulation import simulate
-from tests.support.footage import X265, encoded, numbered_frame, shown_numbers, write_video
 from tests.support.frame_tables import every
 from tests.support.lerobot_folders import CAMERA, edit_data, edited_info, video_name, with_column, write_folder
+from tests.support.video_files import X265, encode_frame, numbered_frame, shown_numbers, write_video
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*open GOPs")
 
@@ -167,7 +167,7 @@ def test_bad_encodings_are_refused(settings):
 
 
 def test_images_keep_their_bytes_unless_video_is_asked_for(tmp_path):
-    jpegs = [encoded(frame, "JPEG") for frame in numbered()]
+    jpegs = [encode_frame(frame, "JPEG") for frame in numbered()]
     source = filmed(jpegs, cameras=[CAMERA])
     assert stored_images(write_lerobot(source, tmp_path / "images")) == jpegs
     assert stream_of(write_lerobot(source, tmp_path / "video", cameras="video"))[0] == "h264"
@@ -183,12 +183,14 @@ def test_frames_can_be_stored_losslessly(tmp_path):
 def test_images_are_stored_as_the_table_shows_them(tmp_path):
     with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
         file["action"] = np.zeros((2, 1))
-        file["observations/images/top"] = np.frombuffer(2 * encoded(numbered_frame(5), "JPEG"), np.uint8).reshape(2, -1)
+        file["observations/images/top"] = np.frombuffer(2 * encode_frame(numbered_frame(5), "JPEG"), np.uint8).reshape(
+            2, -1
+        )
     palette = io.BytesIO()
     Image.fromarray(numbered_frame(5)).quantize().save(palette, "PNG")
     sources = {
         "swapped": (open_table(tmp_path / "episode_0.hdf5", fps=10), "observations/images/top"),
-        "resized": (filmed([encoded(numbered_frame(5))], cameras=[CAMERA], image_size=(12, 16)), CAMERA),
+        "resized": (filmed([encode_frame(numbered_frame(5))], cameras=[CAMERA], image_size=(12, 16)), CAMERA),
         "palette": (filmed([palette.getvalue()], cameras=[CAMERA]), CAMERA),
     }
     for name, (source, camera) in sources.items():

@@ -15,12 +15,12 @@ from robowin.cli.check.report import LEAVE_EPISODES_OUT, make_warning, split_by_
 from robowin.cli.source import list_actions, list_arrays, list_states
 from robowin.cli.text import escape
 from robowin.errors import DatasetError, Message, Problem
-from robowin.io.system import default_workers
+from robowin.io.system import choose_num_workers
 from robowin.media.camera import Camera
 from robowin.media.resize import Resize
 from robowin.tables.table import Table
 from robowin.windows import Episodes
-from robowin.writing.columns import Span, spans
+from robowin.writing.columns import EpisodeRows, list_episode_rows
 
 # Of the most that the dimension travels in any episode.
 MIN_TRAVEL_SHARE = 0.1
@@ -102,16 +102,18 @@ class _BadRun:
     extent: str
 
 
-def _check_episodes(table: Table, name: str, inspect: Callable[[Camera, Span], list[_BadRun]]) -> Iterator[Problem]:
+def _check_episodes(
+    table: Table, name: str, inspect: Callable[[Camera, EpisodeRows], list[_BadRun]]
+) -> Iterator[Problem]:
     """Run `inspect` on every episode, in threads, and report what it finds or fails to decode."""
     camera = table.open([name])[name]
     assert isinstance(camera, Camera)
     runs: list[_BadRun] = []
     with (
         tqdm(total=len(table), desc=escape(name), unit="frame", disable=None) as progress,
-        ThreadPoolExecutor(default_workers()) as pool,
+        ThreadPoolExecutor(choose_num_workers()) as pool,
     ):
-        futures = [(span, pool.submit(inspect, camera, span)) for span in spans(table.episodes)]
+        futures = [(span, pool.submit(inspect, camera, span)) for span in list_episode_rows(table.episodes)]
         try:
             for span, future in futures:
                 try:
@@ -127,7 +129,7 @@ def _check_episodes(table: Table, name: str, inspect: Callable[[Camera, Span], l
         yield from _report_runs(table, name, [run for run in runs if run.kind == kind])
 
 
-def _inspect_middle(camera: Camera, span: Span) -> list[_BadRun]:
+def _inspect_middle(camera: Camera, span: EpisodeRows) -> list[_BadRun]:
     row = span.start + span.length // 2
     frame = camera.take(np.array([row]))[0]
     if frame.dtype == np.uint8:
@@ -137,7 +139,7 @@ def _inspect_middle(camera: Camera, span: Span) -> list[_BadRun]:
     return [_BadRun("black", row, "in the one frame sampled")] if _is_black(frame) else []
 
 
-def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: Span) -> list[_BadRun]:
+def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: EpisodeRows) -> list[_BadRun]:
     """Find an episode's black frames, and its first frozen run."""
     is_black, still_starts = _scan_episode(camera, span)
     runs = []
@@ -157,7 +159,7 @@ def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: Span
     return runs
 
 
-def _scan_episode(camera: Camera, span: Span) -> tuple[NDArray[np.bool_], list[int]]:
+def _scan_episode(camera: Camera, span: EpisodeRows) -> tuple[NDArray[np.bool_], list[int]]:
     """Whether each of the episode's frames is black, and the positions at which the picture changes, from 0."""
     is_black: list[bool] = []
     starts: list[int] = []

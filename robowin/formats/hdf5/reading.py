@@ -16,7 +16,7 @@ import numpy as np
 
 from robowin.errors import DatasetError, Problem, is_system_failure
 from robowin.formats.hdf5.arrays import Form
-from robowin.io.files import LocalFile, SourceFile, Stream
+from robowin.io.files import FileStream, LocalFile, SourceFile
 from robowin.io.system import after_fork
 from robowin.media.images import BgrEncoded, exchange_red_and_blue
 from robowin.tables.pictures import channels_first
@@ -111,14 +111,14 @@ def reading(file: SourceFile) -> Iterator[None]:
 
 @contextmanager
 def opened(file: SourceFile) -> Iterator[h5py.File]:
-    with reading(file), inside_h5py(file), h5py.File(Stream(file), "r") as root:
+    with reading(file), inside_h5py(file), h5py.File(FileStream(file), "r") as root:
         yield root
 
 
 @lru_cache(MAX_HANDLES)
 def kept_open(file: SourceFile, path: str) -> h5py.Dataset:
     """A dataset of this process, to be opened and used `inside_h5py`. Its file closes with its last user."""
-    return h5py.File(Stream(file), "r")[path]
+    return h5py.File(FileStream(file), "r")[path]
 
 
 after_fork(kept_open.cache_clear)

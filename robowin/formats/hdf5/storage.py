@@ -25,7 +25,7 @@ from robowin.tables.arrow_types import from_numpy
 from robowin.tables.column_builder import BATCH_BYTES, Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, get_rows
-from robowin.tables.keys import key_columns
+from robowin.tables.keys import make_key_columns
 from robowin.tables.pictures import is_camera, is_picture, sized_by_name
 from robowin.windows import Episodes
 
@@ -173,7 +173,7 @@ class Hdf5Storage:
             raise DatasetError(*uneven)
         for name in filter(lambda name: self.kinds[name] == "camera", stored):
             columns[name] = self._camera(name)
-        columns |= key_columns(self.episodes, *self.keys)
+        columns |= make_key_columns(self.episodes, *self.keys)
         return {name: columns[name] for name in names}
 
     def misfits(self, names: Sequence[str]) -> list[Problem]:

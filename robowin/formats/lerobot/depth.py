@@ -84,12 +84,14 @@ class DepthVideoSource(VideoSource):
     """Refuses a file with another pixel format than the camera's, since its values would mean something else."""
 
     @override
-    def _aligned(self, file: int, index: VideoIndex) -> Any:
+    def _align_episodes(self, file: int, index: VideoIndex) -> Any:
         found = index.format.pixel_format
         usual = self.format.pixel_format
         if _without_byte_order(found) != _without_byte_order(usual):
-            raise self._error(file, f"the depth video has the pixel format {found}, and the camera's first {usual}")
-        return super()._aligned(file, index)
+            raise self._make_error(
+                file, f"the depth video has the pixel format {found}, and the camera's first {usual}"
+            )
+        return super()._align_episodes(file, index)
 
 
 def check_unit(unit: str) -> None:

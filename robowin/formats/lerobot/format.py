@@ -123,7 +123,7 @@ def open_lerobot(
     return open_episodes(LeRobotFormat(Source(folder), options))
 
 
-def readable_features(description: Metadata) -> list[str]:
+def list_readable_features(description: Metadata) -> list[str]:
     """List the declared features that `columns` may name. Only an unknown type takes a look into a data file."""
     features = description.features
     if all(map(is_known_type, features.values())):

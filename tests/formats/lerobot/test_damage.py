@@ -11,7 +11,6 @@ import pytest
 from robowin import DatasetError, LeRobotDataset
 from robowin.formats.lerobot.format import open_lerobot
 from robowin.io.files import LocalFolder
-from tests.support.footage import encoded, numbered_frame, write_video
 from tests.support.lerobot_checks import assert_damaged, assert_right, open_windowed
 from tests.support.lerobot_folders import (
     ACTION,
@@ -29,6 +28,7 @@ from tests.support.lerobot_folders import (
     write_json,
     write_parquet,
 )
+from tests.support.video_files import encode_frame, numbered_frame, write_video
 
 DATA, VIDEO = data_name("v3.0", 0), video_name("v3.0", 0)
 
@@ -116,7 +116,7 @@ def test_videos_of_two_sizes_need_image_size(tmp_path):
 def test_images_of_two_sizes_need_image_size(tmp_path):
     with edited_rows(write_folder(tmp_path, camera="image") / DATA) as rows:
         for number in range(5):
-            rows[number][CAMERA].update(bytes=encoded(numbered_frame(number, 96, 64)))
+            rows[number][CAMERA].update(bytes=encode_frame(numbered_frame(number, 96, 64)))
     with pytest.raises(DatasetError, match="Pass image_size"):
         list(open_windowed(tmp_path))
     for on_damage in ("error", "skip"):
@@ -144,7 +144,7 @@ def test_an_episode_with_no_start_in_a_shared_video(tmp_path, start):
         (lambda rows: rows[7].update(timestamp=None), "null.*episode 1, frame 2"),
         (lambda rows: rows[7].update({CAMERA: None}), "null image"),
         (lambda rows: rows[7].update({CAMERA: {"bytes": None, "path": "../../secret.png"}}), "null image"),
-        (lambda rows: rows[7][CAMERA].update(bytes=encoded(numbered_frame(7, 16, 16))), "the rest are"),
+        (lambda rows: rows[7][CAMERA].update(bytes=encode_frame(numbered_frame(7, 16, 16))), "the rest are"),
     ],
 )
 def test_spoiled_rows(tmp_path, spoil, cause):

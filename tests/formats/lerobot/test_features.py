@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from robowin import DatasetError, LeRobotDataset, Loader, SkippedDamageWarning, open_table, write_lerobot
-from tests.support.footage import encoded, keep_priority, numbered_frame, shown_numbers
 from tests.support.lerobot_folders import (
     ACTION,
     CAMERA,
@@ -23,6 +22,7 @@ from tests.support.lerobot_folders import (
     write_folder,
     write_parquet,
 )
+from tests.support.video_files import encode_frame, keep_priority, numbered_frame, shown_numbers
 
 DEPTHS = [501, 1000, 3000, 65535]
 LINEAR = {"video.depth_min": 0.0, "video.depth_max": 8.19, "video.use_log": False}  # 2 mm a code.
@@ -144,7 +144,7 @@ def image_folder(root, cell):
     write_folder(root, camera=None)
     (root / "images").mkdir()
     for n in range(16):
-        (root / f"images/{n}.png").write_bytes(encoded(numbered_frame(n, 32, 48)))
+        (root / f"images/{n}.png").write_bytes(encode_frame(numbered_frame(n, 32, 48)))
     return with_feature(root, "image", [32, 48, 3], cell, name=CAMERA)
 
 
@@ -159,7 +159,10 @@ def test_images_are_read_from_their_paths(tmp_path, form):
         "struct": lambda n: {"bytes": None, "path": f"images/{n}.png"},
         "text": lambda n: f".\\images\\{n}.png",
         "absolute": lambda n: {"bytes": None, "path": f"{root}/images/{n}.png"},
-        "mixed": lambda n: {"bytes": None if n == 0 else encoded(numbered_frame(n, 32, 48)), "path": "images/0.png"},
+        "mixed": lambda n: {
+            "bytes": None if n == 0 else encode_frame(numbered_frame(n, 32, 48)),
+            "path": "images/0.png",
+        },
     }
     write_lerobot(open_table(image_folder(root, forms[form])), tmp_path / "b")
     assert shown(root) == list(range(16))
@@ -181,7 +184,7 @@ def test_images_are_read_from_a_remote_folder(tmp_path):
 def test_the_disk_cache_notices_a_replaced_image(tmp_path):
     root = image_folder(tmp_path / "a", lambda n: f"images/{n}.png")
     assert shown(root, cache=tmp_path / "cache")[3] == 3
-    (root / "images/3.png").write_bytes(encoded(numbered_frame(77, 32, 48)))
+    (root / "images/3.png").write_bytes(encode_frame(numbered_frame(77, 32, 48)))
     assert shown(root, cache=tmp_path / "cache")[3] == 77
 
 
@@ -197,7 +200,7 @@ def test_the_disk_cache_notices_a_replaced_image(tmp_path):
     ],
 )
 def test_a_path_to_no_image_of_the_dataset_is_damage(tmp_path, path, message):
-    (tmp_path / "other.png").write_bytes(encoded(numbered_frame(6, 32, 48)))
+    (tmp_path / "other.png").write_bytes(encode_frame(numbered_frame(6, 32, 48)))
     root = image_folder(tmp_path / "a", lambda n: path.format(tmp_path) if n == 6 else f"images/{n}.png")
     with pytest.raises(DatasetError, match=f"episode 1.*{message}"):
         LeRobotDataset(root)

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from robowin import DatasetError
-from tests.support.footage import write_video
 from tests.support.lerobot_checks import assert_right, open_windowed
 from tests.support.lerobot_folders import (
     CAMERA,
@@ -16,6 +15,7 @@ from tests.support.lerobot_folders import (
     edited_rows,
     write_folder,
 )
+from tests.support.video_files import write_video
 
 SEEDS = 60
 LENGTHS = {0: 5, 1: 7, 2: 4, 3: 6}

@@ -33,7 +33,7 @@ def shown_numbers(frames):
     return ((centres > 0.47).reshape(*green.shape[:-2], BITS) @ (1 << np.arange(BITS))).tolist()
 
 
-def encoded(frame, format="PNG"):
+def encode_frame(frame, format="PNG"):
     buffer = io.BytesIO()
     Image.fromarray(frame).save(buffer, format)
     return buffer.getvalue()
