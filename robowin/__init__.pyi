@@ -27,10 +27,12 @@ from .stats.values import ColumnStats as ColumnStats
 from .stats.values import Statistics as Statistics
 from .tables.table import FrameTable as FrameTable
 from .tables.table import Table as Table
+from .transforms.augment import Augment as Augment
 from .transforms.augment import ColorJitter as ColorJitter
 from .transforms.augment import RandomCrop as RandomCrop
 from .transforms.base import Compose as Compose
 from .transforms.normalize import Normalize as Normalize
+from .transforms.pictures import ToFloat as ToFloat
 from .transforms.reshape import Concatenate as Concatenate
 from .transforms.reshape import DropTime as DropTime
 from .transforms.reshape import RelativeActions as RelativeActions

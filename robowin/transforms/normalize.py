@@ -11,8 +11,11 @@ import torch
 from typing_extensions import Self
 
 from robowin.checks import FixedArguments
+from robowin.io.buffers import MIN_POOLED_BYTES, empty
+from robowin.media.frames import to_float
 from robowin.stats.values import ColumnStats, Floats, Statistics, as_statistics
 from robowin.transforms.base import apply_numeric
+from robowin.transforms.pictures import cast_to_float
 from robowin.types import MissingKey, Names, as_names, value_at
 
 # A spread this small, as a share of the values' size, is what rounding to float32 leaves of a constant.
@@ -78,6 +81,10 @@ class Normalize(FixedArguments):
             raise MissingKey(f"{self} does not normalize {unknown}.")
         return type(self)(self.stats, {key: self.modes[key] for key in chosen})
 
+    def casts_pictures(self, key: str) -> bool:
+        """Whether uint8 pictures at `key` give what they would after `ToFloat`."""
+        return key in self._scalings and self._scalings[key].is_for_unit_pictures
+
     def state_dict(self) -> dict[str, Any]:
         """The statistics and modes as plain values, which `torch.load(weights_only=True)` accepts."""
         return self.stats.to_dict() | {"modes": dict(self.modes)}
@@ -102,9 +109,9 @@ class Scaling:
     centre: Floats
     scale: Floats
 
-    def forward(self, values: Any) -> Any:
+    def forward(self, values: Any, out: Any = None) -> Any:
         centre, scale, *remainder = self._get_constants(values)
-        result = values - centre
+        result = values - centre if out is None else np.subtract(values, centre, out=out)
         if remainder:
             result -= remainder[0]
         result /= scale
@@ -117,6 +124,15 @@ class Scaling:
             result += remainder[0]
         result += centre
         return result
+
+    @property
+    def is_for_pictures(self) -> bool:
+        return self.centre.ndim == 3 and self.centre.shape[1:] == (1, 1)
+
+    @property
+    def is_for_unit_pictures(self) -> bool:
+        """Whether it was measured on pictures in [0, 1], and not on their levels."""
+        return self.is_for_pictures and bool(self.centre.max() <= 1)
 
     @property
     def is_constant(self) -> Any:
@@ -236,7 +252,7 @@ def _get_finite(stats: ColumnStats, *names: str) -> list[Floats]:
 def _scale(key: str, scaling: Scaling, direction: Callable[..., Any], values: Any) -> Any:
     """Check the shape of `values`, and scale them in `direction`, in float32 or wider."""
     shape = scaling.centre.shape
-    is_image = len(shape) == 3 and shape[1:] == (1, 1)
+    is_image = scaling.is_for_pictures
     found = tuple(values.shape[-len(shape) :]) if shape else ()
     if found != shape and not (is_image and len(found) == 3 and found[0] == shape[0]):
         raise ValueError(
@@ -248,10 +264,28 @@ def _scale(key: str, scaling: Scaling, direction: Callable[..., Any], values: An
     stored = _dtype_name(values.dtype)
     # Wide integers, such as times or encoder counts, would lose their digits if they were rounded before centring.
     is_wide = stored.endswith(("64", "int32")) and not getattr(values, "is_mps", False)
-    floats = _cast(values, "float64" if is_wide else "float32")
-    if is_image and stored == "uint8" and scaling.centre.max() <= 1:
-        floats /= 255
+    needs_cast = stored == "uint8" and scaling.is_for_unit_pictures
+    if is_image and direction is Scaling.forward and (needs_cast or stored == "float32") and _is_large_array(values):
+        return _scale_pictures(scaling, values)
+    if needs_cast:
+        floats = cast_to_float(values) if isinstance(values, torch.Tensor) else to_float(values)
+    else:
+        floats = _cast(values, "float64" if is_wide else "float32")
     return _cast(direction(scaling, floats), stored if "float" in stored else "float32")
+
+
+def _is_large_array(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.flags.c_contiguous and 4 * values.size >= MIN_POOLED_BYTES
+
+
+def _scale_pictures(scaling: Scaling, pictures: Any) -> Any:
+    """Cast and scale one picture at a time, which stays in the processor's cache, into reused memory."""
+    result = empty(pictures.shape, np.float32)
+    for index in np.ndindex(pictures.shape[:-3]):
+        picture = pictures[index]
+        out = result[index]
+        scaling.forward(to_float(picture, out) if picture.dtype == np.uint8 else picture, out)
+    return result
 
 
 def widen_half(values: Any) -> Any:

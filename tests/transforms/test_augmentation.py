@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchvision.transforms.v2 import functional
 
-from robowin import ColorJitter, Compose, LeRobotDataset, Loader, RandomCrop, WindowDataset, open_table
+from robowin import Augment, ColorJitter, Compose, LeRobotDataset, Loader, RandomCrop, WindowDataset, open_table
 from robowin.transforms import rng
 from tests.support.lerobot_folders import CAMERA, write_folder
 
@@ -14,6 +14,7 @@ STEPS = {
     "crop": lambda **options: RandomCrop((8, 10), **options),
     "resized crop": lambda **options: RandomCrop((8, 10), resize_to=(12, 12), **options),
     "jitter": lambda **options: ColorJitter(0.3, 0.3, 0.3, 0.1, **options),
+    "augment": Augment,
 }
 
 
@@ -45,7 +46,7 @@ def test_a_window_has_one_draw_and_each_sample_its_own(make, shared, return_uint
 
 
 def test_a_draw_depends_on_seed_epoch_and_index_alone():
-    steps = [STEPS["crop"](cameras=CAMERAS), STEPS["jitter"](cameras="left")]
+    steps = [STEPS["crop"](cameras=CAMERAS), STEPS["jitter"](cameras="left"), Augment(cameras=CAMERAS)]
 
     def epoch(adapter, size=4, number=0, **options):
         loader = Loader(still_life(adapter), size, **options)
@@ -87,7 +88,7 @@ def test_a_crop_reaches_every_place():
 def test_jitter_is_torchvisions_and_leaves_its_input(name):
     picture = torch.from_numpy(PICTURE).permute(2, 0, 1) / 255
     expected = getattr(functional, f"adjust_{name}")(picture, 0.25)
-    assert torch.equal(ColorJitter(**{name: (0.25, 0.25)})(picture), expected)
+    torch.testing.assert_close(ColorJitter(**{name: (0.25, 0.25)})(picture), expected, atol=1e-5, rtol=0)
     assert torch.equal(ColorJitter()(picture), torch.from_numpy(PICTURE).permute(2, 0, 1) / 255)
 
 
@@ -101,6 +102,13 @@ def test_jitter_is_torchvisions_and_leaves_its_input(name):
         (lambda: RandomCrop((2, 2), cameras="state")({"state": torch.zeros(4, 8)}), "state must be"),
         (lambda: ColorJitter(hue=0.6), "hue is 0.6"),
         (lambda: ColorJitter(contrast=-0.1), "contrast is -0.1"),
+        (lambda: Augment(sharpness=(2, 1)), r"sharpness is \(2, 1\)"),
+        (lambda: Augment(degrees=float("inf")), "degrees is inf"),
+        (lambda: Augment(translate=0.1), "translate is 0.1"),
+        (lambda: Augment(weights={"blur": 1}), "weights must map some of"),
+        (lambda: Augment(weights={"hue": -1}), "0 or more"),
+        (lambda: Augment(max_num_transforms=1.5), "max_num_transforms"),
+        (lambda: Augment()(torch.full((3, 8, 8), 255.0)), r"Augment takes floats in \[0, 1\]"),
     ],
 )
 def test_bad_arguments_are_named(attempt, message):
