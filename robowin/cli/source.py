@@ -13,8 +13,8 @@ from typing_extensions import Self
 
 from robowin.datasets.idle import ACTION_NAMES
 from robowin.errors import DatasetError, Message, SkippedDamageWarning
-from robowin.formats.lerobot.columns import BOOKKEEPING, column_kinds
-from robowin.formats.lerobot.metadata import Metadata, description_of, is_lerobot, read_metadata
+from robowin.formats.lerobot.columns import BOOKKEEPING, merge_kinds
+from robowin.formats.lerobot.metadata import Metadata, get_metadata, is_lerobot, read_metadata
 from robowin.formats.open import open_table
 from robowin.io.locations import find_folder
 from robowin.io.remote import redact
@@ -70,7 +70,7 @@ class Source:
             return self.open().kinds
         except DatasetError:
             if self.metadata:
-                return column_kinds(self.metadata.features, {})
+                return merge_kinds(self.metadata.features, {})
             return self.open_undamaged(None).kinds
 
     @property
@@ -157,7 +157,7 @@ def list_measurements(table: Table) -> list[str]:
 
 def label_dimensions(table: Table, column: str, shape: tuple[int, ...]) -> list[str]:
     """The names that the dataset gives to the values of a cell, or else their positions."""
-    metadata = description_of(table)
+    metadata = get_metadata(table)
     names = metadata.features.get(column, {}).get("names") if metadata else None
     width = math.prod(shape)
     return list(flatten_dimension_names(names, width) or map(str, range(width)))

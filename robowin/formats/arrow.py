@@ -190,7 +190,7 @@ class ArrowStorage:
     camera_options: CameraOptions
 
     unread = ()
-    description = None
+    metadata = None
 
     @property
     def format_name(self) -> str:

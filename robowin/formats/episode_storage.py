@@ -50,7 +50,7 @@ class EpisodeStorage(ABC):
     unread: Sequence[str] = ()
 
     format_name: ClassVar[str]
-    description: ClassVar[None] = None
+    metadata: ClassVar[None] = None
 
     @classmethod
     def make_table(

@@ -15,7 +15,7 @@ from robowin.errors import Message, Option
 from robowin.formats.lerobot.columns import refuse_unread
 from robowin.formats.lerobot.format import list_readable_features, open_lerobot
 from robowin.formats.lerobot.info import Feature
-from robowin.formats.lerobot.metadata import listed_ids
+from robowin.formats.lerobot.metadata import as_episode_ids
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.hub import HubFolder
 from robowin.io.locations import Location
@@ -140,10 +140,10 @@ class LeRobotDataset(AnchoredDataset):
         self._seconds = _copy_windows(delta_timestamps)
         self._windows = parse_offsets(frame_offsets or None, self._seconds or None, meta.fps, tolerance_s)
         self._episodes = _select_episodes(meta, episodes, episode_filter)
-        if columns is None and not download_videos and isinstance(meta.description.folder, HubFolder):
-            columns = [name for name in list_readable_features(meta.description) if name not in meta.video_keys]
+        if columns is None and not download_videos and isinstance(meta.metadata.folder, HubFolder):
+            columns = [name for name in list_readable_features(meta.metadata) if name not in meta.video_keys]
         table = open_lerobot(
-            meta.description,
+            meta.metadata,
             episodes=self._episodes,
             columns=columns,
             cameras=camera_options,
@@ -272,9 +272,9 @@ class LeRobotDataset(AnchoredDataset):
         """From frame numbers, as `meta.episodes` counts them, to indices here. None without a selection."""
         if self._episodes is None:
             return None
-        catalog = self.meta.description.catalog
+        episode_list = self.meta.metadata.episode_list
         selected = self.table.episodes
-        return RelativeIndices(catalog.bounds[catalog.ids.searchsorted(selected.ids)], selected.lengths)
+        return RelativeIndices(episode_list.bounds[episode_list.ids.searchsorted(selected.ids)], selected.lengths)
 
     @cached_property
     def hf_dataset(self) -> "datasets.Dataset":
@@ -328,7 +328,7 @@ def _repeats_value(name: str, given: Any, held: Any) -> bool:
     if name == "episodes":
         if given is None or held is None:
             return given is held
-        return set(listed_ids(given)) == set(held)
+        return set(as_episode_ids(given)) == set(held)
     if name == "root" and given is not None:
         return Path(given).expanduser().resolve() == Path(held).resolve()
     return given is None or bool(given == held)
@@ -356,7 +356,7 @@ def _select_episodes(
     keep: Callable[[dict[str, Any]], bool] | None,
 ) -> list[int] | None:
     """Return the ids of those `episodes` that `keep` accepts, or None if neither is given."""
-    chosen = None if episodes is None else listed_ids(episodes)
+    chosen = None if episodes is None else as_episode_ids(episodes)
     if keep is None:
         return chosen
     if matched := meta.filter_episodes(keep, chosen):

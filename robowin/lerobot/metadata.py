@@ -13,8 +13,8 @@ import xxhash
 
 from robowin.checks import check_flag
 from robowin.formats.discovery import describe_contents
-from robowin.formats.lerobot.depth import MM_PER_METRE, check_unit, is_depth, stored_unit
-from robowin.formats.lerobot.file_index import Pointers, pointers
+from robowin.formats.lerobot.depth import MM_PER_METRE, check_unit, get_stored_unit, is_depth
+from robowin.formats.lerobot.file_index import EpisodePaths, resolve_paths
 from robowin.formats.lerobot.info import Info
 from robowin.formats.lerobot.metadata import StoredStats, read_metadata
 from robowin.io.locations import INFO_NAME, Location, find_lerobot_folder, is_uri, open_folder
@@ -70,21 +70,21 @@ class LeRobotDatasetMetadata:
             if contents := _describe_other_folder(Path(root or repo_id, subfolder or "").expanduser()):
                 raise FileNotFoundError(f"{error} {contents}") from None
             raise
-        description = read_metadata(folder)
-        self.description = description
+        metadata = read_metadata(folder)
+        self.metadata = metadata
         self.repo_id = redact(str(repo_id))
         self.repo_type = repo_type
         self.subfolder = subfolder
         self.root = folder.path if is_uri(folder.path) else Path(folder.path)
-        self.revision = revision or description.version
+        self.revision = revision or metadata.version
         self.info: Info = replace(
-            copy.deepcopy(description.info),
-            total_episodes=len(description.catalog),
-            total_frames=int(description.catalog.bounds[-1]),
-            total_tasks=len(description.tasks),
+            copy.deepcopy(metadata.info),
+            total_episodes=len(metadata.episode_list),
+            total_frames=int(metadata.episode_list.bounds[-1]),
+            total_tasks=len(metadata.tasks),
         )
         self._depth_unit: str | None = None
-        self._pointers: dict[str | None, Pointers] = {}
+        self._paths: dict[str | None, EpisodePaths] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "tasks":
@@ -103,32 +103,32 @@ class LeRobotDatasetMetadata:
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name not in ("episodes", "tasks")}
-        return kept | {"_pointers": {}}
+        return kept | {"_paths": {}}
 
     @cached_property
     def episodes(self) -> "datasets.Dataset":
         """One row an episode, by ascending `episode_index`, with its tasks, length and frames in every format."""
         import datasets
 
-        identities = [file.identity for file in self.description.episode_files]
+        identities = [file.identity for file in self.metadata.episode_files]
         fingerprint = xxhash.xxh3_64_hexdigest(ascii(identities).encode())
-        return datasets.Dataset(self.description.episodes, fingerprint=fingerprint)
+        return datasets.Dataset(self.metadata.episodes, fingerprint=fingerprint)
 
     @cached_property
     def tasks(self) -> "pandas.DataFrame | None":
         """The column `task_index`, ascending, indexed by the text. None if there are no tasks."""
         import pandas
 
-        tasks = self.description.tasks
+        tasks = self.metadata.tasks
         texts = pandas.Index(list(tasks.values()), name="task")
         return pandas.DataFrame({"task_index": list(tasks)}, index=texts) if tasks else None
 
     @cached_property
     def stats(self) -> StoredStats | None:
         """Arrays by feature and then by statistic, the caller's to change. None if none are stored."""
-        if (stored := self.description.stats) is None:
+        if (stored := self.metadata.stats) is None:
             return None
-        left_out = self.description.features.keys() - self.features.keys()
+        left_out = self.metadata.features.keys() - self.features.keys()
         stats = copy.deepcopy({name: values for name, values in stored.items() if name not in left_out})
         self._rescale_depth(stats, None, self._depth_unit)
         return stats
@@ -143,13 +143,13 @@ class LeRobotDatasetMetadata:
         self, predicate: Callable[[dict[str, Any]], bool], candidates: Iterable[int] | None = None
     ) -> list[int]:
         """Return the ascending ids of those `candidates` whose row of `episodes` satisfies `predicate`."""
-        rows = self.description.episodes
+        rows = self.metadata.episodes
         if candidates is not None:
-            rows = rows.take(self.description.catalog.positions(candidates))
+            rows = rows.take(self.metadata.episode_list.positions(candidates))
         return [row["episode_index"] for row in rows.to_pylist() if predicate(row)]
 
     def get_task_index(self, task: str) -> int | None:
-        return next((number for number, text in self.description.tasks.items() if text == task), None)
+        return next((number for number, text in self.metadata.tasks.items() if text == task), None)
 
     def get_data_file_path(self, ep_index: int) -> Path:
         """Return the path of the episode's data file, relative to `root`."""
@@ -225,17 +225,17 @@ class LeRobotDatasetMetadata:
         return [name for name, feature in self.features.items() if feature["dtype"] in dtypes]
 
     def _find_episode_file(self, episode: int, camera: str | None) -> Path:
-        if episode not in self.description.catalog.ids:
+        if episode not in self.metadata.episode_list.ids:
             raise IndexError(f"The dataset has no episode {episode}.")
-        if camera not in self._pointers:
-            self._pointers[camera] = pointers(self.description, camera)
-        pointed = self._pointers[camera]
-        return Path(pointed.names[pointed.files[self.description.catalog.ids.searchsorted(episode)]])
+        if camera not in self._paths:
+            self._paths[camera] = resolve_paths(self.metadata, camera)
+        pointed = self._paths[camera]
+        return Path(pointed.names[pointed.files[self.metadata.episode_list.ids.searchsorted(episode)]])
 
     def _rescale_depth(self, stats: StoredStats, unit: str | None, output_unit: str | None) -> None:
         """Convert depth statistics in place from `unit`, or else the recorded one. With none recorded, they stay."""
         for name in stats.keys() & self.depth_keys:
-            recorded = stored_unit(self.features[name])
+            recorded = get_stored_unit(self.features[name])
             if recorded and output_unit and (unit or recorded) != output_unit:
                 factor = MM_PER_METRE if output_unit == "mm" else 1 / MM_PER_METRE
                 stats[name] = {

@@ -105,9 +105,9 @@ class TrainingSource:
     def __init__(self, config: Any, options: ReadingOptions) -> None:
         location = {name: getattr(config.dataset, name) for name in LOCATION_FLAGS}
         stored = LeRobotDatasetMetadata(**location)
-        catalog = stored.description.catalog
+        episode_list = stored.metadata.episode_list
         self._config = config
-        self._chosen = _choose_episodes(config.dataset, catalog.ids.tolist())
+        self._chosen = _choose_episodes(config.dataset, episode_list.ids.tolist())
         opened = LeRobotDataset(
             **location,
             episodes=self._chosen,
@@ -119,12 +119,12 @@ class TrainingSource:
             on_damage=options.on_damage,
         )
         self._opened = opened
-        is_undamaged = ~np.isin(catalog.ids, opened.skipped_episodes)
-        self._numbering = Numbering(catalog.ids[is_undamaged], catalog.lengths[is_undamaged].clip(min=0))
+        is_undamaged = ~np.isin(episode_list.ids, opened.skipped_episodes)
+        self._numbering = Numbering(episode_list.ids[is_undamaged], episode_list.lengths[is_undamaged].clip(min=0))
         _check_action(config, stored, opened.meta)
         _check_scores(config, self._numbering)
         _check_shapes(opened)
-        _renumber_metadata(opened.meta, opened.meta.description.episodes.filter(is_undamaged), self._numbering)
+        _renumber_metadata(opened.meta, opened.meta.metadata.episodes.filter(is_undamaged), self._numbering)
         _declare_camera_shapes(opened)
         opened.meta.stats = opened.meta.stats or {}
         self._stored_cameras = stored.camera_keys
@@ -207,9 +207,7 @@ def _choose_columns(meta: LeRobotDatasetMetadata, options: ReadingOptions) -> li
     """Combine `--cameras` and `--columns` into the columns to read. None means all."""
     if options.cameras is None:
         return options.columns
-    others = [
-        name for name in options.columns or list_readable_features(meta.description) if name not in meta.camera_keys
-    ]
+    others = [name for name in options.columns or list_readable_features(meta.metadata) if name not in meta.camera_keys]
     return others + [_find_camera(camera, meta.camera_keys) for camera in options.cameras]
 
 

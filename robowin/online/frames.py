@@ -240,7 +240,7 @@ class TrackStorage:
     format_name = "recorded frames"
     files = ()
     unread = ()
-    description = None
+    metadata = None
 
     @property
     def kinds(self) -> dict[str, Kind]:

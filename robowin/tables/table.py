@@ -56,8 +56,8 @@ class Storage(Protocol):
         """How the cameras are resized and cached."""
 
     @property
-    def description(self) -> Any:
-        """The `Metadata` of a LeRobot dataset, or else None. `description_of` gives it with its type."""
+    def metadata(self) -> Any:
+        """The `Metadata` of a LeRobot dataset, or else None. `get_metadata` gives it with its type."""
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         """Load and check these columns, in one pass. Cameras are made ready but not decoded."""
@@ -257,8 +257,8 @@ class _CameraView:
         return self.table.storage.camera_options
 
     @property
-    def description(self) -> Any:
-        return self.table.storage.description
+    def metadata(self) -> Any:
+        return self.table.storage.metadata
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         columns = self.table.open(names)

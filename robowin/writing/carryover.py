@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robowin.errors import DatasetError, abridge
-from robowin.formats.lerobot.info import Feature, Info, feature_info, pin_present, read_json
+from robowin.formats.lerobot.info import Feature, Info, get_feature_info, pin_present, read_json
 from robowin.formats.lerobot.metadata import Metadata
 from robowin.io.files import LocalFile, SourceFile
 from robowin.windows import Episodes
@@ -78,7 +78,7 @@ class Carryover:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with file.open() as original, (folder / name).open("xb") as copy:
                 shutil.copyfileobj(original, copy)
-        with_audio = [name for name in changes.names if feature_info(self._features.get(name, {})).get("has_audio")]
+        with_audio = [name for name in changes.names if get_feature_info(self._features.get(name, {})).get("has_audio")]
         self._leave_behind(with_audio, "the sound track only")
 
     def rewrite_modality(self, names: Mapping[str, str]) -> dict[str, Any] | None:
@@ -102,9 +102,9 @@ class Carryover:
 
     def collect_episode_columns(self, changes: Changes) -> dict[str, pa.ChunkedArray]:
         """Collect the extra columns of the source's list of episodes, for the written episodes."""
-        catalog = self.source.catalog
-        rows = catalog.rows.take(catalog.ids.searchsorted(self.episodes.ids))
-        is_json = catalog.path.endswith(".jsonl")
+        episode_list = self.source.episode_list
+        rows = episode_list.rows.take(episode_list.ids.searchsorted(self.episodes.ids))
+        is_json = episode_list.path.endswith(".jsonl")
         columns = {}
         for name in rows.column_names:
             if _REWRITTEN_COLUMNS.fullmatch(name):
@@ -168,9 +168,9 @@ class Carryover:
     @cached_property
     def _has_all_episodes(self) -> bool:
         """Whether every episode is written whole, and under its old number."""
-        catalog = self.source.catalog
-        is_in_order = np.array_equal(self.episodes.ids, np.arange(len(catalog)))
-        return is_in_order and np.array_equal(self.episodes.lengths, catalog.lengths)
+        episode_list = self.source.episode_list
+        is_in_order = np.array_equal(self.episodes.ids, np.arange(len(episode_list)))
+        return is_in_order and np.array_equal(self.episodes.lengths, episode_list.lengths)
 
     @cached_property
     def _frame_folders(self) -> set[str]:

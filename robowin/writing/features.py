@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from robowin.errors import Message, Option
-from robowin.formats.lerobot.info import Feature, feature_info
+from robowin.formats.lerobot.info import Feature, get_feature_info
 from robowin.media.camera import Camera
 from robowin.tables.table import Table
 
@@ -87,7 +87,7 @@ def select_inherited_entries(source: Feature, new: Feature) -> Feature:
     if new["dtype"] in ("video", "image") or is_reshaped:
         rewritten.add("names")
     inherited = {key: value for key, value in source.items() if key not in rewritten}
-    notes = {key: value for key, value in feature_info(source).items() if not _ENCODING_KEYS.fullmatch(key)}
+    notes = {key: value for key, value in get_feature_info(source).items() if not _ENCODING_KEYS.fullmatch(key)}
     if notes and not is_resized(source, new):
         inherited["info"] = notes | new.get("info", {})
     return inherited

@@ -19,10 +19,10 @@ from tqdm import tqdm
 
 from robowin.checks import check_flag
 from robowin.errors import DatasetError, Message, Option
-from robowin.formats.lerobot.depth import stored_unit
+from robowin.formats.lerobot.depth import get_stored_unit
 from robowin.formats.lerobot.format import open_lerobot
-from robowin.formats.lerobot.info import Feature, Info, declared_dtype
-from robowin.formats.lerobot.metadata import description_of
+from robowin.formats.lerobot.info import Feature, Info, get_declared_dtype
+from robowin.formats.lerobot.metadata import get_metadata
 from robowin.io.files import stage_folder
 from robowin.io.locations import INFO_NAME, check_target, open_folder
 from robowin.media.camera import Camera, CameraOptions
@@ -116,7 +116,7 @@ def write_lerobot(
     rate = _to_frame_rate(table.fps if fps is None else fps)
     planner = CameraPlanner(table.episodes, rate, cameras, encoding)
     chosen = select_names("columns", table.kinds if columns is None else columns, table.kinds)
-    if not (source := description_of(table)):
+    if not (source := get_metadata(table)):
         table = with_cameras(table, find_image_columns(table, chosen))
     names = choose_names(table, chosen, rename or {})
     if task and (renamed_to_task := [old for old, new in names.items() if new == "task" != old]):
@@ -156,7 +156,7 @@ class _DatasetWriter:
         self._camera_planner = planner
         self._rate = planner.rate
         self._rows = table.episodes.rows()
-        self._source = description_of(table)
+        self._source = get_metadata(table)
         self._carryover = self._source and Carryover(self._source, table.episodes)
         opened = table.open(old for old, new in names.items() if not (task and new == "task"))
         names = {old: names[old] for old in opened}
@@ -230,7 +230,7 @@ class _DatasetWriter:
             plan = plan_language(new, column, self._rows)
         elif self._source and old in self._annotations and _has_whole_numbers(column, self._rows):
             plan = self._plan_annotation(column, self._source.tasks)
-        elif self._is_ragged(old, column) and (dtype := declared_dtype(declared)) is not None:
+        elif self._is_ragged(old, column) and (dtype := get_declared_dtype(declared)) is not None:
             plan = plan_ragged(column, dtype, declared["shape"])
         elif is_dense(column):
             plan = plan_numbers(new, column, self._rows)
@@ -312,7 +312,7 @@ def _write_stats(folder: Path, features: Mapping[str, Feature]) -> None:
         if feature["dtype"] in ("string", "language") or {-1, None} & set(feature["shape"]):
             continue
         try:
-            table = open_written(stored_unit(feature) or "mm")
+            table = open_written(get_stored_unit(feature) or "mm")
             stats |= compute_stats(table, columns=[name], camera_samples=CAMERA_SAMPLES)
             by_episode |= measure_episodes(name, table.open([name])[name], table.episodes)
         except DatasetError as error:

@@ -4,7 +4,7 @@ import threading
 import h5py
 import pytest
 
-from robowin.formats.hdf5.reading import inside_h5py, opened
+from robowin.formats.hdf5.reading import guard_h5py, open_hdf5
 from robowin.io.files import LocalFile
 
 
@@ -34,7 +34,7 @@ def test_a_collection_on_a_fetching_thread_does_not_wait_for_h5py(tmp_path):
     with h5py.File(tmp_path / "episode_0.hdf5", "w") as written:
         written["action"] = [1, 2]
     file = FetchedElsewhere(tmp_path / "episode_0.hdf5", [h5py.h5p.create(h5py.h5p.FILE_ACCESS)])
-    with opened(file) as root:
+    with open_hdf5(file) as root:
         assert len(root["action"])
     assert file.stalls == 0 and gc.isenabled()
 
@@ -56,7 +56,7 @@ def test_a_collection_under_way_ends_first():
 
     threading.Thread(target=collect).start()
     assert began.wait(30)
-    with inside_h5py(object()):
+    with guard_h5py(object()):
         order.append("read")
     assert order == ["collected", "read"]
 
@@ -65,7 +65,7 @@ def test_a_collection_under_way_ends_first():
 def test_the_collector_is_left_as_it_was_found(was_enabled):
     try:
         gc.enable() if was_enabled else gc.disable()
-        with pytest.raises(KeyError), inside_h5py(object()), inside_h5py(object()):
+        with pytest.raises(KeyError), guard_h5py(object()), guard_h5py(object()):
             raise KeyError
         assert gc.isenabled() == was_enabled
     finally:

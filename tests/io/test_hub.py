@@ -132,7 +132,7 @@ def test_a_private_dataset_needs_its_token_which_is_kept_nowhere(hub, tmp_path):
         LeRobotDataset(ID, token=f"{TOKEN}Wrong")
     dataset = LeRobotDataset(ID, token=TOKEN)
     assert len(open_table(ID, storage_options={"token": TOKEN})) == len(dataset)
-    assert TOKEN not in repr([caught.value, dataset.meta.description, pickle.dumps(dataset), list(tmp_path.rglob("*"))])
+    assert TOKEN not in repr([caught.value, dataset.meta.metadata, pickle.dumps(dataset), list(tmp_path.rglob("*"))])
 
 
 def test_a_token_with_a_line_break_is_not_shown(hub):

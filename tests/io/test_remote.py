@@ -325,7 +325,7 @@ def test_a_mistyped_uri_is_not_found(s3, open_, uri):
 def test_keys_are_never_shown(s3, root, tmp_path):
     dataset = LeRobotDataset(put(s3, root), storage_options=s3.options, cache=tmp_path)
     whole(dataset)
-    shown = repr([dataset, dataset.meta, dataset.meta.description, dataset.table.storage, list(tmp_path.rglob("*"))])
+    shown = repr([dataset, dataset.meta, dataset.meta.metadata, dataset.table.storage, list(tmp_path.rglob("*"))])
     assert not any(key in shown for key in KEYS.values())
 
 

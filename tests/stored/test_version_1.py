@@ -73,6 +73,6 @@ def test_a_written_dataset():
     meta = dataset.meta
     assert (meta.fps, meta.robot_type, meta.video_keys) == (10, "arm", ["top"])
     assert meta.features["action"]["names"] == ["elbow", "gripper"]
-    assert meta.description.episodes["source_episode"].to_pylist() == ["3", "8"]
+    assert meta.metadata.episodes["source_episode"].to_pylist() == ["3", "8"]
     assert meta.stats["action"]["mean"].tolist() == [2, -1]
     assert meta.stats["top"]["mean"].ravel() * 255 == pytest.approx([90, 110, 130], abs=4)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from robowin.cli.check.report import describe_dimensions, make_warning
 from robowin.errors import Problem
-from robowin.formats.lerobot.file_index import pointers
+from robowin.formats.lerobot.file_index import resolve_paths
 from robowin.formats.lerobot.metadata import Metadata
 from robowin.media.camera import Camera
 from robowin.stats.compute import compute_stats
@@ -53,7 +53,7 @@ def check_camera_metadata(table: Table, name: str, metadata: Metadata) -> Iterat
 
 
 def _check_totals(table: Table, metadata: Metadata) -> Iterator[Problem]:
-    for name, actual in (("total_episodes", len(metadata.catalog)), ("total_frames", len(table))):
+    for name, actual in (("total_episodes", len(metadata.episode_list)), ("total_frames", len(table))):
         if (declared := metadata.info[name]) != actual:
             cause = f"{name} is {declared}, but there are {actual}"
             remedy = "Correct it; robowin does not rely on it."
@@ -63,7 +63,7 @@ def _check_totals(table: Table, metadata: Metadata) -> Iterator[Problem]:
 def _find_unlisted(metadata: Metadata, camera: str | None, names: list[str], used: Iterable[str]) -> Iterator[Problem]:
     """Warn of the files `names` that no episode points to, and that are not among the `used` paths either."""
     root = metadata.folder.path
-    known = set(used) | {f"{root}/{name}" for name in pointers(metadata, camera).names}
+    known = set(used) | {f"{root}/{name}" for name in resolve_paths(metadata, camera).names}
     cause = f"no episode lists this {'video' if camera else 'data file'}"
     for name in names:
         if f"{root}/{name}" not in known and "/." not in name:

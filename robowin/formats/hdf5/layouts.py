@@ -28,7 +28,7 @@ from robowin.formats.hdf5.arrays import (
     read_sidecar,
     resolve,
 )
-from robowin.formats.hdf5.reading import opened
+from robowin.formats.hdf5.reading import open_hdf5
 from robowin.io.files import SourceFile
 from robowin.types import Ints
 from robowin.windows import find_runs
@@ -167,7 +167,7 @@ class Recording:
 def find_recordings(file: SourceFile, group_key: str | None, order_key: str | None) -> list[Recording]:
     """The episodes of `file`. One that cannot be read, or whose layout is unknown, gives one with a problem."""
     try:
-        with opened(file) as root:
+        with open_hdf5(file) as root:
             found = _read_groups(file, root) or _read_flat(file, root, group_key, order_key)
             return [_check_keys(root, recording, group_key, order_key) for recording in found]
     except DatasetError as error:

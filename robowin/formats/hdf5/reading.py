@@ -87,7 +87,7 @@ _gc_guard = _GcGuard()
 after_fork(_gc_guard.reset)
 
 
-def inside_h5py(file: SourceFile) -> AbstractContextManager[None]:
+def guard_h5py(file: SourceFile) -> AbstractContextManager[None]:
     """To be held around every call of h5py that may read `file`."""
     return nullcontext() if isinstance(file, LocalFile) else _gc_guard.hold()
 
@@ -110,14 +110,14 @@ def reading(file: SourceFile) -> Iterator[None]:
 
 
 @contextmanager
-def opened(file: SourceFile) -> Iterator[h5py.File]:
-    with reading(file), inside_h5py(file), h5py.File(FileStream(file), "r") as root:
+def open_hdf5(file: SourceFile) -> Iterator[h5py.File]:
+    with reading(file), guard_h5py(file), h5py.File(FileStream(file), "r") as root:
         yield root
 
 
 @lru_cache(MAX_HANDLES)
 def kept_open(file: SourceFile, path: str) -> h5py.Dataset:
-    """A dataset of this process, to be opened and used `inside_h5py`. Its file closes with its last user."""
+    """A dataset of this process, to be opened and used `guard_h5py`. Its file closes with its last user."""
     return h5py.File(FileStream(file), "r")[path]
 
 
@@ -209,13 +209,13 @@ def _read(file: Any, path: str, number: int) -> Any:
     extents = _extents(file, path)
     if span := extents.span(number):
         return np.frombuffer(file.read(*span), extents.dtype).reshape(extents.shape)
-    with inside_h5py(file):
+    with guard_h5py(file):
         return kept_open(file, path)[number]
 
 
 @lru_cache(MAX_MAPPED_DATASETS)
 def _extents(file: Any, path: str) -> _Extents:
-    with inside_h5py(file):
+    with guard_h5py(file):
         return _extents_of(kept_open(file, path))
 
 

@@ -17,7 +17,7 @@ from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.base import OpenOptions
 from robowin.formats.hdf5.arrays import Array, Form, Unread, holds_blobs
 from robowin.formats.hdf5.layouts import Recording, may_be_frames
-from robowin.formats.hdf5.reading import Hdf5Frames, Stretch, opened
+from robowin.formats.hdf5.reading import Hdf5Frames, Stretch, open_hdf5
 from robowin.io.files import LocalFile, SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.images import ImageSource
@@ -142,7 +142,7 @@ class Hdf5Storage:
     unread: Sequence[str] = ()
 
     format_name = "HDF5"
-    description = None
+    metadata = None
 
     @property
     def files(self) -> Sequence[SourceFile]:
@@ -210,7 +210,7 @@ class Hdf5Storage:
         for file, own in groupby(self._spans(names), lambda span: span.recording.file):
             # Nothing is yielded while the file is open, as other threads may be waiting for their turn.
             while some := list(islice(own, SPANS_AT_ONCE)):
-                with opened(file) as root:
+                with open_hdf5(file) as root:
                     pieces = [_piece(root, names, span) for span in some]
                 yield from pieces
 

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from robowin.errors import DatasetError, Message, Option, Problem
 from robowin.formats.lerobot.file_index import is_inside
-from robowin.formats.lerobot.info import Feature, declared_dtype, pin_present
+from robowin.formats.lerobot.info import Feature, get_declared_dtype, pin_present
 from robowin.io.files import Folder, SourceFile
 from robowin.tables.arrow_types import kind_of
 from robowin.tables.columns import Column, Kind, copy_into, nest_like, select_names
@@ -52,12 +52,12 @@ def stored_kinds(schemas: Iterable[pa.Schema], features: Mapping[str, Feature]) 
 
 def _kind(field: pa.Field, feature: Feature | None) -> Kind:
     """Nothing but nulls is no evidence against declared numbers."""
-    is_number = feature is not None and declared_dtype(feature) is not None
+    is_number = feature is not None and get_declared_dtype(feature) is not None
     return "numeric" if is_number and pa.types.is_null(field.type) else kind_of(field.type)
 
 
 def is_known_type(feature: Feature) -> bool:
-    return feature["dtype"] in (*DECLARED_KINDS, *PLAIN_TYPES) or declared_dtype(feature) is not None
+    return feature["dtype"] in (*DECLARED_KINDS, *PLAIN_TYPES) or get_declared_dtype(feature) is not None
 
 
 def find_unread(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> list[str]:
@@ -83,7 +83,7 @@ def refuse_unread(argument: str, names: Iterable[str], unread: Mapping[str, str]
         )
 
 
-def column_kinds(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> dict[str, Kind]:
+def merge_kinds(features: Mapping[str, Feature], stored: Mapping[str, Kind]) -> dict[str, Kind]:
     """Every column, the declared ones first. The data decides all kinds but cameras and language."""
     kinds = {
         name: DECLARED_KINDS.get(feature["dtype"]) or stored.get(name, "numeric") for name, feature in features.items()
@@ -158,7 +158,7 @@ class RaggedColumn:
 def as_declared(name: str, column: Column, feature: Feature, num_rows: int) -> Column:
     """A numeric column in its feature's dtype and shape, where its values allow. If not, the data wins."""
     cell = np.asarray(column.take(np.zeros(1, np.int64)))[0, ...]
-    dtype = declared_dtype(feature)
+    dtype = get_declared_dtype(feature)
     shape = () if feature["shape"] == (1,) else feature["shape"]
     if -1 in shape and len(shape) == max(cell.ndim, 1):
         found = cell.shape or (1,)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import override
 
-from robowin.formats.lerobot.info import Feature, feature_info
+from robowin.formats.lerobot.info import Feature, get_feature_info
 from robowin.media.camera import Adjustment
 from robowin.media.frames import FrameSource, to_float
 from robowin.media.video_index import VideoIndex
@@ -100,13 +100,13 @@ def check_unit(unit: str) -> None:
 
 
 def is_depth(feature: Feature) -> bool:
-    info = feature_info(feature)
+    info = get_feature_info(feature)
     return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
-def stored_unit(feature: Feature) -> str | None:
+def get_stored_unit(feature: Feature) -> str | None:
     """The declared unit, if it is metres or millimetres in any spelling."""
-    declared = str(feature_info(feature).get("depth_unit")).lower()
+    declared = str(get_feature_info(feature).get("depth_unit")).lower()
     if re.fullmatch(r"m|met(er|re)s?", declared):
         return "m"
     return "mm" if re.fullmatch(r"mm|millimet(er|re)s?", declared) else None
@@ -116,7 +116,7 @@ def depth_adjustments(feature: Feature, source: FrameSource, unit: str) -> list[
     """What turns the frames of a depth camera into `unit`. A `ValueError` says why nothing can."""
     if not isinstance(source, VideoSource):
         return [_convert_unit(feature, source, unit)]
-    info = feature_info(feature)
+    info = get_feature_info(feature)
     settings = {name: info[f"video.{name}"] for name in CODE_SETTINGS if info.get(f"video.{name}") is not None}
     pixel_format = source.format.pixel_format
     pixels = _without_byte_order(pixel_format)
@@ -140,8 +140,8 @@ def depth_adjustments(feature: Feature, source: FrameSource, unit: str) -> list[
 
 
 def _convert_unit(feature: Feature, source: FrameSource, unit: str) -> ConvertUnit:
-    stored = stored_unit(feature)
-    if stored is None and (declared := feature_info(feature).get("depth_unit")):
+    stored = get_stored_unit(feature)
+    if stored is None and (declared := get_feature_info(feature).get("depth_unit")):
         raise ValueError(f"its depth_unit is {declared!r:.50}, and not one of {UNITS}")
     if stored is None and unit == "m" and source.layout.dtype == np.uint16:
         raise ValueError("it holds whole numbers and declares no depth_unit, so they cannot be given in metres")

@@ -44,8 +44,8 @@ ABSENT_REMEDY = Remedy(
 
 
 @dataclass(frozen=True, eq=False)
-class Pointers:
-    """The catalog's episode `e` points to `names[files[e]]`.
+class EpisodePaths:
+    """The list's episode `e` points to `names[files[e]]`.
 
     With `named_by_episode`, a file's own name holds its episode's number, and so tells it from any other.
     """
@@ -55,23 +55,23 @@ class Pointers:
     named_by_episode: bool
 
 
-def pointers(description: Metadata, camera: str | None = None) -> Pointers:
+def resolve_paths(metadata: Metadata, camera: str | None = None) -> EpisodePaths:
     """The episodes' video files of `camera`, or their data files."""
     setting = "data_path" if camera is None else "video_path"
-    template = description.info[setting]
+    template = metadata.info[setting]
     try:
-        names, files = _fill_template(template, description, camera)
+        names, files = _fill_template(template, metadata, camera)
     except ValueError as error:
-        raise unusable(description.info_file.path, f"{setting} {template!r:.200} is unusable: {error}") from None
-    return Pointers(names, files, "episode" in _meanings(template.rpartition("/")[2]).values())
+        raise unusable(metadata.info_file.path, f"{setting} {template!r:.200} is unusable: {error}") from None
+    return EpisodePaths(names, files, "episode" in _meanings(template.rpartition("/")[2]).values())
 
 
-def _fill_template(template: Any, description: Metadata, camera: str | None) -> tuple[list[str], Ints]:
+def _fill_template(template: Any, metadata: Metadata, camera: str | None) -> tuple[list[str], Ints]:
     meanings = _meanings(template)
-    _check_camera(meanings.values(), description, camera)
-    numbers = _numbers(description, "data" if camera is None else f"videos/{camera}", "chunk" in meanings.values())
+    _check_camera(meanings.values(), metadata, camera)
+    numbers = _numbers(metadata, "data" if camera is None else f"videos/{camera}", "chunk" in meanings.values())
     numbered = [name for name, meaning in meanings.items() if meaning != "camera"]
-    places = np.array([numbers[meanings[name]] for name in numbered]).reshape(len(numbered), len(description.catalog))
+    places = np.array([numbers[meanings[name]] for name in numbered]).reshape(len(numbered), len(metadata.episode_list))
     distinct, files = np.unique(places.T, axis=0, return_inverse=True)
     cameras = dict.fromkeys(meanings, camera)
     names = [template.format_map(cameras | dict(zip(numbered, place, strict=True))) for place in distinct.tolist()]
@@ -94,22 +94,22 @@ def _meaning(name: str, spec: str) -> str:
     return next((meaning for word, meaning in MEANINGS.items() if word in name), "file" if spec else "camera")
 
 
-def _check_camera(meanings: Collection[str], description: Metadata, camera: str | None) -> None:
+def _check_camera(meanings: Collection[str], metadata: Metadata, camera: str | None) -> None:
     if camera is None and "camera" in meanings:
         raise ValueError("it has a placeholder that is no chunk, file or episode")
-    videos = sum(feature["dtype"] == "video" for feature in description.features.values())
+    videos = sum(feature["dtype"] == "video" for feature in metadata.features.values())
     if camera is not None and videos > 1 and "camera" not in meanings:
         raise ValueError("it has no {video_key}, so all cameras would show the same video")
 
 
-def _numbers(description: Metadata, prefix: str, is_chunked: bool) -> dict[str, Ints]:
+def _numbers(metadata: Metadata, prefix: str, is_chunked: bool) -> dict[str, Ints]:
     """Each episode's id, chunk and file. Where no column says otherwise, it has a file of its own."""
-    catalog = description.catalog
-    chunks, files = np.divmod(catalog.ids, int(description.info.chunks_size))
-    numbers = {"episode": catalog.ids, "chunk": chunks, "file": files if is_chunked else catalog.ids}
+    episode_list = metadata.episode_list
+    chunks, files = np.divmod(episode_list.ids, int(metadata.info.chunks_size))
+    numbers = {"episode": episode_list.ids, "chunk": chunks, "file": files if is_chunked else episode_list.ids}
     for meaning, separator in product(("chunk", "file"), "_/"):
-        if (column := f"{prefix}{separator}{meaning}_index") in catalog.rows.column_names:
-            numbers[meaning] = counts(catalog.rows, column)
+        if (column := f"{prefix}{separator}{meaning}_index") in episode_list.rows.column_names:
+            numbers[meaning] = counts(episode_list.rows, column)
     return numbers
 
 
@@ -138,22 +138,22 @@ def runs_in(keys: pa.Table, file: int) -> Runs:
 
 
 class RowIndex:
-    """The rows of the catalog's episodes at the positions `chosen`.
+    """The rows of the list's episodes at the positions `chosen`.
 
     An episode is looked for in the file that it points to. Only if that is absent, or has none of its rows,
     is it looked for in the others. `runs` has the episodes found whole, in order, and `damage` the rest.
     """
 
-    def __init__(self, description: Metadata, chosen: Ints) -> None:
+    def __init__(self, metadata: Metadata, chosen: Ints) -> None:
         self.files: list[SourceFile] = []
         self.schemas: list[pa.Schema] = []
         self.damage: list[Problem] = []
-        self._folder = description.folder
-        self._catalog = description.catalog
+        self._folder = metadata.folder
+        self._episode_list = metadata.episode_list
         self._numbers: dict[str, int] = {}
         self._unreadable: dict[str, str] = {}
         self._scanned: Runs = np.empty(0, RUN)
-        self.runs = self._keep_whole(self._find_runs(pointers(description), chosen))
+        self.runs = self._keep_whole(self._find_runs(resolve_paths(metadata), chosen))
 
     def distinct_schemas(self) -> list[pa.Schema]:
         """Those of the files in use."""
@@ -173,12 +173,12 @@ class RowIndex:
             )
             yield Problem(self.files[file].path, tuple(dict.fromkeys(episodes)), cause, remedy)
 
-    def _find_runs(self, pointed: Pointers, chosen: Ints) -> Runs:
-        ids = self._catalog.ids[chosen]
+    def _find_runs(self, pointed: EpisodePaths, chosen: Ints) -> Runs:
+        ids = self._episode_list.ids[chosen]
         names = np.array(pointed.names, dtype=object)[pointed.files[chosen]]
         self._scan(list(dict.fromkeys(names)))
         homes = np.array([self._numbers.get(name, -1) for name in names], dtype=np.int64)
-        lost = ~np.isin(ids, self._at_home(ids, homes)["episode"]) & (self._catalog.lengths[chosen] > 0)
+        lost = ~np.isin(ids, self._at_home(ids, homes)["episode"]) & (self._episode_list.lengths[chosen] > 0)
         for name, episodes in grouped(names[lost], ids[lost]).items():
             if name in self._unreadable:
                 self._report(name, episodes, self._unreadable[name])
@@ -229,7 +229,7 @@ class RowIndex:
         # Along runs that follow on, the step gains exactly the rows that lie before.
         drift = runs["step"] - (runs["count"].cumsum() - runs["count"])
         is_seamless = np.minimum.reduceat(drift, heads) == np.maximum.reduceat(drift, heads)
-        lengths = self._catalog.lengths[self._catalog.ids.searchsorted(runs["episode"][heads])]
+        lengths = self._episode_list.lengths[self._episode_list.ids.searchsorted(runs["episode"][heads])]
         return runs, heads, is_seamless & (np.add.reduceat(runs["count"], heads) == lengths)
 
     def _keep_whole(self, runs: Runs) -> Runs:
@@ -238,7 +238,7 @@ class RowIndex:
         for head, size in zip(heads[~is_whole], sizes[~is_whole], strict=True):
             episode = runs["episode"].item(head)
             file = self.files[runs["file"][head]]
-            length = self._catalog.lengths[self._catalog.ids.searchsorted(episode)]
+            length = self._episode_list.lengths[self._episode_list.ids.searchsorted(episode)]
             self.damage.append(Problem(file.path, (episode,), _row_problem(runs[head : head + size], length)))
         return runs[np.repeat(is_whole, sizes)]
 
@@ -267,59 +267,59 @@ def _row_problem(runs: Runs, length: int) -> str:
 class VideoFiles:
     """The files of `camera` that were found, by the names that its episodes point to."""
 
-    description: Metadata
+    metadata: Metadata
     camera: str
     files: dict[str, SourceFile]
 
     @classmethod
-    def find(cls, description: Metadata, camera: str, chosen: Ints) -> Self:
-        """Pin the files of the catalog's episodes at the positions `chosen`."""
-        pointed = pointers(description, camera)
+    def find(cls, metadata: Metadata, camera: str, chosen: Ints) -> Self:
+        """Pin the files of the list's episodes at the positions `chosen`."""
+        pointed = resolve_paths(metadata, camera)
         names = [pointed.names[file] for file in np.unique(pointed.files[chosen])]
-        files = pin_present(description.folder, names)
+        files = pin_present(metadata.folder, names)
         if pointed.named_by_episode and (lost := [name for name in names if name not in files]):
-            files |= _in_other_chunks(description.folder, lost)
-        return cls(description, camera, files)
+            files |= _in_other_chunks(metadata.folder, lost)
+        return cls(metadata, camera, files)
 
     def damage(self, chosen: Ints) -> Iterator[Problem]:
         """What spoils the episodes at `chosen`, as far as it shows without opening a file."""
-        catalog = self.description.catalog
-        pointed = pointers(self.description, self.camera)
+        episode_list = self.metadata.episode_list
+        pointed = resolve_paths(self.metadata, self.camera)
         is_usable = np.array([name in self.files and self.files[name].size > 0 for name in pointed.names], bool)
         spoiled = chosen[~is_usable[pointed.files[chosen]]]
-        for file, episodes in grouped(pointed.files[spoiled], catalog.ids[spoiled]).items():
+        for file, episodes in grouped(pointed.files[spoiled], episode_list.ids[spoiled]).items():
             name = pointed.names[file]
             cause = f"the video of {self.camera} is {'empty' if name in self.files else 'missing'}"
-            yield Problem(f"{self.description.folder.path}/{name}", tuple(episodes), cause, ABSENT_REMEDY)
+            yield Problem(f"{self.metadata.folder.path}/{name}", tuple(episodes), cause, ABSENT_REMEDY)
         starts_s = self._starts_s(pointed)[chosen]
-        is_unplaced = ~(starts_s > -0.5 / self.description.fps)
+        is_unplaced = ~(starts_s > -0.5 / self.metadata.fps)
         if is_unplaced.any():
-            stated = floats(catalog.rows, f"videos/{self.camera}/from_timestamp")[chosen[is_unplaced]]
+            stated = floats(episode_list.rows, f"videos/{self.camera}/from_timestamp")[chosen[is_unplaced]]
             cause = (
                 f"videos/{self.camera}/from_timestamp does not say where they start in their video: "
                 f"it is {abridge(stated.tolist(), limit=5)}"
             )
-            yield Problem(catalog.path, tuple(catalog.ids[chosen[is_unplaced]].tolist()), cause, MEND_REMEDY)
+            yield Problem(episode_list.path, tuple(episode_list.ids[chosen[is_unplaced]].tolist()), cause, MEND_REMEDY)
 
     def clips(self, episodes: Episodes) -> tuple[list[SourceFile], Clips]:
         """The files of a table's `episodes`, and the clips of every episode in those files."""
-        catalog = self.description.catalog
-        pointed = pointers(self.description, self.camera)
-        chosen = catalog.ids.searchsorted(episodes.ids)
+        episode_list = self.metadata.episode_list
+        pointed = resolve_paths(self.metadata, self.camera)
+        chosen = episode_list.ids.searchsorted(episodes.ids)
         starts_s = self._starts_s(pointed)
-        first_rows = np.full(len(catalog), -1)
+        first_rows = np.full(len(episode_list), -1)
         first_rows[chosen] = episodes.starts
         used = np.unique(pointed.files[chosen])
-        inside = np.isin(pointed.files, used) & (catalog.lengths != 0)
-        ends_s = floats(catalog.rows, f"videos/{self.camera}/to_timestamp")
+        inside = np.isin(pointed.files, used) & (episode_list.lengths != 0)
+        ends_s = floats(episode_list.rows, f"videos/{self.camera}/to_timestamp")
         files = used.searchsorted(pointed.files)
-        lengths = catalog.lengths.clip(min=0)
-        clips = Clips(catalog.ids, files, starts_s, ends_s, lengths, first_rows, catalog.path)
+        lengths = episode_list.lengths.clip(min=0)
+        clips = Clips(episode_list.ids, files, starts_s, ends_s, lengths, first_rows, episode_list.path)
         return [self.files[pointed.names[file]] for file in used], clips.take(np.flatnonzero(inside))
 
-    def _starts_s(self, pointed: Pointers) -> NDArray[np.float64]:
+    def _starts_s(self, pointed: EpisodePaths) -> NDArray[np.float64]:
         """Where each episode starts in its file, or NaN. One that has the file to itself need not say."""
-        starts_s = floats(self.description.catalog.rows, f"videos/{self.camera}/from_timestamp")
+        starts_s = floats(self.metadata.episode_list.rows, f"videos/{self.camera}/from_timestamp")
         is_alone = np.bincount(pointed.files)[pointed.files] == 1
         starts_s = np.where(np.isnan(starts_s) & is_alone, 0.0, starts_s)
         return np.where(np.isfinite(starts_s), starts_s, np.nan)

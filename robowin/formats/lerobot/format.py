@@ -14,17 +14,17 @@ from robowin.formats.lerobot.columns import (
     BOOKKEEPING,
     DERIVABLE,
     chosen_kinds,
-    column_kinds,
     describe_feature,
     find_unread,
     is_known_type,
+    merge_kinds,
     refuse_unread,
     stored_kinds,
 )
 from robowin.formats.lerobot.depth import check_unit
 from robowin.formats.lerobot.file_index import RowIndex, VideoFiles
 from robowin.formats.lerobot.info import MEND_REMEDY, unusable
-from robowin.formats.lerobot.metadata import Metadata, is_lerobot, listed_ids, read_metadata
+from robowin.formats.lerobot.metadata import Metadata, as_episode_ids, is_lerobot, read_metadata
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.files import Folder
 from robowin.media.camera import CameraOptions
@@ -59,9 +59,9 @@ class LeRobotFormat(Format):
         check_tolerance(options.tolerance_s)
         check_unit(options.depth_output_unit)
         if options.episodes is not None:
-            listed_ids(options.episodes)
-        self._description = found if isinstance(found, Metadata) else read_metadata(found)
-        self.ids = self._description.catalog.ids
+            as_episode_ids(options.episodes)
+        self._metadata = found if isinstance(found, Metadata) else read_metadata(found)
+        self.ids = self._metadata.episode_list.ids
 
     @staticmethod
     def detect(source: Source) -> bool:
@@ -69,7 +69,7 @@ class LeRobotFormat(Format):
 
     def index(self, ids: Ints) -> list[Problem]:
         options = self.options
-        check = FileCheck(self._description, self.ids.searchsorted(ids), options.columns)
+        check = FileCheck(self._metadata, self.ids.searchsorted(ids), options.columns)
         self._check = check
         options.camera_options.check_names([*check.cameras, *options.cameras])
         # With no `columns` yet, a camera that came without any videos may still be left out, so its error waits.
@@ -81,7 +81,7 @@ class LeRobotFormat(Format):
         options = self.options
         episodes, file_map = check.locate(ids)
         storage = LeRobotStorage(
-            self._description,
+            self._metadata,
             episodes,
             file_map,
             check.kinds,
@@ -98,7 +98,7 @@ class LeRobotFormat(Format):
         if options.camera_options.image_size and not (check.cameras or options.cameras or check.has_binary_column()):
             complaint = " applies to no camera, as this dataset has none. Leave it out."
             raise ValueError(Message(Option("image_size"), complaint))
-        return with_cameras(Table(episodes, storage, self._description.fps), options.cameras)
+        return with_cameras(Table(episodes, storage, self._metadata.fps), options.cameras)
 
 
 def open_lerobot(
@@ -113,7 +113,7 @@ def open_lerobot(
 ) -> Table:
     """Open what is known to be a LeRobot dataset as `open_table` would, with the arguments of `LeRobotDataset`."""
     options = OpenOptions(
-        episodes=None if episodes is None else listed_ids(episodes),
+        episodes=None if episodes is None else as_episode_ids(episodes),
         columns=columns,
         camera_options=cameras,
         on_damage=on_damage,
@@ -123,39 +123,39 @@ def open_lerobot(
     return open_episodes(LeRobotFormat(Source(folder), options))
 
 
-def list_readable_features(description: Metadata) -> list[str]:
+def list_readable_features(metadata: Metadata) -> list[str]:
     """List the declared features that `columns` may name. Only an unknown type takes a look into a data file."""
-    features = description.features
+    features = metadata.features
     if all(map(is_known_type, features.values())):
         return list(features)
-    rows = RowIndex(description, np.flatnonzero(description.catalog.lengths > 0)[:1])
+    rows = RowIndex(metadata, np.flatnonzero(metadata.episode_list.lengths > 0)[:1])
     unread = find_unread(features, stored_kinds(rows.distinct_schemas(), features))
     return [name for name in features if name not in unread]
 
 
 class FileCheck:
-    """The files and columns of the catalog's episodes at the positions `chosen`, and the damage that shows."""
+    """The files and columns of the list's episodes at the positions `chosen`, and the damage that shows."""
 
-    def __init__(self, description: Metadata, chosen: Ints, columns: Sequence[str] | None) -> None:
-        self.description = description
+    def __init__(self, metadata: Metadata, chosen: Ints, columns: Sequence[str] | None) -> None:
+        self.metadata = metadata
         self._chosen = chosen
         self._columns = columns
-        self._lengths = description.catalog.lengths[chosen]
-        self._rows = RowIndex(description, chosen[self._lengths >= 0])
-        self._in_data = stored_kinds(self._rows.distinct_schemas(), description.features)
+        self._lengths = metadata.episode_list.lengths[chosen]
+        self._rows = RowIndex(metadata, chosen[self._lengths >= 0])
+        self._in_data = stored_kinds(self._rows.distinct_schemas(), metadata.features)
         self.unread = {
-            name: describe_feature(name, description.features[name])
-            for name in find_unread(description.features, self._in_data)
+            name: describe_feature(name, metadata.features[name])
+            for name in find_unread(metadata.features, self._in_data)
         }
         refuse_unread("columns", columns or (), self.unread)
-        every = column_kinds(description.features, self._in_data)
+        every = merge_kinds(metadata.features, self._in_data)
         known = {name: kind for name, kind in every.items() if name not in self.unread}
         # With no rows to look at, a name that is not declared cannot be called wrong.
         self.kinds = chosen_kinds(known, columns) if self._in_data or not columns else chosen_kinds(known, [])
         self.cameras = [name for name, kind in known.items() if kind == "camera"]
         self.videos = {
-            name: VideoFiles.find(description, name, chosen[self._lengths > 0])
-            for name, feature in description.features.items()
+            name: VideoFiles.find(metadata, name, chosen[self._lengths > 0])
+            for name, feature in metadata.features.items()
             if feature["dtype"] == "video" and name in (known if columns is None else columns)
         }
 
@@ -168,15 +168,15 @@ class FileCheck:
     @property
     def extras(self) -> list[str]:
         """The numeric and camera columns that nobody declared or asked for."""
-        expected = (*self.description.features, *BOOKKEEPING, *(self._columns or ()))
+        expected = (*self.metadata.features, *BOOKKEEPING, *(self._columns or ()))
         return [name for name, kind in self.kinds.items() if name not in expected and kind != "cells"]
 
     def damage(self, cameras: Iterable[str]) -> list[Problem]:
         """List the damage to the rows, and to the videos of `cameras`."""
-        catalog = self.description.catalog
+        episode_list = self.metadata.episode_list
         found = [*self._rows.damage, *self._rows.lacking(self.stored)]
-        if unsized := catalog.ids[self._chosen[self._lengths < 0]].tolist():
-            found.append(Problem(catalog.path, tuple(unsized), "their length is missing or absurd", MEND_REMEDY))
+        if unsized := episode_list.ids[self._chosen[self._lengths < 0]].tolist():
+            found.append(Problem(episode_list.path, tuple(unsized), "their length is missing or absurd", MEND_REMEDY))
         return found + [each for name in cameras for each in self.videos[name].damage(self._chosen[self._lengths > 0])]
 
     def has_binary_column(self) -> bool:
@@ -187,7 +187,7 @@ class FileCheck:
         """Find the rows of the undamaged episodes `ids`."""
         runs = self._rows.runs[np.isin(self._rows.runs["episode"], ids)]
         if not len(runs):
-            raise unusable(self.description.catalog.path, "the episodes have no frames", "Record some first.")
+            raise unusable(self.metadata.episode_list.path, "the episodes have no frames", "Record some first.")
         heads, _ = find_runs(runs["episode"])
         first_steps = runs["step"][heads] if "frame_index" in self.stored else None
         episodes = Episodes.packed(runs["episode"][heads], np.add.reduceat(runs["count"], heads), first_steps)

@@ -191,13 +191,13 @@ def read_info(file: SourceFile) -> Info:
     return Info(**{entry.name: stored[entry.name] for entry in fields(Info) if entry.name in stored})
 
 
-def feature_info(feature: Feature) -> dict[str, Any]:
+def get_feature_info(feature: Feature) -> dict[str, Any]:
     """A feature's `info`, which older datasets call `video_info`."""
     parts = (feature.get("video_info"), feature.get("info"))
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
-def declared_dtype(feature: Feature) -> np.dtype[Any] | None:
+def get_declared_dtype(feature: Feature) -> np.dtype[Any] | None:
     """The feature's dtype, if it is a number's."""
     is_number = feature["dtype"].rstrip("0123456789") in ("float", "int", "uint", "bool")
     return np.dtype(feature["dtype"]) if is_number and feature["dtype"] in np.sctypeDict else None

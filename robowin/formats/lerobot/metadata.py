@@ -41,7 +41,7 @@ NUMBERED_FILE = r"meta/\w+/chunk[-_]\d+/file[-_]\d+\.parquet"
 
 
 @dataclass(frozen=True, eq=False)
-class Catalog:
+class EpisodeList:
     """One row an episode, by ascending id. A length that is missing or absurd is negative."""
 
     path: str
@@ -59,7 +59,7 @@ class Catalog:
 
     def positions(self, episodes: Iterable[int]) -> Ints:
         """Where the episodes with these ids are, ascending and without repeats."""
-        wanted = listed_ids(episodes)
+        wanted = as_episode_ids(episodes)
         if unknown := np.setdiff1d(wanted, self.ids).tolist():
             raise ValueError(
                 f"episodes names unknown episodes [{abridge(unknown)}]. Choose from {abridge(self.ids.tolist())}."
@@ -81,7 +81,7 @@ class Catalog:
         return pa.table(stored | ranges | {"episode_index": self.ids, "length": self.lengths, "tasks": tasks})
 
 
-def listed_ids(episodes: Any) -> list[int]:
+def as_episode_ids(episodes: Any) -> list[int]:
     """The argument `episodes`, which may be any iterable, array or tensor, as a list of integers."""
     ids = np.asarray(list(episodes) if isinstance(episodes, Iterable) else episodes)
     if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
@@ -89,7 +89,7 @@ def listed_ids(episodes: Any) -> list[int]:
     return ids.tolist()
 
 
-def read_catalog(files: Sequence[SourceFile]) -> Catalog:
+def read_episode_list(files: Sequence[SourceFile]) -> EpisodeList:
     path = files[0].path
     rows = read_list(files)
     ids = counts(rows, "episode_index")
@@ -101,7 +101,7 @@ def read_catalog(files: Sequence[SourceFile]) -> Catalog:
         listed = abridge(np.unique(ids[repeats]).tolist())
         raise unusable(path, f"episodes {listed} are listed more than once, with entries that differ")
     rows = rows.take(firsts)
-    return Catalog(path, rows, ids[firsts], _lengths(rows))
+    return EpisodeList(path, rows, ids[firsts], _lengths(rows))
 
 
 def _lengths(rows: pa.Table) -> Ints:
@@ -127,15 +127,15 @@ def read_tasks(files: Sequence[SourceFile]) -> dict[int, str]:
     return dict(sorted(tasks.items()))
 
 
-def listed_tasks(catalog: Catalog) -> dict[int, str]:
+def listed_tasks(episode_list: EpisodeList) -> dict[int, str]:
     """The episodes' own tasks, numbered as they first appear."""
-    return dict(enumerate(dict.fromkeys(task for tasks in catalog.tasks() for task in tasks)))
+    return dict(enumerate(dict.fromkeys(task for tasks in episode_list.tasks() for task in tasks)))
 
 
-def episode_tasks(catalog: Catalog, tasks: dict[int, str]) -> tuple[Ints, dict[int, str]]:
+def episode_tasks(episode_list: EpisodeList, tasks: dict[int, str]) -> tuple[Ints, dict[int, str]]:
     """The number of the first task that each episode lists, and `tasks` with any text that they lacked."""
     numbers = {text: number for number, text in reversed(tasks.items())}
-    firsts = [listed[0] if listed else _only_task(tasks) for listed in catalog.tasks()]
+    firsts = [listed[0] if listed else _only_task(tasks) for listed in episode_list.tasks()]
     added = dict(enumerate(dict.fromkeys(text for text in firsts if text not in numbers), max(tasks, default=-1) + 1))
     numbers |= {text: number for number, text in added.items()}
     return np.array([numbers[text] for text in firsts], dtype=np.int64), tasks | added
@@ -229,23 +229,23 @@ class Metadata:
         return self.info.robot_type
 
     @cached_property
-    def catalog(self) -> Catalog:
+    def episode_list(self) -> EpisodeList:
         """Strays count only if they agree with the list, and complete it to the declared number of episodes."""
         first = self.episode_files[0]
         if not first.size and self.info.total_episodes:
             raise unusable(first.path, "the file is empty, so it lists no frames", RESTORE_REMEDY)
-        catalog = read_catalog(self.episode_files)
-        if self.stray_episode_names and len(catalog) != self.info.total_episodes:
+        episode_list = read_episode_list(self.episode_files)
+        if self.stray_episode_names and len(episode_list) != self.info.total_episodes:
             with suppress(DatasetError):
-                completed = read_catalog([*self.episode_files, *self.folder.pin(self.stray_episode_names)])
+                completed = read_episode_list([*self.episode_files, *self.folder.pin(self.stray_episode_names)])
                 if len(completed) == self.info.total_episodes:
                     return completed
-        return catalog
+        return episode_list
 
     @cached_property
     def episodes(self) -> pa.Table:
         """One row an episode, by ascending id, without the statistics of single episodes."""
-        return self.catalog.table()
+        return self.episode_list.table()
 
     @cached_property
     def stored_tasks(self) -> dict[int, str]:
@@ -254,14 +254,14 @@ class Metadata:
     @cached_property
     def tasks(self) -> dict[int, str]:
         """Text by ascending `task_index`. Without a file of tasks, those that the episodes list."""
-        return self.stored_tasks or listed_tasks(self.catalog)
+        return self.stored_tasks or listed_tasks(self.episode_list)
 
     @cached_property
     def stats(self) -> StoredStats | None:
         """Arrays by feature and then by statistic, such as `stats["action"]["mean"]`."""
         if not self.stats_files:
             return None
-        lengths = dict(zip(self.catalog.ids.tolist(), self.catalog.lengths.tolist(), strict=True))
+        lengths = dict(zip(self.episode_list.ids.tolist(), self.episode_list.lengths.tolist(), strict=True))
         return read_stats(self.stats_files[0], lengths)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -297,7 +297,7 @@ def _first_found(folder: Folder, names: list[str], patterns: tuple[str, ...]) ->
     return [], []
 
 
-def description_of(table: Table) -> Metadata | None:
+def get_metadata(table: Table) -> Metadata | None:
     """The metadata, if the table is a LeRobot dataset."""
-    description: Metadata | None = table.storage.description
-    return description
+    metadata: Metadata | None = table.storage.metadata
+    return metadata

@@ -12,7 +12,7 @@ from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.lerobot.columns import ID_FEATURES, ImageFiles, RaggedColumn, Texts, as_declared, row_blocks
 from robowin.formats.lerobot.depth import DepthVideoSource, depth_adjustments, is_depth
 from robowin.formats.lerobot.file_index import VideoFiles
-from robowin.formats.lerobot.info import MEND_REMEDY, declared_dtype
+from robowin.formats.lerobot.info import MEND_REMEDY, get_declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, episode_tasks
 from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFolder, SourceFile
@@ -36,7 +36,7 @@ class LeRobotStorage:
     `unread_features` describes, by name, the declared features of types that robowin does not read.
     """
 
-    description: Metadata
+    metadata: Metadata
     episodes: Episodes
     file_map: FileMap
     kinds: Mapping[str, Kind]
@@ -49,7 +49,7 @@ class LeRobotStorage:
 
     @property
     def format_name(self) -> str:
-        return f"LeRobot {self.description.version}"
+        return f"LeRobot {self.metadata.version}"
 
     @property
     def files(self) -> Sequence[SourceFile]:
@@ -62,7 +62,7 @@ class LeRobotStorage:
 
     @cached_property
     def identity(self) -> str:
-        meta = self.description
+        meta = self.metadata
         videos = (file for each in self.videos.values() for file in each.files.values())
         files = (meta.info_file, *meta.episode_files, *meta.task_files, *self.file_map.files, *videos)
         return xxhash.xxh3_128_hexdigest(ascii([file.identity for file in files]).encode())
@@ -94,7 +94,7 @@ class LeRobotStorage:
             if kind == "camera" and (has_null_image or (not own and _holds_text(columns[name]))):
                 columns[name], found = self._load_image_files(name)
                 explained = NULL_IMAGE
-            elif is_ragged and -1 in self.description.features.get(name, {}).get("shape", ()):
+            elif is_ragged and -1 in self.metadata.features.get(name, {}).get("shape", ()):
                 columns[name], found = self._load_ragged(name, columns[name])
                 explained = RAGGED
             else:
@@ -104,7 +104,7 @@ class LeRobotStorage:
         return columns, problems
 
     def _load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Problem]]:
-        features = self.description.features
+        features = self.metadata.features
         # Timestamps keep their stored precision, which finding a frame in a long video needs.
         narrowed = [name for name in features if features[name]["dtype"] == "float32" and name != "timestamp"]
         return load_columns(self.file_map, kinds, dict.fromkeys(narrowed, np.float32))
@@ -113,15 +113,15 @@ class LeRobotStorage:
         return cast(CellColumn, self._load({name: "cells"})[0][name])
 
     def _load_image_files(self, name: str) -> tuple[Column, list[Problem]]:
-        images = ImageFiles(self._load_cells(name), self.description.folder, self.file_map)
+        images = ImageFiles(self._load_cells(name), self.metadata.folder, self.file_map)
         # Blocks are small, since other cells of the column may hold whole images.
         return images, self._group_by_file(name, images.find_problems(row_blocks(self.episodes.num_frames, 256)))
 
     def _load_ragged(self, name: str, numbers: Column) -> tuple[Column, list[Problem]]:
-        feature = self.description.features[name]
+        feature = self.metadata.features[name]
         cells = self._load_cells(name)
         dtype = np.asarray(numbers.take(NO_ROWS)).dtype
-        if (declared := declared_dtype(feature)) is not None and declared.kind == "f":
+        if (declared := get_declared_dtype(feature)) is not None and declared.kind == "f":
             dtype = declared
         wrong = cells.find_rows(lambda chunk: find_misfits(chunk, feature["shape"]))
         complaint = f"has a cell that does not fit its shape {list(feature['shape'])}"
@@ -137,11 +137,11 @@ class LeRobotStorage:
 
     @property
     def _chosen(self) -> Ints:
-        return self.description.catalog.ids.searchsorted(self.episodes.ids)
+        return self.metadata.episode_list.ids.searchsorted(self.episodes.ids)
 
     @property
     def _has_task_numbers(self) -> bool:
-        return "task_index" in self.stored and bool(self.description.stored_tasks)
+        return "task_index" in self.stored and bool(self.metadata.stored_tasks)
 
     def _sources(self, name: str) -> list[str]:
         if name == "task" and self._has_task_numbers:
@@ -152,43 +152,43 @@ class LeRobotStorage:
         if name in self.videos:
             return self._camera(name, self._video_source(name, loaded.get("timestamp")))
         if name == "task" and self._has_task_numbers:
-            return Texts.of(loaded["task_index"], self.description.tasks)
+            return Texts.of(loaded["task_index"], self.metadata.tasks)
         if name not in self.stored:
             return self._derived(name)
         if self.kinds[name] == "camera":
             cells = loaded[name]
             origins = cells if isinstance(cells, ImageFiles) else self.file_map
-            is_remote = not isinstance(self.description.folder, LocalFolder)
+            is_remote = not isinstance(self.metadata.folder, LocalFolder)
             fetch_ahead = cells.prefetch if isinstance(cells, ImageFiles) and is_remote else None
             return self._camera(name, ImageSource(name, cells, origins, self.episodes, fetch_ahead=fetch_ahead))
         if isinstance(loaded[name], RaggedColumn):
             return loaded[name]
-        if self.kinds[name] == "numeric" and (feature := self.description.features.get(name, ID_FEATURES.get(name))):
+        if self.kinds[name] == "numeric" and (feature := self.metadata.features.get(name, ID_FEATURES.get(name))):
             return as_declared(name, loaded[name], feature, self.episodes.num_frames)
         return loaded[name]
 
     def _derived(self, name: str) -> Column:
-        catalog = self.description.catalog
+        episode_list = self.metadata.episode_list
         if name == "frame_index":
             return RisingColumn(self.episodes, self.episodes.first_steps, 1)
         if name == "index":
-            return RisingColumn(self.episodes, catalog.bounds[self._chosen], 1)
-        numbers, tasks = episode_tasks(catalog, self.description.tasks)
+            return RisingColumn(self.episodes, episode_list.bounds[self._chosen], 1)
+        numbers, tasks = episode_tasks(episode_list, self.metadata.tasks)
         indices = RisingColumn(self.episodes, numbers[self._chosen], 0)
         return Texts.of(indices, tasks) if name == "task" else indices
 
     def _video_source(self, name: str, timestamps: Column | None) -> VideoSource:
-        has_depth = is_depth(self.description.features[name])
+        has_depth = is_depth(self.metadata.features[name])
         return (DepthVideoSource if has_depth else VideoSource)(
             *self.videos[name].clips(self.episodes),
-            fps=self.description.fps,
+            fps=self.metadata.fps,
             tolerance_s=self.tolerance_s,
             timestamps=timestamps,
             is_depth=has_depth,
         )
 
     def _camera(self, name: str, source: FrameSource) -> Camera:
-        feature = self.description.features.get(name, {})
+        feature = self.metadata.features.get(name, {})
         if not is_depth(feature):
             return self.camera_options.camera(name, source)
         try:
@@ -197,28 +197,28 @@ class LeRobotStorage:
             raise
         except ValueError as error:
             # The data may be undamaged, and only of a kind that is not read.
-            cause = f"{self.description.info_file.path}: the depth camera {name!r} cannot be read: {error}. "
+            cause = f"{self.metadata.info_file.path}: the depth camera {name!r} cannot be read: {error}. "
             remedy = Remedy("correct its entry", Message("leave the camera out with `", Option("columns"), "`"))
             raise DatasetError(Message(cause, remedy)) from None
         return self.camera_options.camera(name, source, is_depth=True, adjustments=adjustments)
 
     def _unknown_tasks(self, indices: Column) -> Iterator[Problem]:
-        known = np.array(list(self.description.tasks))
+        known = np.array(list(self.metadata.tasks))
         blocks = row_blocks(self.episodes.num_frames)
         rows = np.concatenate([rows[~_is_one_of(known, indices.take(rows))] for rows in blocks])
         if len(rows):
             cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
-            problem = Problem(self.description.task_files[0].path, (), cause, MEND_REMEDY, rows=rows)
+            problem = Problem(self.metadata.task_files[0].path, (), cause, MEND_REMEDY, rows=rows)
             yield name_episodes(problem, self.episodes)
 
     def _unclear_tasks(self) -> Iterator[Problem]:
         """Rows that number their tasks, or are said to, may change between those that their episode lists."""
-        if "task" not in self.stored and "task_index" in {*self.stored, *self.description.features}:
-            catalog = self.description.catalog
-            has_several = np.array([len(set(tasks)) > 1 for tasks in catalog.tasks()])
+        if "task" not in self.stored and "task_index" in {*self.stored, *self.metadata.features}:
+            episode_list = self.metadata.episode_list
+            has_several = np.array([len(set(tasks)) > 1 for tasks in episode_list.tasks()])
             if unclear := self.episodes.ids[has_several[self._chosen]].tolist():
                 cause = "they list several tasks, and it takes a task_index column and a list of tasks to tell which"
-                yield Problem(f"{self.description.folder.path}/meta", tuple(unclear), cause)
+                yield Problem(f"{self.metadata.folder.path}/meta", tuple(unclear), cause)
 
 
 def _holds_text(column: Column) -> bool:

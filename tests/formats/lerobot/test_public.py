@@ -29,7 +29,7 @@ def test_right_values(public_data, name, video):
     batch = LeRobotDataset(root, columns=numbers).get_batch(range(len(stored)))
     for key in numbers:
         np.testing.assert_array_equal(batch[key], np.array(stored[key].to_pylist(), batch[key].numpy().dtype))
-    assert batch["task"] == [meta.description.tasks[number] for number in stored["task_index"].to_pylist()]
+    assert batch["task"] == [meta.metadata.tasks[number] for number in stored["task_index"].to_pylist()]
     if video:
         (camera,) = set(meta.video_keys) & set(video.split("/"))
         with av.open(str(root / "videos" / video)) as container:

@@ -88,7 +88,7 @@ def test_a_spoiled_dataset_is_right_or_refused(sound, tmp_path, on_damage):
             dataset[:]
         except DatasetError:
             continue
-        listed = dataset.meta.description.catalog.ids.tolist()
+        listed = dataset.meta.metadata.episode_list.ids.tolist()
         assert_right(dataset, LENGTHS, [id_ for id_ in listed if id_ not in dataset.skipped_episodes])
         read += 1
     assert SEEDS // 5 < read < SEEDS

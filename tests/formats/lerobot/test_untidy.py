@@ -60,7 +60,7 @@ def test_episodes_stored_out_of_order_and_with_gaps(tmp_path, version):
     dataset = open_windowed(tmp_path)
     assert_right(dataset, {1007: 5, 2: 7, 5: 4})
     assert_right(open_windowed(tmp_path, episodes=[1007, 2]), {1007: 5, 2: 7, 5: 4}, [2, 1007])
-    assert dataset.meta.description.episodes["dataset_from_index"].to_pylist() == [0, 7, 11]
+    assert dataset.meta.metadata.episodes["dataset_from_index"].to_pylist() == [0, 7, 11]
 
 
 def test_file_names_that_sort_out_of_order(tmp_path):
