@@ -1,16 +1,19 @@
 """The loader: an order, workers that read ahead, and a position that can be saved."""
 
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from robowin.checks import FixedArguments, check_callable, check_count, check_flag
-from robowin.loading.device import DeviceSteps, check_device, open_transfer
+from robowin.loading.device import DeviceSteps, Transfer, check_device, open_transfer
 from robowin.loading.lookahead import Epoch, Lookahead
 from robowin.loading.pool import PoolOrder
+from robowin.loading.processes import ProcessWorkers, WorkerSetup
 from robowin.loading.sampler import Sampler, Shuffle, check_shuffle, make_order
 from robowin.loading.sampling import (
     Batching,
@@ -28,10 +31,11 @@ from robowin.loading.workers import (
     BatchReader,
     Collate,
     ThreadMap,
+    TrainingStream,
     WorkerKind,
-    at_epoch,
-    choose_workers,
-    read_in_processes,
+    choose_worker_count,
+    choose_worker_kind,
+    select_epoch,
 )
 from robowin.tables.table import Table
 from robowin.transforms.base import Step
@@ -44,10 +48,14 @@ class Loader(FixedArguments):
     workers or the cache. Only `num_workers` and `collate_fn` may be assigned later, and apply from the next loop.
 
     Args:
+        batch_size: The samples in a batch, on each rank.
         shuffle: True for a uniform shuffle, or "pool" for one in which each frame is decoded about once.
+        seed: Fixes the order and the augmentations. Give all ranks the same one.
+        drop_last: Whether to leave out a short last batch.
         pool_size: With "pool", the number of samples over which each run of frames is spread.
         num_workers: 0 reads inline, and None starts workers only where they help.
         workers: "thread" or "process". By default threads, or processes if they decode pictures for a GPU.
+        persistent_workers: Whether worker processes last from epoch to epoch, until the dataset is seen to change.
         collate_fn: From a list of samples to a batch.
         sampler: Indices in an order of your own, which is not sharded again.
         lookahead: Whether the order may be read far ahead, to tell the cache and remote files what comes next.
@@ -55,6 +63,7 @@ class Loader(FixedArguments):
         rank, world_size: This process's share. By default, those of `torch.distributed`.
         pin_memory, device: Pin batches, or copy them to a device, ahead of use.
         device_transform: Runs on each whole batch once it is on `device`, with a random draw for each sample.
+        multiprocessing_context: How worker processes start: a context or its name, such as "spawn".
     """
 
     def __init__(
@@ -68,6 +77,7 @@ class Loader(FixedArguments):
         pool_size: int | None = None,
         num_workers: int | None = None,
         workers: WorkerKind | None = None,
+        persistent_workers: bool = True,
         collate_fn: Collate | None = None,
         sampler: Iterable[Any] | BatchSource | None = None,
         lookahead: bool = True,
@@ -83,9 +93,12 @@ class Loader(FixedArguments):
         check_flag("drop_last", drop_last)
         check_flag("lookahead", lookahead)
         check_flag("pin_memory", pin_memory)
+        check_flag("persistent_workers", persistent_workers)
         check_callable("device_transform", device_transform)
         check_count("seed", seed, least=0)
         check_count("stream_shuffle_size", stream_shuffle_size, least=0)
+        if num_workers is not None:
+            check_count("num_workers", num_workers, least=0)
         if multiprocessing_context is not None and workers != "process":
             raise ValueError(f'multiprocessing_context={multiprocessing_context!r} needs workers="process".')
         if collate_fn is not None and not callable(collate_fn):
@@ -104,9 +117,13 @@ class Loader(FixedArguments):
         self._order = _choose_order(data, self.shuffle, self.seed, pool_size, sampler, stream_shuffle_size)
         # A `Sampler` looks ahead by itself.
         self._lookahead = Lookahead(data) if lookahead and not isinstance(sampler, Sampler) else None
-        to_gpu = self.device.type == "cuda" if self.device else pin_memory and torch.cuda.is_available()
-        self.workers, self._num_workers = choose_workers(data, workers, num_workers, to_gpu)
-        self._ranks = rank, world_size
+        self._to_gpu = self.device.type == "cuda" if self.device else pin_memory and torch.cuda.is_available()
+        self.workers = choose_worker_kind(data, workers, self._to_gpu)
+        self._num_workers = num_workers
+        self._processes = ProcessWorkers(persistent_workers)
+        self._loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._rank = rank
+        self._world_size = world_size
         self._context = multiprocessing_context
         self._position = Position()
         self._fingerprints: dict[int | None, str | None] = {}
@@ -114,22 +131,44 @@ class Loader(FixedArguments):
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, which is the same on every rank."""
-        return self._order.steps(self._batching())
+        return self._order.steps(self._get_batching())
 
     def __iter__(self) -> Iterator[Any]:
         here = self._position
         is_over = here.in_use and not is_one_shot(self.dataset)
         self._position = here.start_of(here.epoch + 1) if is_over else replace(here)
-        return self._run_epoch(self._position)
+        loop = self._run_epoch(self._position)
+        self._loops.add(loop)
+        return loop
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_loops"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loops=weakref.WeakSet())
 
     @property
     def num_workers(self) -> int:
+        """As given, or else chosen on use, since a launcher may start the other ranks after the loader is made."""
+        if self._num_workers is None:
+            return choose_worker_count(self.dataset, self.workers, self._to_gpu)
         return self._num_workers
 
     @num_workers.setter
     def num_workers(self, count: int) -> None:
         check_count("num_workers", count, least=0)
-        self._num_workers = choose_workers(self.dataset, self.workers, count, False)[1]
+        self._num_workers = count
+
+    @property
+    def persistent_workers(self) -> bool:
+        """Whether there are worker processes that last from epoch to epoch."""
+        return self._processes.is_persistent and self.workers == "process" and self.num_workers > 0
 
     @property
     def pool_size(self) -> int | None:
@@ -152,47 +191,63 @@ class Loader(FixedArguments):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain values. One rank's state serves every rank."""
-        return to_state(self._position, self._settings())
+        return to_state(self._position, self._list_settings())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from `state`. One from other data or another order is a `ValueError`."""
-        self._position = from_state(state, self._settings())
+        self._position = from_state(state, self._list_settings())
 
-    def _run_epoch(self, position: Position) -> Iterator[Any]:
+    def close(self) -> None:
+        """End any unfinished loop and stop the workers, as dropping the loader does. A later loop starts new ones."""
+        for loop in list(self._loops):
+            _close_unless_running(loop)
+        self._processes.stop()
+
+    def _run_epoch(self, position: Position) -> Generator[Any, None, None]:
         def count(batch: Any) -> Any:
             position.step += 1
             return batch
 
-        with ExitStack() as workers:
-            batches = self._start(position, workers)
+        with ExitStack() as stack:
+            batches = self._open_batches(position, stack)
             position.in_use = True
             # No variable here holds a batch, so its memory is recycled as soon as the caller drops it.
             yield from map(count, batches)
         if self._position is position:
             self._position = position.start_of(position.epoch + 1)
 
-    def _start(self, position: Position, workers: ExitStack) -> Iterator[Any]:
-        batching = self._batching()
+    def _open_batches(self, position: Position, stack: ExitStack) -> Iterator[Any]:
+        """Start to make the batches from `position` on. Closing `stack` ends that."""
+        batching = self._get_batching()
         transfer = open_transfer(self.device, self.pin_memory)
         device_steps = DeviceSteps(self.device_transform, (self.seed, position.epoch))
-        requests = device_steps.follow(self._list_requests(batching, position, workers))
-        reader = BatchReader(at_epoch(self.dataset, position.epoch), self.collate_fn, (self.seed, position.epoch))
+        requests = device_steps.follow(self._list_requests(batching, position, stack))
         if self.workers == "process" and self.num_workers:
-            batches = workers.enter_context(
-                read_in_processes(reader, requests, self.num_workers, batching.rank, self._context)
-            )
+            setup = WorkerSetup(self.dataset, self.collate_fn, self.seed, self.num_workers, self._context)
+            reading = self._processes.read(setup, requests, position.epoch, position.step, batching.rank)
+            batches = stack.enter_context(reading)
             if transfer:
-                batches = workers.enter_context(ThreadMap(transfer.send, batches, 1))
+                batches = map(transfer.receive, stack.enter_context(ThreadMap(transfer.send, batches, 1)))
         else:
-            work = (lambda request: transfer.send(reader.read(request))) if transfer else reader.read
-            if self.num_workers:
-                batches = workers.enter_context(ThreadMap(work, requests, self.num_workers))
-            else:
-                batches = map(work, requests)
-        return device_steps.run(map(transfer.receive, batches) if transfer else batches)
+            self._processes.stop()
+            batches = self._read_in_this_process(requests, position.epoch, transfer, stack)
+        return device_steps.run(batches)
+
+    def _read_in_this_process(
+        self, requests: Iterator[BatchRequest], epoch: int, transfer: Transfer | None, stack: ExitStack
+    ) -> Iterator[Any]:
+        """Read and transfer the batches on threads, or inline if there are no workers."""
+        reader = BatchReader(self.dataset, self.collate_fn, self.seed, epoch)
+        work = (lambda request: transfer.send(reader.read(request))) if transfer else reader.read
+        if not self.num_workers:
+            batches = map(work, requests)
+            return map(transfer.receive, batches) if transfer else batches
+        stream = TrainingStream(self.device)
+        results = stack.enter_context(ThreadMap(work, requests, self.num_workers, stream.make_current))
+        return stream.synchronize(map(transfer.receive, results) if transfer else results)
 
     def _list_requests(self, batching: Batching, position: Position, stack: ExitStack) -> Iterator[BatchRequest]:
-        """The epoch's requests from `position` on, which the caches are told of if that is of any use."""
+        """List the epoch's requests from `position` on, through the lookahead if there are caches to tell."""
         order = self._order
         requests = order.requests(batching, position)
         if self._lookahead is None or not self._lookahead.is_useful or not isinstance(order, KnownOrder):
@@ -201,23 +256,24 @@ class Loader(FixedArguments):
 
         def peek_next_epoch() -> Epoch | None:
             following = order.peek(batching, position.epoch + 1)
-            return None if following is None else Epoch(at_epoch(self.dataset, position.epoch + 1), following)
+            return None if following is None else Epoch(select_epoch(self.dataset, position.epoch + 1), following)
 
         def count_undelivered(num_requested: int) -> int:
             return first_step + num_requested - position.step
 
         # Storage order gains little from a cache, and is usually that of a validation loader.
         weight = len(self.dataset) if self.shuffle or self.sampler is not None else 0
-        epoch = Epoch(at_epoch(self.dataset, position.epoch), requests)
+        epoch = Epoch(select_epoch(self.dataset, position.epoch), requests)
         followed = self._lookahead.follow(epoch, peek_next_epoch, count_undelivered, weight)
         stack.callback(_close_unless_running, followed)
         return followed
 
-    def _batching(self) -> Batching:
+    def _get_batching(self) -> Batching:
         # Looked up on use, since a loader may be made before the process group.
-        return Batching(self.batch_size, self.drop_last, *find_rank(*self._ranks))
+        return Batching(self.batch_size, self.drop_last, *find_rank(self._rank, self._world_size))
 
-    def _settings(self) -> dict[str, Any]:
+    def _list_settings(self) -> dict[str, Any]:
+        """List what a saved state must match."""
         length = len(self.dataset) if isinstance(self.dataset, Sized) else None
         if length not in self._fingerprints:
             self._fingerprints = {length: fingerprint(self.dataset)}
@@ -225,7 +281,7 @@ class Loader(FixedArguments):
             "seed": self.seed,
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
-            "world_size": self._batching().world_size,
+            "world_size": self._get_batching().world_size,
             "order": self._order.name,
             "data_length": length,
             "data_fingerprint": self._fingerprints[length],
@@ -233,7 +289,7 @@ class Loader(FixedArguments):
 
 
 def _close_unless_running(generator: Generator[Any, None, None]) -> None:
-    """A thread that is stuck in a user's sampler may still be inside it."""
+    """Close `generator`, unless another thread is inside it, such as one that is stuck in a user's sampler."""
     with suppress(ValueError):
         generator.close()
 
@@ -268,7 +324,7 @@ def _choose_order(
 
 
 def _check_data(data: Any, sampler: Any) -> None:
-    """With a sampler, the data needs no length, and its keys may be anything."""
+    """Refuse what has no samples. With a sampler, the data needs no length, and its keys may be anything."""
     is_columns = sampler is None and isinstance(data, Mapping) and len(data) > 0 and 0 not in data
     if is_columns or isinstance(data, Table):
         raise TypeError(

@@ -1,5 +1,7 @@
-from contextlib import nullcontext
-from dataclasses import dataclass
+import gc
+import threading
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pytest
@@ -118,3 +120,64 @@ def test_a_batch_is_neither_read_before_its_copy_nor_overwritten_while_in_use(op
             matrix @ matrix
         extremes.append(torch.stack(torch.aminmax(batch)))
     assert plain(extremes) == [[step, step] for step in range(30)]
+
+
+@dataclass
+class FakeStream:
+    name: str
+    device: str
+    waited_for: list = field(default_factory=list)
+
+    def wait_stream(self, other):
+        self.waited_for.append(other.name)
+
+
+def test_threads_run_transforms_on_the_training_stream_and_a_later_stream_waits_for_it(monkeypatch):
+    class Current(threading.local):
+        device = "cuda:0"
+        stream = FakeStream("default", "cuda:0")
+
+    @contextmanager
+    def select(**values):
+        vars(current).update(values)
+        yield
+
+    current = Current()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: current.stream)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: select(device=device))
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: select(stream=stream))
+    current.stream = FakeStream("training", "cuda:3")
+    batches = iter(Loader(range(2), num_workers=2, collate_fn=lambda _: (current.device, current.stream.name)))
+    assert next(batches) == ("cuda:3", "training")
+    assert current.stream.waited_for == []
+    current.stream = FakeStream("other", "cuda:3")
+    assert list(batches) == [("cuda:3", "training")]
+    assert current.stream.waited_for == ["training"]
+
+
+@needs_cuda
+def test_a_cuda_transform_on_a_thread_uses_the_ranks_gpu_and_is_finished_before_its_use():
+    def fill_slowly(samples):
+        matrix = torch.ones(4096, 4096, device="cuda")
+        return (matrix @ matrix @ matrix)[0, 0] * 0 + samples[0]
+
+    gpu = torch.cuda.device_count() - 1
+    with torch.cuda.device(gpu), torch.cuda.stream(torch.cuda.Stream()):
+        seen = [(batch.device.index, batch.item()) for batch in Loader(range(9), collate_fn=fill_slowly, num_workers=2)]
+    assert seen == [(gpu, step) for step in range(9)]
+
+
+@needs_cuda
+@pytest.mark.slow
+def test_forked_workers_survive_gpu_batches_among_the_parents_garbage():
+    def collect(samples):
+        gc.collect()
+        return torch.tensor(samples)
+
+    loader = Loader(range(4), 4, collate_fn=collect, workers="process", persistent_workers=False, device="cuda")
+    for _ in range(3):
+        cycle = list(loader)
+        assert plain(cycle) == [[0, 1, 2, 3]]
+        cycle.append(cycle)
+        del cycle
