@@ -19,7 +19,7 @@ from robowin.formats.lerobot.metadata import as_episode_ids
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.hub import HubFolder
 from robowin.io.locations import Location
-from robowin.lerobot.items import describe_served_features, list_ragged_names, make_camera_steps, make_item_fields
+from robowin.lerobot.items import add_image_transforms, describe_served_features, list_ragged_names, make_item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.read_only import FrozenDict, FrozenList, RefusedMethod, refuse_assignment
 from robowin.media.camera import CameraOptions, ImageSize
@@ -228,7 +228,8 @@ class LeRobotDataset(AnchoredDataset):
 
     def _set_windows(self, attribute: str, windows: dict[str, Ints]) -> None:
         _check_windows(self.table, attribute, windows)
-        self.reader = WindowReader(self.table, make_item_fields(self.table, self.features, windows, self._return_uint8))
+        reader = WindowReader(self.table, make_item_fields(self.table, self.features, windows, self._return_uint8))
+        self.reader, self._steps = add_image_transforms(reader, self._image_transforms)
         self._windows = windows
 
     @property
@@ -242,7 +243,7 @@ class LeRobotDataset(AnchoredDataset):
 
     @image_transforms.setter
     def image_transforms(self, transform: ImageTransform | None) -> None:
-        self._steps = make_camera_steps(transform, self.cameras)
+        self.reader, self._steps = add_image_transforms(self.reader, transform)
         self._image_transforms = transform
 
     def set_image_transforms(self, image_transforms: ImageTransform | None) -> None:

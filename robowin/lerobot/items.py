@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from robowin.datasets.reader import Field, Gather, as_float_pixels, as_stored
+from robowin.datasets.deferred_cast import insert_cast
+from robowin.datasets.reader import Field, Gather, WindowReader, as_float_pixels, as_stored
 from robowin.formats.lerobot.columns import RaggedColumn
 from robowin.formats.lerobot.info import Feature
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
@@ -51,17 +52,31 @@ def make_item_fields(
     return fields
 
 
-def make_camera_steps(
-    transform: Callable[[torch.Tensor], Any] | None, cameras: Mapping[str, Camera]
-) -> tuple[Step, ...]:
-    """Make the step, if any is needed, that runs `transform` on every camera but those of depth."""
+def add_image_transforms(
+    reader: WindowReader, transform: Callable[[torch.Tensor], Any] | None
+) -> tuple[WindowReader, tuple[Step, ...]]:
+    """Return the reader and the steps that run `transform` on every camera but those of depth.
+
+    Where it begins with our augmentations, cameras that are served as floats are read as uint8, and cast after those.
+    """
     if transform is not None and not callable(transform):
         raise TypeError(f"image_transforms must be callable or None, not {transform!r}.")
-    names = tuple(name for name, camera in cameras.items() if not camera.is_depth)
-    if transform is None or not names:
-        return ()
+    with_cast = None if transform is None else insert_cast(transform)
+    transforms = {}
+    fields = []
+    for field in reader.fields:
+        gather = field.gather.usual if isinstance(field.gather, _GatherBeforeCast) else field.gather
+        camera = reader.cameras.get(field.column)
+        if transform is not None and camera is not None and not camera.is_depth:
+            transforms[field.column] = transform
+            if with_cast and camera.layout.dtype == np.uint8 and gather in _UINT8_GATHERS:
+                transforms[field.column] = with_cast
+                gather = _GatherBeforeCast(gather)
+        fields.append(field if gather is field.gather else replace(field, gather=gather))
+    if tuple(fields) != reader.fields:
+        reader = WindowReader(reader.table, fields)
     step_type = _BatchedCameraStep if isinstance(transform, BatchStep) else _CameraStep
-    return (step_type(transform, names),)
+    return reader, (step_type(transforms),) if transforms else ()
 
 
 def list_ragged_names(columns: Mapping[str, Column]) -> list[str]:
@@ -144,23 +159,41 @@ class _GatherOneFrame:
         return self.gather(column, rows[:, 0], None)
 
 
+# For each gather of float pixels, the one that leaves out the cast.
+_UINT8_GATHERS: dict[Gather, Gather] = {
+    as_float_pixels: as_stored,
+    _GatherOneFrame(as_float_pixels): _GatherOneFrame(as_stored),
+}
+
+
+@dataclass(frozen=True)
+class _GatherBeforeCast:
+    """Reads as uint8 what `usual` reads as floats, for a step that casts it later."""
+
+    usual: Gather
+
+    def __call__(self, column: Column, rows: Ints, is_pad: Mask | None) -> Any:
+        # No step runs on an empty batch.
+        gather = _UINT8_GATHERS[self.usual] if rows.size else self.usual
+        return gather(column, rows, is_pad)
+
+
 @dataclass(frozen=True)
 class _CameraStep:
-    """Runs `transform` on each camera of a sample in turn, on its whole window."""
+    """Runs each camera's transform in turn, on a sample's whole window."""
 
-    transform: Callable[[torch.Tensor], Any]
-    cameras: tuple[str, ...]
+    transforms: Mapping[str, Any]
 
     def __call__(self, sample: Sample) -> Sample:
-        return self._transform_cameras(self.transform, sample)
+        return sample | {name: transform(sample[name]) for name, transform in self._list_applicable(sample)}
 
-    def _transform_cameras(self, transform: Callable[[torch.Tensor], Any], values: dict[str, Any]) -> dict[str, Any]:
+    def _list_applicable(self, values: dict[str, Any]) -> list[tuple[str, Any]]:
         # An empty batch has no pixels, and nor does one that is read only to measure its numbers.
-        return values | {name: transform(values[name]) for name in self.cameras if values[name].numel()}
+        return [(name, transform) for name, transform in self.transforms.items() if values[name].numel()]
 
 
 class _BatchedCameraStep(_CameraStep):
-    """The same for a transform that can take a whole batch."""
+    """The same for transforms that can take a whole batch."""
 
     def apply_batch(self, batch: Batch) -> Batch:
-        return self._transform_cameras(self.transform.apply_batch, batch)  # type: ignore[attr-defined]
+        return batch | {name: transform.apply_batch(batch[name]) for name, transform in self._list_applicable(batch)}

@@ -19,7 +19,7 @@ from robowin.datasets.reader import Field
 from robowin.errors import abridge
 from robowin.formats.lerobot.format import list_readable_features
 from robowin.lerobot.dataset import ImageTransform, LeRobotDataset, RelativeIndices
-from robowin.lerobot.items import list_ragged_names, make_camera_steps, make_item_fields
+from robowin.lerobot.items import add_image_transforms, list_ragged_names, make_item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
 from robowin.lerobot.trainer import ReadingOptions
 from robowin.stats.compute import compute_stats
@@ -77,7 +77,7 @@ class TrainerDataset(AnchoredDataset):
         self.num_episodes = len(table.episodes)
         self._numbers = numbering.renumber(table.episodes.ids)
         self._firsts = numbering.firsts[self._numbers]
-        self._steps = make_camera_steps(image_transforms, self.cameras)
+        self.reader, self._steps = add_image_transforms(self.reader, image_transforms)
         self.absolute_to_relative_idx = RelativeIndices(self._firsts, table.episodes.lengths)
 
     @property
