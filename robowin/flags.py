@@ -5,6 +5,7 @@
 
 import re
 from pathlib import Path
+from typing import Literal
 
 from robowin.errors import Option
 
@@ -31,6 +32,13 @@ def parse_cache(text: str) -> bool | str | Path:
     if text == "auto" or parse_size(text) is not None:
         return text
     return Path(text)
+
+
+def parse_shuffle(text: str) -> bool | Literal["pool"]:
+    """Read the `shuffle` argument from `true` or `pool`."""
+    if text.lower() not in ("true", "pool"):
+        raise ValueError(f"give true or pool, not {text!r}.")
+    return "pool" if text.lower() == "pool" else True
 
 
 def format_flag(flag: str, option: Option, separator: str = " ") -> str:

@@ -35,7 +35,7 @@ from robowin.cli.options import (
     refuse_given,
 )
 from robowin.cli.text import escape
-from robowin.flags import format_flag, parse_cache, parse_image_size
+from robowin.flags import format_flag, parse_cache, parse_image_size, parse_shuffle
 
 GROUP_KEY = "episode_index"
 ORDER_KEY = "frame_index"
@@ -304,6 +304,7 @@ def bench(
     actions: Annotated[int, Option(help="Actions in a sample.")] = 100,
     image_size: ImageSize = None,
     cache: Annotated[str, Option(metavar="auto|off|SIZE|FOLDER", help="The cache of decoded frames.")] = "auto",
+    shuffle: Annotated[str, Option(metavar="true|pool", help="The order of robowin's samples.")] = "true",
     epochs: Annotated[int, Option(help="Passes over the data, the first included.")] = 2,
     seconds: Annotated[float, Option(help="The longest that a pass may take.")] = 8.0,
 ) -> None:
@@ -318,6 +319,7 @@ def bench(
         actions=actions,
         image_size=parse_value(parse_image_size, image_size, "--image-size"),
         cache=parse_value(parse_cache, cache, "--cache"),
+        shuffle=parse_value(parse_shuffle, shuffle, "--shuffle") or True,
         epochs=epochs,
         seconds=seconds,
     )

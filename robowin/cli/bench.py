@@ -5,13 +5,12 @@ import os
 import sys
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from itertools import islice
+from itertools import chain, count, islice, repeat
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,14 +18,16 @@ import psutil
 import pyarrow as pa
 import torch
 import xxhash
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from tqdm import tqdm
 
 from robowin.checks import check_count
 from robowin.io.system import choose_num_workers
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.loader import Loader
+from robowin.loading.sampler import Sampler, Shuffle
 from robowin.media.frame_cache import CacheInfo, CacheOption
+from robowin.media.memory_cache import MemoryCache
 
 CACHE_MAPPING = "/memfd:robowin"
 
@@ -54,12 +55,13 @@ class Workload:
 
 @dataclass(frozen=True)
 class Reader:
-    """A library, and a way to read its dataset."""
+    """A library, and a way to read its dataset. LeRobot's is always shuffled uniformly."""
 
     library: Literal["robowin", "lerobot"]
     interface: Interface
     workers: int | None = None
     cache: CacheOption = "auto"
+    shuffle: Shuffle = True
 
     def __str__(self) -> str:
         workers = "" if self.workers is None else f", {self.workers} workers"
@@ -68,7 +70,10 @@ class Reader:
 
 @dataclass(frozen=True)
 class Timing:
-    """How one reader did. Rates are samples a second, and `digest` is equal where the tensors are."""
+    """How one reader did. Rates are samples a second, and `digest` is equal where the tensors are.
+
+    The hits and misses of `cache` are those of the later passes.
+    """
 
     reader: Reader
     first_batch_s: float
@@ -106,12 +111,12 @@ class BenchReport:
 
     def _list_notes(self) -> list[str]:
         timing = self.ours[0]
-        cache = self.ours[0].cache
-        notes = [f"Cache: {cache.frames:,} frames in {cache.size_bytes / 1e9:.2f} GB, hit rate {cache.hit_rate:.0%}."]
+        held = f"{timing.cache.frames:,} frames in {timing.cache.size_bytes / 1e9:.2f} GB"
+        notes = [f"Cache: {held}, and a hit rate of {timing.cache.hit_rate:.0%} in later passes."]
         if timing.samples_a_pass < timing.samples:
             notes.append(
-                f"Each pass read the same {timing.samples_a_pass:,} of {timing.samples:,} samples. Whole later "
-                "epochs are as quick only if the dataset fits the cache: see `robowin info`."
+                f"The first pass read {timing.samples_a_pass:,} of {timing.samples:,} samples. Later passes went on "
+                "through the whole dataset, once a cache in memory had filled."
             )
         if self.peer is None:
             return [*notes, f"LeRobot was not timed: {self.no_peer}"]
@@ -129,12 +134,13 @@ def bench(
     actions: int = 100,
     image_size: tuple[int, int] | None = None,
     cache: CacheOption = "auto",
+    shuffle: Shuffle = True,
     epochs: int = 2,
     seconds: float = 8.0,
 ) -> BenchReport:
     """Time shuffled batches of `frames` consecutive frames and `actions` actions from a LeRobot dataset."""
-    for name, count in (("--batch-size", batch_size), ("--frames", frames), ("--actions", actions)):
-        check_count(name, count)
+    for name, value in (("--batch-size", batch_size), ("--frames", frames), ("--actions", actions)):
+        check_count(name, value)
     check_count("--epochs", epochs, least=2)
     if not seconds > 0:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
@@ -145,7 +151,7 @@ def bench(
     chosen = tuple(columns) if columns else None
     workload = Workload(path, windows, batch_size, chosen, image_size, seconds, epochs - 1)
     workers = choose_num_workers() if dataset.decodes else 0
-    ours = [Reader("robowin", "Loader", cache=cache), Reader("robowin", "DataLoader", workers, cache)]
+    ours = [Reader("robowin", "Loader", None, cache, shuffle), Reader("robowin", "DataLoader", workers, cache, shuffle)]
     timings = [measure(workload, reader) for reader in tqdm(ours, "robowin", leave=False, disable=None)]
     if not find_spec("lerobot"):
         return BenchReport(timings, None, "it is not installed.")
@@ -193,20 +199,18 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
     open_dataset = _prepare_lerobot(workload) if reader.library == "lerobot" else _prepare_robowin(workload, reader)
     started = time.perf_counter()
     dataset = open_dataset()
-    epochs = _Epochs(dataset, reader, workload.batch_size)
+    sizes = _read_endlessly(dataset, reader, workload.batch_size)
+    epoch_length = len(dataset) if reader.interface == "dataset[i]" else -(-len(dataset) // workload.batch_size)
     opening_s = time.perf_counter() - started
-    first = _time_pass(epochs.read(0), workload.seconds)
+    first = _time_pass(islice(sizes, epoch_length), workload.seconds)
+    if reader.library == "robowin":
+        _fill_caches(dataset, islice(sizes, epoch_length - first.batches))
+    before = _read_cache_info(dataset, reader)
     later: list[_Pass] = []
     while len(later) < workload.later_passes or _is_too_brief(later):
-        if first.samples == len(dataset):
-            later.append(_time_pass(epochs.read(len(later) + 1), workload.seconds))
-        else:
-            # The same samples again stand for a later epoch. In so short a one, starting up would weigh too much.
-            sizes = islice(epochs.read(0), first.batches)
-            workers = reader.workers or choose_num_workers()
-            deque(islice(sizes, min(workers, first.batches - 1)), maxlen=0)
-            later.append(_time_pass(sizes, workload.seconds))
-    cache = dataset.cache_info() if reader.library == "robowin" else CacheInfo()
+        later.append(_time_pass(islice(sizes, epoch_length), workload.seconds))
+    cache = _read_cache_info(dataset, reader)
+    cache = replace(cache, hits=cache.hits - before.hits, misses=cache.misses - before.misses)
     resident_cache_bytes = 0 if isinstance(reader.cache, Path) else cache.size_bytes
     return Timing(
         reader=reader,
@@ -215,11 +219,22 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
         later_rate=sum(each.samples for each in later) / sum(each.seconds for each in later),
         samples_a_pass=first.samples,
         samples=len(dataset),
-        peak_bytes=_measure_peak_memory(epochs.read(0), resident_cache_bytes),
+        peak_bytes=_measure_peak_memory(sizes, resident_cache_bytes),
         digest=hash_samples(dataset),
         decoder=getattr(dataset, "_video_backend", "pyav"),
         cache=cache,
     )
+
+
+def _fill_caches(dataset: LeRobotDataset, sizes: Iterator[int]) -> None:
+    """Read on, untimed, until the caches in memory are as full as later epochs would find them."""
+    caches = [camera.cache for camera in dataset.cameras.values() if isinstance(camera.cache, MemoryCache)]
+    while not all(cache.is_full for cache in caches) and next(sizes, 0):
+        pass
+
+
+def _read_cache_info(dataset: Any, reader: Reader) -> CacheInfo:
+    return dataset.cache_info() if reader.library == "robowin" else CacheInfo()
 
 
 def _is_too_brief(passes: list[_Pass]) -> bool:
@@ -256,39 +271,24 @@ def _prepare_lerobot(workload: Workload) -> Callable[[], Any]:
     )
 
 
-class _Epochs:
-    """Reads a dataset through a reader's interface, in an order that depends only on the epoch."""
-
-    def __init__(self, dataset: Any, reader: Reader, batch_size: int) -> None:
-        self._dataset = dataset
-        self._order = torch.Generator()
-        self._loader: Any = None
-        if reader.interface == "Loader":
-            self._loader = Loader(dataset, batch_size, shuffle=True, num_workers=reader.workers)
-        elif reader.interface == "DataLoader":
-            self._loader = DataLoader(
-                dataset,
-                batch_size,
-                sampler=torch.utils.data.RandomSampler(dataset, generator=self._order),
-                num_workers=reader.workers or 0,
-                persistent_workers=bool(reader.workers),
-                multiprocessing_context="fork" if reader.workers and sys.platform == "linux" else None,
-            )
-
-    def read(self, epoch: int) -> Iterator[int]:
-        """Read an epoch, and yield each batch's size."""
-        self._order.manual_seed(epoch)
-        if self._loader is None:
-            order = torch.randperm(len(self._dataset), generator=self._order).tolist()
-            return (self._dataset[index]["episode_index"].numel() for index in order)
-        if isinstance(self._loader, Loader):
-            self._loader.set_epoch(epoch)
-        return _read_batches(self._loader)
-
-
-def _read_batches(loader: Iterable[Any]) -> Iterator[int]:
-    for batch in loader:
-        yield batch["episode_index"].numel()
+def _read_endlessly(dataset: Any, reader: Reader, batch_size: int) -> Iterator[int]:
+    """Read shuffled epochs through the reader's interface, one after another, and yield each batch's size."""
+    epochs: Iterable[Iterable[Any]]
+    if reader.interface == "dataset[i]":
+        epochs = (map(dataset.__getitem__, torch.randperm(len(dataset)).tolist()) for _ in count())
+    elif reader.interface == "Loader":
+        epochs = repeat(Loader(dataset, batch_size, shuffle=reader.shuffle, num_workers=reader.workers))
+    else:
+        loader = DataLoader(
+            dataset,
+            batch_size,
+            sampler=Sampler(dataset, shuffle=reader.shuffle) if reader.library == "robowin" else RandomSampler(dataset),
+            num_workers=reader.workers or 0,
+            persistent_workers=bool(reader.workers),
+            multiprocessing_context="fork" if reader.workers and sys.platform == "linux" else None,
+        )
+        epochs = repeat(loader)
+    return (batch["episode_index"].numel() for batch in chain.from_iterable(epochs))
 
 
 def _time_pass(sizes: Iterator[int], limit_s: float) -> _Pass:

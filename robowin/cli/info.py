@@ -1,5 +1,6 @@
 """`robowin info`: what a dataset holds."""
 
+import math
 from collections import Counter
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -17,6 +18,12 @@ from robowin.tables.table import Table
 from robowin.writing.columns import read_task_texts
 
 MAX_TASKS_SHOWN = 20
+# Below this share of the frames, most reads of a uniform shuffle decode.
+LITTLE_CACHED_SHARE = 0.5
+ADVICE = """Only a part of the frames fits the cache. To read faster:
+  Pass shuffle="pool", which decodes each frame about once an epoch at any size.
+  Pass the image_size that the policy uses, and leave out unused cameras, so that more frames fit.
+  Or keep every frame on a fast disk, with `robowin cache`."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,10 @@ class ColumnInfo:
 
 @dataclass(frozen=True)
 class Summary:
-    """A dataset. `tasks` counts frames, the totals leave out the `damaged_episodes`, and `unread` is no column."""
+    """A dataset. `tasks` counts frames, the totals leave out the `damaged_episodes`, and `unread` is no column.
+
+    `cache_limit_bytes` is what the default cache may take here and now, and `cached_share` that part of the frames.
+    """
 
     path: str
     format: str
@@ -46,6 +56,8 @@ class Summary:
     columns: list[ColumnInfo]
     tasks: dict[str, int]
     cache_bytes: int
+    cache_limit_bytes: int
+    cached_share: float
     unread: list[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -69,12 +81,15 @@ class Summary:
             parts.append("Not read\n" + format_table([[part] for part in self.unread], "  "))
         if self.tasks:
             parts.append(self._format_tasks())
+        if self.cached_share < LITTLE_CACHED_SHARE:
+            parts.append(ADVICE)
         return "\n\n".join(parts)
 
     def _list_facts(self) -> list[tuple[str, str]]:
         duration = f" at {self.fps:g} fps, {timedelta(seconds=round(self.frames / self.fps))}" if self.fps else ""
         damaged = f"{abridge(self.damaged_episodes)}, not counted here; see `robowin check`"
-        cache = f'{_format_size(self.cache_bytes)}; cache="auto" may take {_format_size(auto_budget().ceiling())} here'
+        share = f"{math.floor(100 * self.cached_share)}%" if self.cached_share >= 0.01 else "under 1%"
+        cached = f'{share} of the frames, as cache="auto" may take {_format_size(self.cache_limit_bytes)}'
         lengths = " to ".join(f"{length:,}" for length in sorted({self.shortest_episode, self.longest_episode}))
         facts = {
             "Format": self.format,
@@ -82,7 +97,8 @@ class Summary:
             "Episodes": f"{self.episodes:,}, of {lengths} frames",
             "Damaged episodes": self.damaged_episodes and damaged,
             "Frames": f"{self.frames:,}{duration}",
-            "Full cache": self.cache_bytes and cache,
+            "Full cache": self.cache_bytes and _format_size(self.cache_bytes),
+            "Cached here": self.cache_bytes and cached,
         }
         return [(name, str(fact)) for name, fact in facts.items() if fact]
 
@@ -98,6 +114,8 @@ def summarize(source: Source) -> Summary:
     lengths = table.episodes.lengths
     metadata = source.metadata
     columns = [_describe_column(source, table, name) for name in source.kinds]
+    cache_bytes = sum(column.cache_bytes for column in columns)
+    cache_limit_bytes = max(auto_budget().ceiling(), 0)
     return Summary(
         path=str(source),
         format=table.storage.format_name,
@@ -110,7 +128,9 @@ def summarize(source: Source) -> Summary:
         damaged_episodes=table.skipped_episodes,
         columns=columns,
         tasks=_count_tasks(table),
-        cache_bytes=sum(column.cache_bytes for column in columns),
+        cache_bytes=cache_bytes,
+        cache_limit_bytes=cache_limit_bytes,
+        cached_share=min(cache_limit_bytes / cache_bytes, 1.0) if cache_bytes else 1.0,
         unread=list(table.storage.unread),
     )
 

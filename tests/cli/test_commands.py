@@ -44,6 +44,13 @@ def drawn(*arguments):
     return [node.text.strip() for node in ElementTree.parse("new/picture.svg", parser).iter(ElementTree.Comment)]
 
 
+def test_info_tells_the_share_that_is_cached_and_advises_only_if_it_is_small(root, monkeypatch):
+    assert "100% of the frames" in run("info", root).out and "pool" not in run("info", root).out
+    monkeypatch.setattr("robowin.media.memory_cache.Budget.ceiling", lambda _: 4 * 3 * 32 * 48)
+    assert run("info", root, "--json").json["cached_share"] == 0.25
+    assert "25% of the frames" in run("info", root).out and 'shuffle="pool"' in run("info", root).out
+
+
 def test_info(root):
     summary = run("info", root, "--json").json
     assert (summary["format"], summary["episodes"], summary["frames"]) == ("LeRobot v3.0", 3, 16)
@@ -202,6 +209,15 @@ def test_the_demo_on_a_single_episode_without_its_video(tmp_path):
 def test_bench(root):
     status, out, _ = run("bench", root, "--seconds", "0.2", "--batch-size", "4", "--columns", f"{CAMERA},{ACTION}")
     assert status == 0 and len(re.findall(r"\d/s", out)) == 4
+
+
+@pytest.mark.slow
+def test_bench_does_not_take_a_few_cached_samples_for_a_later_epoch(root):
+    one_frame = 3 * 32 * 48
+    options = f"--seconds 1e-9 --batch-size 1 --shuffle pool --cache {one_frame} --columns {CAMERA},{ACTION}"
+    status, out, _ = run("bench", root, *options.split())
+    assert status == 0 and "read 1 of 16 samples" in out
+    assert int(re.search(r"hit rate of (\d+)%", out)[1]) < 50
 
 
 def test_images_in_a_binary_column_are_found(tmp_path):
