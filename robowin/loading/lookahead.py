@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 from robowin.datasets.base import AnchoredDataset
 from robowin.datasets.mixture import Mixture
 from robowin.errors import DatasetError
+from robowin.io.remote_files import FAR_AHEAD, NEAR_AHEAD, prefetching_ahead
 from robowin.loading.sampling import BatchRequest
 from robowin.media.camera import Camera
 from robowin.media.memory_cache import MemoryCache
@@ -194,12 +195,17 @@ class _Plan:
         count = max(PREFETCH_SAMPLES // len(self._coming[0].indices), 2)
         self.read_ahead(count)
         for request in islice(self._coming, self._num_prefetched, count):
-            indices = request.indices if request.list_prefetches is None else request.list_prefetches()
-            # The read that needs the bytes reports any failure.
-            with suppress(DatasetError, OSError):
-                for camera, _, rows in plan_cameras(self._epoch.data, np.asarray(indices, np.int64)):
-                    camera.prefetch(rows.ravel())
+            if request.list_prefetches is not None:
+                self._prefetch_samples(request.list_prefetches(), FAR_AHEAD)
+            # In a pool, this saves the stragglers from a block cache that is smaller than the pool.
+            self._prefetch_samples(request.indices, NEAR_AHEAD)
         self._num_prefetched = min(count, len(self._coming))
+
+    def _prefetch_samples(self, indices: Any, distance: float) -> None:
+        # The read that needs the bytes reports any failure.
+        with suppress(DatasetError, OSError), prefetching_ahead(distance):
+            for camera, _, rows in plan_cameras(self._epoch.data, np.asarray(indices, np.int64)):
+                camera.prefetch(rows.ravel())
 
     def list_reads(self, max_samples: int) -> dict[Any, list[tuple[Ints, Ints]]]:
         """Restart the clock, and give the rows and times of each cache's reads in about the next `max_samples`."""

@@ -21,8 +21,10 @@ from robowin import DatasetError, LeRobotDataset, Loader, WindowDataset, open_ta
 from robowin.io import remote
 from robowin.io.block_cache import BLOCK_BYTES, LIMIT_VARIABLE
 from robowin.io.locations import open_folder
+from robowin.loading import lookahead
 from tests.support.frame_tables import frames, saved
 from tests.support.lerobot_folders import ACTION, CAMERA, VERSIONS, data_name, video_name, write_folder
+from tests.support.video_files import write_video
 
 pytest.importorskip("moto")
 pytest.importorskip("s3fs")
@@ -183,6 +185,46 @@ def test_sparse_reads_fetch_little_and_dense_ones_make_few_requests(s3, tmp_path
         file.read(block * BLOCK_BYTES, 10)
     assert len(s3.fetched()) <= 9
     assert s3.bytes_sent < 1.1 * len(NOISE)
+
+
+def test_a_prefetch_of_data_that_does_not_fit_takes_one_request_and_no_other_bytes(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv(LIMIT_VARIABLE, "1")
+    file = noise_file(s3, tmp_path)
+    ranges = [(offset, 9000) for offset in range(1_000_001, 1_072_001, 9000)]
+    file.prefetch(ranges)
+    for offset, size in ranges:
+        assert file.read(offset, size) == NOISE[offset : offset + size]
+    assert len(s3.fetched()) == 1
+    assert s3.bytes_sent == 72_000
+
+
+@pytest.fixture(scope="module")
+def noisy_root(tmp_path_factory):
+    """2,400 frames of noise, in GOPs of two."""
+    root = write_folder(tmp_path_factory.mktemp("noisy"), lengths=[200] * 12, size=(64, 64), episodes_per_file=1)
+    rng = np.random.default_rng(0)
+    for path in root.rglob("*.mp4"):
+        write_video(path, list(rng.integers(256, size=(200, 64, 64, 3), dtype=np.uint8)), fps=10, gop=2)
+    return root
+
+
+@pytest.mark.slow
+def test_a_pool_fetches_each_byte_about_once_in_one_request_a_run(s3, noisy_root, monkeypatch):
+    size = sum(path.stat().st_size for path in noisy_root.rglob("*.mp4"))
+    monkeypatch.setenv(LIMIT_VARIABLE, str(size // 3 // 10**6))
+    monkeypatch.setattr(lookahead, "PREFETCH_SAMPLES", 64)
+    options = {"return_uint8": True, "cache": False}
+    datasets = (
+        LeRobotDataset(put(s3, noisy_root), storage_options=s3.options, **options),
+        LeRobotDataset(noisy_root, **options),
+    )
+    loaders = [Loader(dataset, 16, shuffle="pool", pool_size=256, num_workers=2) for dataset in datasets]
+    for _ in range(2):
+        s3.reset()
+        for batches in zip(*loaders, strict=True):
+            assert_same(*batches)
+        assert 0.7 * size < s3.bytes_sent < 1.15 * size
+        assert len(s3.fetched(".mp4")) < 1.5 * 2400 / 16
 
 
 def test_datasets_share_the_blocks_of_one_object(s3, root):
