@@ -1,7 +1,7 @@
 """A ready-made `Storage` for formats that read one episode at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -85,10 +85,14 @@ class EpisodeStorage(ABC):
         A column that is left out or has another length, an `OSError` and a `ValueError` are damage to the episode.
         """
 
+    def group_episodes(self) -> Iterable[StoredEpisode]:
+        """List what `read` is called with. An override may join neighbours into one, of their total length."""
+        return self.stored_episodes
+
     def open_camera(self, name: str) -> ImageSource:
         """Load a camera's cells through `read`. Override this to read each frame from its file when it is needed."""
         is_encoded = name not in self.pictures
-        column = self._load({name: "camera" if is_encoded else "numeric"})[name]
+        column = self.load({name: "camera" if is_encoded else "numeric"})[name]
         return ImageSource(name, column if is_encoded else RawFrames(column), self, self.episodes, is_encoded)
 
     @property
@@ -102,7 +106,7 @@ class EpisodeStorage(ABC):
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         columns = make_key_columns(self.episodes, GROUP_KEY, ORDER_KEY)
         stored = [name for name in names if name not in columns]
-        columns |= self._load({name: self.kinds[name] for name in stored if self.kinds[name] != "camera"})
+        columns |= self.load({name: self.kinds[name] for name in stored if self.kinds[name] != "camera"})
         for name in stored:
             if self.kinds[name] == "camera":
                 columns[name] = self.open_camera(name).camera(self.camera_options)
@@ -114,12 +118,13 @@ class EpisodeStorage(ABC):
     def origin(self, row: int) -> tuple[str, str, int]:
         return self.file_map.origin(row)
 
-    def _load(self, kinds: Mapping[str, Kind]) -> dict[str, Column]:
+    def load(self, kinds: Mapping[str, Kind]) -> dict[str, Column]:
         """Load these columns, or raise a `DatasetError` with all the damage to them."""
         unreadable: dict[int | str, Problem] = {}
 
         def stream(names: Sequence[str]) -> Iterator[Piece]:
-            for episode, start in zip(self.stored_episodes, self.episodes.starts.tolist(), strict=True):
+            start = 0
+            for episode in self.group_episodes():
                 found = self._read_batch(episode, names)
                 # A file that has changed is no damage to skip.
                 episode.file.verify()
@@ -127,6 +132,7 @@ class EpisodeStorage(ABC):
                     unreadable[episode.id] = found
                 else:
                     yield Piece(np.arange(start, start + episode.length), found)
+                start += episode.length
 
         columns, problems = build_columns(stream, self.episodes.num_frames, kinds, {})
         bad_cells = [name_episodes(problem, self.episodes) for problem in self.file_map.split_by_file(problems)]
