@@ -1,5 +1,6 @@
 """Sends samples and batches from a `DataLoader` worker to its parent, more quickly than torch does."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -10,6 +11,7 @@ import torch
 from torch.multiprocessing import get_sharing_strategy
 
 from robowin.io.buffers import SharedArray, can_share, empty_shared
+from robowin.io.shared_memory import SharedFile
 from robowin.transforms.base import fits_numpy
 
 MAX_PIPED_BYTES = 1 << 19
@@ -37,6 +39,52 @@ def wrap_for_transfer(value: Any) -> Any:
     """Turn a plain dict into a `WorkerDict`, and leave anything else as it is. Call it only inside a worker."""
     _register_handlers()
     return WorkerDict(value) if type(value) is dict else value
+
+
+def pack_batch(batch: Any) -> bytes:
+    """Pickle a batch of any structure in a worker, and return a short message from which `unpack_batch` gets it.
+
+    A worker killed amid a longer message would block the pipe's reader for good. On Linux nothing is put in
+    `/dev/shm`, which has only 64 MB in a Docker container.
+    """
+    if not _uses_shared_pool():
+        pickled = ForkingPickler.dumps(wrap_for_transfer(batch))
+        return bytes(ForkingPickler.dumps(torch.frombuffer(pickled, dtype=torch.uint8).clone()))
+    memfd = SharedFile.in_memory()
+    with open(memfd.descriptor, "wb", closefd=False) as file:
+        _BatchPickler(file).dump(batch)
+    return bytes(ForkingPickler.dumps(memfd))
+
+
+def unpack_batch(message: bytes) -> Any:
+    """Get the batch that a worker, which must still be running, gave to `pack_batch`."""
+    holder = pickle.loads(message)
+    return pickle.loads(holder.map() if isinstance(holder, SharedFile) else holder.numpy())
+
+
+def register_tensor_collate() -> None:
+    """Make `default_collate` stack all tensors outside `/dev/shm`. Call it only in a worker that uses `pack_batch`."""
+    with suppress(ImportError):
+        from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+        if _uses_shared_pool() and default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
+            default_collate_fn_map[torch.Tensor] = partial(_stack_tensors, torch.stack)
+
+
+class _BatchPickler(ForkingPickler):
+    """Sends every CPU tensor, wherever it is in the batch, inside the pickle or in pooled shared memory."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and (packed := _pack_value(value)) is not value:
+            return packed.__reduce__()
+        # torch reduces any other tensor, such as one in bfloat16 or with channels last, to its storage.
+        if type(value) is torch.UntypedStorage and value.device.type == "cpu" and value.nbytes():
+            return _get_storage, (torch.empty(0, dtype=torch.uint8).set_(value),)
+        return NotImplemented
+
+
+def _get_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
 
 
 @cache

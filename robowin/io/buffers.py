@@ -6,9 +6,9 @@ which torch takes for every batch that leaves a worker, costs several times as m
 
 import math
 import os
-import weakref
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from robowin.io.shared_memory import SharedFile
-from robowin.io.system import after_fork, explain_descriptor_limit
+from robowin.io.system import after_fork, call_when_freed, explain_descriptor_limit
 
 MIN_POOLED_BYTES = 1 << 20
 MAX_IDLE_BYTES = 1 << 30
@@ -76,7 +76,7 @@ def _allocate(kind: "type[_Buffer]", shape: tuple[int, ...], dtype: DTypeLike) -
     """Make an array on the latest released buffer of that `kind` which fits and is free, or else on a new one."""
     count = math.prod(shape)
     size = count * np.dtype(dtype).itemsize
-    for buffer in reversed(kind.released.copy()):
+    for buffer in reversed(kind.list_released()):
         # Sizes need not be equal: a mixture's datasets take another share of each batch.
         if size <= len(buffer.memory) <= 2 * size and buffer.claim():
             break
@@ -85,49 +85,60 @@ def _allocate(kind: "type[_Buffer]", shape: tuple[int, ...], dtype: DTypeLike) -
         buffer.claim()
     # Made through a memoryview, `flat` is the base of every later view, and so outlives them all.
     flat = np.frombuffer(buffer.memory, dtype, count)
-    weakref.finalize(flat, buffer.release).atexit = False
+    buffer.release_with(flat)
     return flat.reshape(shape)
 
 
 class _Buffer(ABC):
-    """Memory for one array at a time. Each subclass keeps its own `released` buffers, the latest last."""
+    """Memory for one array at a time. Each subclass keeps its own released buffers."""
 
     # Finalizers run on any thread at any moment, so the pool uses only a deque's atomic operations, and no mutex.
-    released: ClassVar[deque["_Buffer"]]
     memory: memoryview
 
     @abstractmethod
     def __init__(self, size: int) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def list_released(cls) -> Sequence["_Buffer"]:
+        """List the buffers that may be free, the latest last."""
 
     @abstractmethod
     def claim(self) -> bool:
         """Take the buffer for an array. Return False if somebody else has it."""
 
     @abstractmethod
-    def release(self) -> None:
-        """Give the buffer back, once this process no longer refers to its array."""
+    def release_with(self, array: NDArray[Any]) -> None:
+        """Arrange to give the buffer back once this process no longer refers to `array`."""
 
 
 class _HeapBuffer(_Buffer):
-    """Private memory, which is free while it is in `released`."""
+    """Private memory, which is free while it is in one of the `released` queues."""
 
-    released: ClassVar[deque[_Buffer]] = deque(maxlen=MAX_IDLE_BUFFERS)
+    # A release can only append to a queue, so a buffer has the queue whose length lets its size fit MAX_IDLE_BYTES.
+    released: ClassVar[list[deque[_Buffer]]] = [deque(maxlen=length) for length in range(MAX_IDLE_BUFFERS + 1)]
 
     def __init__(self, size: int) -> None:
+        # No idle buffer was of use, and those of several sizes may add up to too much.
+        if sum(len(idle.memory) for idle in self.list_released()) > MAX_IDLE_BYTES:
+            for queue in self.released:
+                queue.clear()
         self.memory = np.empty(size, np.uint8).data
+        self._queue = self.released[min(MAX_IDLE_BYTES // size, MAX_IDLE_BUFFERS)]
+
+    @classmethod
+    def list_released(cls) -> Sequence[_Buffer]:
+        return [buffer for queue in cls.released if queue for buffer in queue.copy()]
 
     def claim(self) -> bool:
         try:
-            self.released.remove(self)
+            self._queue.remove(self)
         except ValueError:
             return False
         return True
 
-    def release(self) -> None:
-        if sum(len(idle.memory) for idle in self.released.copy()) + len(self.memory) > MAX_IDLE_BYTES:
-            self.released.clear()
-        if len(self.memory) <= MAX_IDLE_BYTES:
-            self.released.append(self)
+    def release_with(self, array: NDArray[Any]) -> None:
+        call_when_freed(array, self._queue.append, self)
 
 
 class _SharedBuffer(_Buffer):
@@ -148,6 +159,10 @@ class _SharedBuffer(_Buffer):
         self.memory = memoryview(self._file.map(writable=True))
         self._address = np.frombuffer(self.memory, np.uint8).ctypes.data
 
+    @classmethod
+    def list_released(cls) -> Sequence[_Buffer]:
+        return cls.released.copy()
+
     def try_lock(self) -> SharedFile | None:
         """Open the memfd anew and lock it. Return None if it is locked already."""
         import fcntl
@@ -164,9 +179,9 @@ class _SharedBuffer(_Buffer):
             self.locks[self._address] = lock
         return lock is not None
 
-    def release(self) -> None:
-        del self.locks[self._address]
-        self.released.append(self)
+    def release_with(self, array: NDArray[Any]) -> None:
+        call_when_freed(array, self.locks.pop, self._address)
+        call_when_freed(array, self.released.append, self)
 
 
 after_fork(_SharedBuffer.released.clear)

@@ -18,7 +18,7 @@ from typing import Any
 import xxhash
 from typing_extensions import Self
 
-from robowin.io.system import after_fork, count_local_ranks, explain_descriptor_limit
+from robowin.io.system import after_fork, call_when_freed, count_local_ranks, explain_descriptor_limit
 
 # The variables by which launchers tell one job from another.
 JOB_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
@@ -35,7 +35,7 @@ class SharedFile:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
+        call_when_freed(self, os.close, descriptor)
 
     @classmethod
     def on_disk(cls) -> Self:

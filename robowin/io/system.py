@@ -2,12 +2,16 @@
 
 import errno
 import os
+import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import starmap
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,21 +27,77 @@ def after_fork(reset: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
+class _Watcher(weakref.ref[Any]):
+    """A weak reference that can be a key, even to an object that has no hash."""
+
+    __hash__ = object.__hash__
+
+
+_pending_calls: dict[_Watcher, weakref.ref[Any]] = {}
+
+
+def call_when_freed(owner: object, builtin: Callable[..., object], *arguments: object) -> None:
+    """Call `builtin(*arguments)`, which must be written in C, once `owner` is freed.
+
+    Unlike `weakref.finalize`, it runs no Python code then. Python would raise a pending Ctrl-C inside such code, and
+    it discards a finalizer's exceptions.
+    """
+    # A callback is passed its reference, which `next` takes as a default that it never needs.
+    call = partial(next, starmap(builtin, [arguments]))
+    _pending_calls[_Watcher(owner, _pending_calls.pop)] = weakref.ref(owner, call)
+
+
 def is_pickling_for_worker() -> bool:
     """Whether this pickle goes straight to a starting process, which can inherit descriptors."""
     return os.name == "posix" and get_spawning_popen() is not None
 
 
 def count_local_ranks() -> int:
-    """Count the training processes that share this machine, as torchrun, Open MPI or Slurm reports them."""
-    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-    return next((max(int(value), 1) for name in names if (value := os.getenv(name, "")).isdigit()), 1)
+    """Count the training processes that share this machine, under torchrun, Open MPI, Slurm or Lightning."""
+    if count := _read_count("LOCAL_WORLD_SIZE") or _read_count("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return count
+    num_tasks = _count_slurm_tasks()
+    return num_tasks if num_tasks > 1 else _count_lightning_ranks()
 
 
 def count_cores() -> int:
     """Count this rank's share of the cores that the process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // count_local_ranks(), 1)
+    num_ranks = count_local_ranks()
+    share = max(cores // num_ranks, 1)
+    if num_ranks != _count_slurm_tasks():
+        return share
+    # Slurm may have bound this task to cores of its own, which are not to be divided again.
+    allotted = _read_count("SLURM_CPUS_PER_TASK") or _read_count("SLURM_CPUS_ON_NODE") // num_ranks
+    return max(share, min(cores, allotted))
+
+
+def _read_count(variable: str) -> int:
+    """Read a number from the environment, or 0 if there is none."""
+    value = os.getenv(variable, "")
+    return int(value) if value.isdecimal() else 0
+
+
+def _count_slurm_tasks() -> int:
+    """Count Slurm's tasks on this node, or 0 outside Slurm. `srun` lists those of all nodes, as in `8(x2),4`."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.getenv("SLURM_STEP_TASKS_PER_NODE", ""))
+    by_node = [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
+    node = _read_count("SLURM_NODEID")
+    return by_node[node] if node < len(by_node) else _read_count("SLURM_NTASKS_PER_NODE")
+
+
+def _count_lightning_ranks() -> int:
+    """Count the local ranks of a launcher that sets `LOCAL_RANK` and not their number. It starts one for each GPU."""
+    if "LOCAL_RANK" not in os.environ:
+        return 1
+    world_size = _read_count("WORLD_SIZE")
+    # Commands that need no torch do not import it, and a rank that trains has it loaded.
+    if torch := sys.modules.get("torch"):
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            world_size = torch.distributed.get_world_size()
+        if os.getenv("MASTER_ADDR") not in ("127.0.0.1", "localhost"):
+            world_size = min(world_size, torch.cuda.device_count() or world_size)
+    return max(world_size, 1)
 
 
 def choose_num_workers() -> int:
@@ -123,5 +183,7 @@ def _read_limits(folder: Path, limit_names: tuple[str, ...], usage_name: str, pr
         counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
     except OSError:
         return []
+    # Under cgroup v1, this is the tightest limit of the levels above, which a container cannot see.
+    limits.append(counts.get("hierarchical_memory_limit", "max"))
     reclaimable = sum(int(counts.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
     return [Memory(int(limit) - usage + reclaimable, int(limit)) for limit in limits if limit.isdigit()]

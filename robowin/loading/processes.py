@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
-from multiprocessing.reduction import ForkingPickler
 from operator import length_hint
 from types import MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, Dataset
 
-from robowin.datasets.worker_transfer import wrap_for_transfer
+from robowin.datasets.worker_transfer import pack_batch, register_tensor_collate, unpack_batch
 from robowin.loading.sampling import BatchRequest, make_torch_generator
 from robowin.loading.workers import BatchReader, Collate, Failure, add_extras, raise_if_failed
 
@@ -149,7 +148,7 @@ class _Pool:
         self._feed.tasks = iter(())
 
     def _receive(self, result: Any) -> Any:
-        batch = _unpack_batch(raise_if_failed(result))
+        batch = _fetch_batch(raise_if_failed(result))
         return add_extras(batch, self._in_flight.popleft().extras)
 
 
@@ -191,10 +190,11 @@ def _pause_gc() -> Iterator[None]:
 
 
 def _prepare_worker(enable_gc: bool, _worker_id: int) -> None:
-    """Exempt the parent's objects from garbage collection. Freeing one of its GPU tensors would abort a fork."""
+    # The parent's garbage may hold GPU tensors, and freeing one would abort a forked process.
     gc.freeze()
     if enable_gc:
         gc.enable()
+    register_tensor_collate()
 
 
 class _WorkerBatches(Dataset[Any]):
@@ -210,7 +210,7 @@ class _WorkerBatches(Dataset[Any]):
             _seed_global_generators(self._seed, task.epoch, task.step, task.rank)
             reader = BatchReader(self._data, self._collate_fn, self._seed, task.epoch)
             # Pickled here, since a failure on the queue's own thread would leave the caller waiting forever.
-            return _pack_batch(reader.read(BatchRequest(task.indices)))
+            return pack_batch(reader.read(BatchRequest(task.indices)))
         except Exception as error:
             # Left to torch, an exception keeps only its type and text, and a DatasetError loses its damage.
             if not _can_pickle(error):
@@ -231,15 +231,9 @@ def _seed_global_generators(*key: int) -> None:
         torch.cuda.manual_seed_all(cuda_seed)
 
 
-def _pack_batch(batch: Any) -> bytes:
-    """A handle to the batch's pickle. A worker killed amid a longer message would block the pipe's reader for good."""
-    pickled = ForkingPickler.dumps(wrap_for_transfer(batch))
-    return bytes(ForkingPickler.dumps(torch.frombuffer(pickled, dtype=torch.uint8).clone()))
-
-
-def _unpack_batch(packed: bytes) -> Any:
+def _fetch_batch(packed: bytes) -> Any:
     try:
-        return pickle.loads(pickle.loads(packed).numpy())
+        return unpack_batch(packed)
     except (ConnectionError, EOFError, FileNotFoundError) as error:
         raise RuntimeError(
             "A worker process died while handing over a batch. If memory ran out, lower num_workers."

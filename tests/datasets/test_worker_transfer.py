@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from itertools import islice
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
+from torchvision import tv_tensors
 
 from robowin import Loader, WindowDataset, open_table
 from robowin.io.buffers import can_share
@@ -136,3 +138,47 @@ assert table == before
 @pytest.mark.parametrize("module", ["there", "gone"])
 def test_torchs_private_collate_module_is_neither_needed_nor_changed(module):
     subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES, module], check=True, timeout=120)
+
+
+WITH_LITTLE_SHARED_MEMORY = """
+import numpy as np, torch, robowin
+
+rows = np.arange(8)
+wide = rows.astype(np.float32)[:, None].repeat(5_000_000, axis=1)
+table = robowin.open_table({"episode_index": 0 * rows, "frame_index": rows, "wide": wide})
+for adapter in [
+    lambda sample: (sample["wide"], sample["frame_index"]),
+    lambda sample: {"observation": {"cameras": [sample["wide"]]}},
+    lambda sample: [sample["wide"].bfloat16().expand(2, -1)],
+]:
+    dataset = robowin.WindowDataset(table, adapter=adapter)
+    for data in dataset, dataset[:]:
+        sent = list(robowin.Loader(data, 4, num_workers=1, workers="process"))
+        torch.testing.assert_close(sent, list(robowin.Loader(data, 4)), rtol=0, atol=0)
+"""
+
+
+def test_tuples_and_nested_samples_need_no_more_than_dockers_shared_memory():
+    private = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    subprocess.run([*private, sys.executable, "-c", WITH_LITTLE_SHARED_MEMORY], check=True, timeout=120)
+
+
+def make_unusual_tensors(samples):
+    values = torch.arange(600_000.0).reshape(2, 3, 250, 400)
+    return (
+        values.contiguous(memory_format=torch.channels_last),
+        values.bfloat16()[1],
+        tv_tensors.Image(values),
+        torch.eye(3).to_sparse(),
+        torch.empty(0, 2).bfloat16(),
+        torch.ones(2, requires_grad=True),
+    )
+
+
+def test_a_loaders_workers_send_any_kind_of_tensor_as_it_is():
+    (sent,) = Loader(range(1), collate_fn=make_unusual_tensors, num_workers=1, workers="process")
+    torch.testing.assert_close(sent, make_unusual_tensors([]), rtol=0, atol=0, check_stride=True)
+    assert type(sent[2]) is tv_tensors.Image
+    assert sent[5].requires_grad

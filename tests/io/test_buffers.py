@@ -1,10 +1,13 @@
 import os
+import sys
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
 from robowin.io import buffers
+from robowin.io.shared_memory import SharedFile
 
 SHAPE = (3, 1 << 20)
 
@@ -36,3 +39,30 @@ def test_shared_buffers_that_a_burst_needed_are_freed():
     for _ in range(buffers.MAX_SHARED_BUFFERS):
         buffers.empty_shared((1000,), np.uint8)
     assert len(os.listdir("/proc/self/fd")) <= descriptors - 19
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: buffers.empty(SHAPE, np.uint8),
+        pytest.param(lambda: buffers.empty_shared(SHAPE, np.uint8), marks=needs_memfd),
+        SharedFile.in_memory,
+    ],
+)
+def test_freeing_a_batchs_memory_runs_no_python_code_that_could_swallow_ctrl_c(make):
+    held = [make()]
+    watched = weakref.ref(held[0])
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    held.clear()
+    sys.setprofile(None)
+    assert watched() is None
+    assert "call" not in events
+
+
+def test_a_burst_of_large_arrays_leaves_only_the_idle_limit(monkeypatch):
+    monkeypatch.setattr(buffers, "MAX_IDLE_BYTES", 50 << 20)
+    burst = [buffers.empty((20 << 20,), np.uint8) for _ in range(6)]
+    memories = [weakref.ref(find_memory(array)) for array in burst]
+    burst.clear()
+    assert sum(memory() is not None for memory in memories) == 2
