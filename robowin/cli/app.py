@@ -26,6 +26,7 @@ from robowin.cli.options import (
     OnDamage,
     OrderKey,
     SortBy,
+    Subset,
     make_source,
     parse_episode,
     parse_list,
@@ -121,13 +122,14 @@ def demo(
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
+    subset: Subset = None,
 ) -> None:
     """Load windows, fit a tiny policy and save a picture."""
     from robowin.cli.demo import demo
 
     if path is None:
-        refuse_given(context, ["group_key", "order_key", "sort_by"], "applies only to a dataset of your own")
-    source = None if path is None else make_source(path, group_key, order_key, sort_by)
+        refuse_given(context, ["group_key", "order_key", "sort_by", "subset"], "applies only to a dataset of your own")
+    source = None if path is None else make_source(path, group_key, order_key, sort_by, subset=subset)
     for line in demo(source, output):
         print(line, flush=True)
 
@@ -141,12 +143,15 @@ def info(
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
+    subset: Subset = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Format, episodes, columns, codecs, tasks and cache size."""
     from robowin.cli.info import summarize
 
-    source = make_source(path, group_key, order_key, sort_by, image_columns, image_size=image_size, fps=fps)
+    source = make_source(
+        path, group_key, order_key, sort_by, image_columns, image_size=image_size, fps=fps, subset=subset
+    )
     summary = summarize(source)
     print(_format_json(summary) if as_json else summary.to_text(partial(_spell_flag, "info")))
 
@@ -161,12 +166,13 @@ def check(
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
+    subset: Subset = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """List everything that is wrong. Exits with 1 for damage, or for what cannot be read."""
     from robowin.cli.check.command import check
 
-    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps)
+    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps, subset=subset)
     report = check(source, deep)
     print(_format_json(report) if as_json else report.to_text(partial(_spell_flag, "check")))
     raise typer.Exit(0 if report.is_ok else 1)
@@ -185,6 +191,7 @@ def show(
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
+    subset: Subset = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Draw an episode, or one training window."""
@@ -192,7 +199,7 @@ def show(
 
     if frame is None:
         refuse_given(context, ["history", "horizon"], "shapes the window at --frame. Give that too")
-    source = make_source(path, group_key, order_key, sort_by, image_columns)
+    source = make_source(path, group_key, order_key, sort_by, image_columns, subset=subset)
     chosen = None if episode is None else parse_episode(episode, source)
     show(source, output, episode=chosen, frame=frame, history=history, horizon=horizon, columns=parse_list(columns))
     print(f"Saved {escape(output)}.")
@@ -214,12 +221,15 @@ def stats(
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
+    subset: Subset = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Count, extremes, mean, std and exact quantiles."""
     from robowin.cli.stats import measure
 
-    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage)
+    source = make_source(
+        path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage, subset=subset
+    )
     names = parse_list(columns)
     if validation_share is None and not (names and set(names) & set(source.cameras)):
         refuse_given(context, ["seed"], "applies only to --validation-share, or to a camera in --columns")
@@ -249,6 +259,7 @@ def convert(
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
+    subset: Subset = None,
     image_columns: ImageColumns = None,
     swap_red_blue: Annotated[bool | None, Option(help="Override an HDF5 layout's colour order.")] = None,
 ) -> None:
@@ -257,7 +268,7 @@ def convert(
 
     if cameras not in ("auto", "video", "image"):
         raise ValueError(f"--cameras must be auto, video or image, not {cameras!r}.")
-    options: dict[str, Any] = {"fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue}
+    options: dict[str, Any] = {"fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue, "subset": subset}
     source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, image_size, **options)
     summary = convert(
         source,
@@ -284,12 +295,15 @@ def cache(
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
     sort_by: SortBy = None,
+    subset: Subset = None,
     image_columns: ImageColumns = None,
 ) -> None:
     """Decode every frame once, into a cache on disk."""
     from robowin.cli.cache import CacheFill
 
-    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, image_size, on_damage=on_damage)
+    source = make_source(
+        path, group_key, order_key, sort_by, image_columns, episodes, image_size, on_damage=on_damage, subset=subset
+    )
     fill = CacheFill.plan(source, to, parse_list(columns))
     print(fill, flush=True)
     print(f"Wrote {fill.run():,} frames.")

@@ -27,6 +27,7 @@ Fps = Annotated[float | None, Option(help="The frame rate. It replaces any that 
 ImageSize = Annotated[str | None, Option(metavar="HxW", help="Resize every camera, as in 224x224.")]
 OnDamage = Annotated[str, Option(metavar="error|skip", help="With skip, leave damaged episodes out.")]
 SortBy = Annotated[str | None, Option(metavar="COLUMN", help="Times to order frames by, in place of --order-key.")]
+Subset = Annotated[str | None, Option(metavar="NAME", help="The split of an RLDS dataset. By default, train.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
