@@ -11,7 +11,6 @@ import torch
 from robowin.checks import check_flag
 from robowin.datasets.base import AnchoredDataset, check_indices
 from robowin.datasets.reader import WindowReader
-from robowin.errors import Message, Option
 from robowin.formats.lerobot.columns import refuse_unread
 from robowin.formats.lerobot.format import list_readable_features, open_lerobot
 from robowin.formats.lerobot.info import Feature
@@ -153,10 +152,6 @@ class LeRobotDataset(AnchoredDataset):
         )
         _check_windows(table, "frame_offsets", frame_offsets or {})
         _check_windows(table, "delta_timestamps", self._seconds or {})
-        if image_size and not meta.camera_keys and "camera" not in table.kinds.values():
-            raise ValueError(
-                Message(Option("image_size"), " resizes cameras, and this dataset has none. Leave it out.")
-            )
         if columns is None and (unread := table.storage.unread):
             warnings.warn(f"robowin does not read {' or '.join(unread)}. Items hold the rest.", stacklevel=2)
         fields = make_item_fields(table, meta.features, self._windows, return_uint8)

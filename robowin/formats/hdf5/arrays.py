@@ -1,4 +1,4 @@
-"""Listing the arrays below an HDF5 group, without reading them and without leaving the file."""
+"""The arrays and attributes of an HDF5 group, listed without reading the arrays and without leaving the file."""
 
 import json
 import posixpath
@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import h5py
 import numpy as np
 
+from robowin.errors import is_system_failure
 from robowin.io.files import LocalFile, SourceFile
 from robowin.tables.pictures import CALIBRATION_NAME, CAMERA_NAME, is_picture
 from robowin.windows import check_fps
@@ -45,11 +46,11 @@ class Array(NamedTuple):
     value: Any = None
 
     def fits(self, frames: int) -> bool:
-        """Whether it has a cell for each frame. An observation may have one more, from after the last action."""
+        """Tell whether it has a cell for each frame. An observation may have one more, from after the last action."""
         return self.length in (None, frames, frames + 1)
 
     def read(self, root: h5py.File, frames: int) -> Any:
-        """The cells of the first `frames` frames."""
+        """Read the cells of the first `frames` frames."""
         if self.length is not None:
             return root[self.path][self.start : self.start + frames]
         value = np.asarray(root[self.path][()] if self.path else self.value, self.dtype)
@@ -63,7 +64,7 @@ class Unread(NamedTuple):
     may_be_frames: bool = False
 
 
-class Listing(NamedTuple):
+class GroupContents(NamedTuple):
     """What lies below a group. `scalars` are datasets of one number."""
 
     arrays: dict[str, Array]
@@ -71,25 +72,25 @@ class Listing(NamedTuple):
     unread: list[Unread]
 
 
-def list_arrays(group: h5py.Group, path: str, skipped: Collection[h5py.Group] = ()) -> Listing:
-    """What lies below `group`, which is at `path`, but for the groups `skipped`, under any of their names."""
-    listing = Listing({}, {}, [])
+def list_arrays(group: h5py.Group, path: str, skipped: Collection[h5py.Group] = ()) -> GroupContents:
+    """List what lies below `group`, which is at `path`, but for the groups `skipped`, under any of their names."""
+    contents = GroupContents({}, {}, [])
     for count, (name, dataset) in enumerate(_walk(group, "", (group,), skipped)):
         if count == MAX_NAMES:
             raise OSError(f"its group {path or '/'} holds more than {MAX_NAMES} names")
         if dataset is None:
-            listing.unread.append(Unread(f"the link {name!r}, which leads to nothing inside the file", True))
+            contents.unread.append(Unread(f"the link {name!r}, which leads to nothing inside the file", True))
         elif not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
             continue
         elif not _is_inside_file(dataset):
-            listing.unread.append(Unread(f"the array {name!r}, whose values are not inside the file", True))
+            contents.unread.append(Unread(f"the array {name!r}, whose values are not inside the file", True))
         else:
-            _add(listing, name, f"{path}/{name}", dataset)
-    return listing
+            _add_dataset(contents, name, f"{path}/{name}", dataset)
+    return contents
 
 
 def resolve(group: h5py.Group, name: str) -> Any:
-    """The object at the path `name`. None if it is absent, or if a link on the way leads out of the file."""
+    """Find the object at the path `name`. Return None if it is absent, or if a link on the way leaves the file."""
     found = group.file if name.startswith("/") else group
     parts = name.split("/")
     followed = 0
@@ -110,7 +111,7 @@ def resolve(group: h5py.Group, name: str) -> Any:
 
 
 def count_frames(arrays: Mapping[str, Array]) -> int:
-    """The length of the actions, or else of most of the arrays."""
+    """Count an episode's frames: the length of the actions, or else of most of the arrays."""
     actions = [arrays[name] for name in ACTIONS if name in arrays]
     actions = actions or [array for name, array in arrays.items() if name.partition("/")[0] in ACTIONS]
     lengths = Counter(array.length for array in actions if array.length is not None)
@@ -119,7 +120,7 @@ def count_frames(arrays: Mapping[str, Array]) -> int:
 
 
 def holds_blobs(cell: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
-    """Whether each cell is a run of bytes that is long enough for an encoded image."""
+    """Tell whether each cell is a run of bytes that is long enough for an encoded image."""
     if dtype == np.uint8:
         return len(cell) == 1 and cell[0] >= MIN_ENCODED_BYTES
     is_fixed = dtype.kind in "SV" and not dtype.names and dtype.itemsize >= MIN_ENCODED_BYTES
@@ -129,6 +130,7 @@ def holds_blobs(cell: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
 def _walk(
     group: h5py.Group, prefix: str, ancestors: tuple[h5py.Group, ...], skipped: Collection[h5py.Group]
 ) -> Iterator[tuple[str, Any]]:
+    """Yield the name of everything below `group`, with its object, or None for a link that leads nowhere."""
     for key in sorted(group):
         name = prefix + key
         found = resolve(group, key)
@@ -150,24 +152,24 @@ def _is_inside_file(dataset: h5py.Dataset) -> bool:
     return all(isinstance(source, h5py.Dataset) and not (source.is_virtual or source.external) for source in sources)
 
 
-def _add(listing: Listing, name: str, path: str, dataset: h5py.Dataset) -> None:
+def _add_dataset(contents: GroupContents, name: str, path: str, dataset: h5py.Dataset) -> None:
     shape = dataset.shape
     dtype = dataset.dtype
-    form = _form(name, shape[1:], dtype)
+    form = _choose_form(name, shape[1:], dtype)
     if form == "text" and shape in ((), (1,)):
-        listing.arrays[name] = Array(form, None, path, (), dtype)
+        contents.arrays[name] = Array(form, None, path, (), dtype)
     elif form == "numbers" and not shape:
-        listing.scalars[name] = dataset[()]
+        contents.scalars[name] = dataset[()]
     elif not shape:
-        listing.unread.append(Unread(f"the value {name!r}, which is neither a number nor text"))
+        contents.unread.append(Unread(f"the value {name!r}, which is neither a number nor text"))
     elif form is None:
-        listing.unread.append(Unread(f"the array {name!r}, whose type is {dtype}", True))
+        contents.unread.append(Unread(f"the array {name!r}, whose type is {dtype}", True))
     # ALOHA's table of JPEG sizes is [cameras, frames], and the JPEGs themselves tell as much.
     elif not name.endswith("compress_len"):
-        listing.arrays[name] = Array(form, shape[0], path, shape[1:], dtype)
+        contents.arrays[name] = Array(form, shape[0], path, shape[1:], dtype)
 
 
-def _form(name: str, cell: tuple[int, ...], dtype: np.dtype[Any]) -> Form | None:
+def _choose_form(name: str, cell: tuple[int, ...], dtype: np.dtype[Any]) -> Form | None:
     if CAMERA_NAME.search(name) and holds_blobs(cell, dtype):
         return "encoded"
     if dtype.kind in "biuf":
@@ -188,17 +190,21 @@ class Sidecar(NamedTuple):
 
 
 def read_attributes(group: h5py.Group) -> dict[str, Any]:
-    """Text comes as `str`, and an array of one value as that value. What h5py cannot read is None."""
+    """Read a group's attributes: text as `str`, an array of one value as that value, and the unreadable as None."""
     found: dict[str, Any] = dict.fromkeys(group.attrs)
     for name in found:
-        with suppress(OSError, TypeError, UnicodeDecodeError):
+        try:
             value = group.attrs[name]
             value = value.ravel()[0] if isinstance(value, np.ndarray) and value.size == 1 else value
             found[name] = value.decode() if isinstance(value, bytes) else value
+        except (OSError, TypeError, UnicodeDecodeError) as error:
+            if is_system_failure(error):
+                raise
     return found
 
 
 def read_sidecar(file: SourceFile) -> Sidecar:
+    """Read the JSON file that ManiSkill keeps beside `file`, if there is one."""
     path = posixpath.splitext(file.path)[0] + ".json"
     if not isinstance(file, LocalFile):
         return Sidecar({}, {}, [Unread("any JSON file of ManiSkill's, which is read only beside a local file")])
@@ -217,6 +223,7 @@ def read_sidecar(file: SourceFile) -> Sidecar:
 
 
 def find_task(attributes: Mapping[str, Any]) -> str | None:
+    """Find the instruction in any of the attributes that simulators keep it in."""
     stated = [attributes.get(name) for name in INSTRUCTIONS]
     libero = _look_up(attributes, "problem_info", "language_instruction")
     if isinstance(libero, list):
@@ -235,8 +242,8 @@ def find_fps(attributes: Mapping[str, Any]) -> float | None:
     return _as_fps(_look_up(attributes, "env_args", "env_kwargs", "control_freq"))
 
 
-def as_constants(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[Unread]]:
-    """Those of an episode's attributes that are one number or a short text, and the rest."""
+def split_constants(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[Unread]]:
+    """Split an episode's attributes into those that are one number or a short text, and the rest."""
     constants = {}
     unread = []
     for name, value in attributes.items():
@@ -254,7 +261,7 @@ def as_constants(attributes: Mapping[str, Any]) -> tuple[dict[str, Any], list[Un
 
 
 def describe_shared(attributes: Mapping[str, Any]) -> list[Unread]:
-    """Of the attributes of a whole file, only the task and the rate are read."""
+    """Describe the attributes of a whole file that are not read, which is all but the task and the rate."""
     names = [name for name in attributes if name not in BOOKKEEPING and name not in INSTRUCTIONS]
     return [Unread(f"the file's attribute {name!r}") for name in names]
 
@@ -268,7 +275,7 @@ def _as_fps(stated: Any) -> float | None:
 
 
 def _look_up(value: Any, *keys: str) -> Any:
-    """A value nested in mappings, any of which may be JSON text, or None."""
+    """Look up a value nested in mappings, any of which may be JSON text. Return None if it is not there."""
     with suppress(KeyError, TypeError, ValueError, RecursionError):
         for key in keys:
             value = (json.loads(value) if isinstance(value, str) else value)[key]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Hdf5Format(Format):
-    """Opening reads the structure of every file. The modules that need h5py are imported only then."""
+    """Episodes in HDF5 files. Opening reads the structure of every file, and only then is h5py imported."""
 
     name = "HDF5 files"
     takes = ("group_key", "order_key", "swap_red_blue")
@@ -76,8 +76,8 @@ class Hdf5Format(Format):
 
     def damage(self, table: Table) -> list[Problem]:
         ids = table.episodes.ids
-        misfits = self._make_storage(ids).misfits(list(self._kinds))
-        return misfits + self._make_storage(ids[find_undamaged(ids, misfits)]).damage()
+        misfits = self._make_storage(ids).find_misfits(list(self._kinds))
+        return misfits + self._make_storage(ids[find_undamaged(ids, misfits)]).find_damage()
 
     def _make_storage(self, ids: NDArray[Any]) -> "Hdf5Storage":
         from robowin.formats.hdf5.storage import Hdf5Storage

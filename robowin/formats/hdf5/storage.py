@@ -17,7 +17,7 @@ from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.base import OpenOptions
 from robowin.formats.hdf5.arrays import Array, Form, Unread, holds_blobs
 from robowin.formats.hdf5.layouts import Recording, may_be_frames
-from robowin.formats.hdf5.reading import Hdf5Frames, Stretch, open_hdf5
+from robowin.formats.hdf5.reading import FrameRange, Hdf5Frames, open_hdf5
 from robowin.io.files import LocalFile, SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.images import ImageSource
@@ -40,8 +40,135 @@ SPANS_AT_ONCE = 16
 LABEL_PATH = re.compile(r"segmentation|mask|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
 
 
+@dataclass(frozen=True, eq=False)
+class Hdf5Storage:
+    """The `Storage` of HDF5 files, with a recording for each of the `episodes`. `unread` is what else they hold."""
+
+    recordings: Sequence[Recording]
+    episodes: Episodes
+    keys: tuple[str, str]
+    kinds: Mapping[str, Kind]
+    camera_options: CameraOptions
+    swap_red_blue: bool | None
+    unread: Sequence[str] = ()
+
+    format_name = "HDF5"
+    metadata = None
+
+    @property
+    def files(self) -> Sequence[SourceFile]:
+        return list(dict.fromkeys(recording.file for recording in self.recordings))
+
+    @property
+    def identity(self) -> str:
+        versions = [(recording.file.identity, _get_location(recording)) for recording in self.recordings]
+        # What comes from a JSON file may change while the HDF5 file does not.
+        stated = [recording.constants for recording in self.recordings if recording.group.startswith("/traj_")]
+        return xxhash.xxh3_128_hexdigest(ascii((versions, self.swap_red_blue, *stated)).encode())
+
+    def verify(self, row: int) -> None:
+        self.recordings[int(self.episodes.find_owners(row))].file.verify()
+
+    def origin(self, row: int) -> tuple[str, str, int]:
+        episode = int(self.episodes.find_owners(row))
+        recording = self.recordings[episode]
+        version = f"{recording.file.identity}:{recording.group}"
+        return recording.file.path, version, recording.start + row - self.episodes.starts.item(episode)
+
+    def open(self, names: Sequence[str]) -> dict[str, Column]:
+        stored = [name for name in names if name not in self.keys]
+        if misfits := self.find_misfits(stored):
+            raise DatasetError(*misfits)
+        columns, uneven = self._load(stored)
+        if uneven:
+            raise DatasetError(*uneven)
+        for name in filter(lambda name: self.kinds[name] == "camera", stored):
+            columns[name] = self._make_camera(name)
+        columns |= make_key_columns(self.episodes, *self.keys)
+        return {name: columns[name] for name in names}
+
+    def find_misfits(self, names: Sequence[str]) -> list[Problem]:
+        """Find the episodes in which one of these columns is absent, or has not one cell a frame."""
+        found = []
+        for position, (recording, length) in enumerate(zip(self.recordings, self.episodes.lengths, strict=True)):
+            for name in names:
+                if name not in self.keys and not recording.has(name):
+                    array = recording.arrays.get(name)
+                    problem = f"has {array.length} cells for {length} frames" if array else "is absent"
+                    found.append(self._make_problem(position, f"column {name!r} {problem}"))
+        return found
+
+    def find_damage(self) -> list[Problem]:
+        """Find uneven cells and bad image headers, in a storage without misfits."""
+        stored = [name for name in self.kinds if name not in self.keys]
+        damage = self._load(stored)[1]
+        for name in stored:
+            if self.kinds[name] == "camera":
+                source = self._make_source(name)
+                damage += (source.allow_any_size() if self.camera_options.resize(name) else source).damage()
+        return damage
+
+    def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
+        kinds = {name: self.kinds[name] for name in names if self.kinds[name] != "camera"}
+        columns, problems = build_columns(self._stream, self.episodes.num_frames, kinds, {})
+        return columns, [
+            self._make_problem(position, problem.cause)
+            for problem in problems
+            for position in np.unique(self.episodes.find_owners(get_rows(problem)))
+        ]
+
+    def _stream(self, names: Sequence[str]) -> Iterator[Piece]:
+        for file, own in groupby(self._join_spans(names), lambda span: span.recording.file):
+            # Nothing is yielded while the file is open, as other threads may be waiting for h5py.
+            while batch := list(islice(own, SPANS_AT_ONCE)):
+                with open_hdf5(file) as root:
+                    pieces = [_read_piece(root, names, span) for span in batch]
+                yield from pieces
+
+    def _join_spans(self, names: Sequence[str]) -> list["_Span"]:
+        """Join neighbours in a flat file, so that a compressed chunk is not unpacked for each of them."""
+        spans: list[_Span] = []
+        for recording, start in zip(self.recordings, self.episodes.starts.tolist(), strict=True):
+            if spans and recording.start and _continues(spans[-1], recording, names):
+                spans[-1] = spans[-1]._replace(length=spans[-1].length + recording.length)
+            else:
+                spans.append(_Span(recording, start, recording.length))
+        return spans
+
+    def _make_camera(self, name: str) -> Camera:
+        source = self._make_source(name)
+        resize = self.camera_options.resize(name)
+        if resize and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
+            # A blend of two labels would be a third, so each pixel copies the nearest one.
+            return self.camera_options.camera(name, source, adjustments=[replace(resize, depth=True)])
+        return source.camera(self.camera_options)
+
+    def _make_source(self, name: str) -> ImageSource:
+        frame_ranges = [self._make_frame_range(recording, name) for recording in self.recordings]
+        frames = Hdf5Frames(frame_ranges, self.episodes)
+        encoded = all(frame_range.form == "encoded" for frame_range in frame_ranges)
+        is_remote = any(not isinstance(frame_range.file, LocalFile) for frame_range in frames.frame_ranges)
+        return ImageSource(
+            name, frames, frames, self.episodes, encoded, fetch_ahead=frames.prefetch if is_remote else None
+        )
+
+    def _make_frame_range(self, recording: Recording, name: str) -> FrameRange:
+        array = recording.arrays[name]
+        form: Form = "pixels" if holds_pixels(array) else "encoded"
+        # OpenCV was handed red first where it expects blue, which exchanged the two in the images that it encoded.
+        by_layout = form == "encoded" and recording.is_opencv_encoded and not BGR_ROBOTS.search(recording.file.path)
+        swapped = by_layout if self.swap_red_blue is None else self.swap_red_blue
+        return FrameRange(recording.file, array.path, form, swapped, array.start)
+
+    def _make_problem(self, position: int, cause: str) -> Problem:
+        return Problem(self.recordings[position].file.path, (self.episodes.ids.item(position),), cause, CELL_REMEDY)
+
+
 def choose_arrays(recordings: Sequence[Recording]) -> tuple[dict[str, Array], list[Unread]]:
-    """An example of each array that fits the frames in at least half of the episodes that hold it, and the rest."""
+    """Choose the arrays that fit the frames in at least half of the episodes that hold them.
+
+    Return an example of each by name, and descriptions of the rest.
+    """
     holders = defaultdict(list)
     for recording in [recording for recording in recordings if recording.length] or recordings:
         for name in recording.arrays:
@@ -66,7 +193,7 @@ def choose_arrays(recordings: Sequence[Recording]) -> tuple[dict[str, Array], li
 
 
 def choose_constants(recordings: Sequence[Recording], taken: Collection[str]) -> tuple[dict[str, Array], list[Unread]]:
-    """An array with no value yet for each attribute that can be a column, and the rest."""
+    """Choose the attributes that can be columns. Return an array with no value yet for each, and the rest."""
     chosen = {}
     unread = []
     for name in dict.fromkeys(name for recording in recordings for name in recording.constants):
@@ -83,7 +210,7 @@ def choose_constants(recordings: Sequence[Recording], taken: Collection[str]) ->
 
 
 def add_constants(recording: Recording, constants: Mapping[str, Array]) -> Recording:
-    """`recording` with its values of `constants` among its arrays. A text that it lacks is empty."""
+    """Add a recording's values of `constants` to its arrays. A text that it lacks is empty."""
     own = {name: array._replace(value=recording.constants.get(name, "")) for name, array in constants.items()}
     return replace(recording, arrays={**recording.arrays, **own}) if own else recording
 
@@ -113,12 +240,16 @@ def choose_kinds(arrays: Mapping[str, Array], keys: Sequence[str], options: Open
 
 
 def holds_pixels(array: Array) -> bool:
-    """Whether each cell could be a raw frame."""
+    """Tell whether each cell could be a raw frame."""
     return array.dtype.kind in "biuf" and (len(array.cell) == 2 or is_picture(array.cell))
 
 
 def _can_be_camera(array: Array) -> bool:
     return array.length is not None and (holds_pixels(array) or holds_blobs(array.cell, array.dtype))
+
+
+def _get_location(recording: Recording) -> str | int:
+    return recording.start or recording.group
 
 
 class _Span(NamedTuple):
@@ -129,136 +260,8 @@ class _Span(NamedTuple):
     length: int
 
 
-@dataclass(frozen=True, eq=False)
-class Hdf5Storage:
-    """There is a recording for each of the `episodes`. `unread` describes what else the files hold."""
-
-    recordings: Sequence[Recording]
-    episodes: Episodes
-    keys: tuple[str, str]
-    kinds: Mapping[str, Kind]
-    camera_options: CameraOptions
-    swap_red_blue: bool | None
-    unread: Sequence[str] = ()
-
-    format_name = "HDF5"
-    metadata = None
-
-    @property
-    def files(self) -> Sequence[SourceFile]:
-        return list(dict.fromkeys(recording.file for recording in self.recordings))
-
-    @property
-    def identity(self) -> str:
-        versions = [(recording.file.identity, _place(recording)) for recording in self.recordings]
-        # What comes from a JSON file may change while the HDF5 file does not.
-        stated = [recording.constants for recording in self.recordings if recording.group.startswith("/traj_")]
-        return xxhash.xxh3_128_hexdigest(ascii((versions, self.swap_red_blue, *stated)).encode())
-
-    def verify(self, row: int) -> None:
-        self.recordings[int(self.episodes.find_owners(row))].file.verify()
-
-    def origin(self, row: int) -> tuple[str, str, int]:
-        episode = int(self.episodes.find_owners(row))
-        recording = self.recordings[episode]
-        version = f"{recording.file.identity}:{recording.group}"
-        return recording.file.path, version, recording.start + row - self.episodes.starts.item(episode)
-
-    def open(self, names: Sequence[str]) -> dict[str, Column]:
-        stored = [name for name in names if name not in self.keys]
-        if misfits := self.misfits(stored):
-            raise DatasetError(*misfits)
-        columns, uneven = self._load(stored)
-        if uneven:
-            raise DatasetError(*uneven)
-        for name in filter(lambda name: self.kinds[name] == "camera", stored):
-            columns[name] = self._camera(name)
-        columns |= make_key_columns(self.episodes, *self.keys)
-        return {name: columns[name] for name in names}
-
-    def misfits(self, names: Sequence[str]) -> list[Problem]:
-        """The episodes in which one of these columns is absent, or has not one cell a frame."""
-        found = []
-        for position, (recording, length) in enumerate(zip(self.recordings, self.episodes.lengths, strict=True)):
-            for name in names:
-                if name not in self.keys and not recording.has(name):
-                    array = recording.arrays.get(name)
-                    problem = f"has {array.length} cells for {length} frames" if array else "is absent"
-                    found.append(self._damaged(position, f"column {name!r} {problem}"))
-        return found
-
-    def damage(self) -> list[Problem]:
-        """Uneven cells and bad image headers, in a storage without `misfits`."""
-        stored = [name for name in self.kinds if name not in self.keys]
-        damage = self._load(stored)[1]
-        for name in stored:
-            if self.kinds[name] == "camera":
-                source = self._source(name)
-                damage += (source.allow_any_size() if self.camera_options.resize(name) else source).damage()
-        return damage
-
-    def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
-        kinds = {name: self.kinds[name] for name in names if self.kinds[name] != "camera"}
-        columns, problems = build_columns(self._stream, self.episodes.num_frames, kinds, {})
-        return columns, [
-            self._damaged(position, problem.cause)
-            for problem in problems
-            for position in np.unique(self.episodes.find_owners(get_rows(problem)))
-        ]
-
-    def _stream(self, names: Sequence[str]) -> Iterator[Piece]:
-        for file, own in groupby(self._spans(names), lambda span: span.recording.file):
-            # Nothing is yielded while the file is open, as other threads may be waiting for their turn.
-            while some := list(islice(own, SPANS_AT_ONCE)):
-                with open_hdf5(file) as root:
-                    pieces = [_piece(root, names, span) for span in some]
-                yield from pieces
-
-    def _spans(self, names: Sequence[str]) -> list[_Span]:
-        """Neighbours in a flat file are joined, so that a compressed chunk is not unpacked for each of them."""
-        spans: list[_Span] = []
-        for recording, start in zip(self.recordings, self.episodes.starts.tolist(), strict=True):
-            if spans and recording.start and _continues(spans[-1], recording, names):
-                spans[-1] = spans[-1]._replace(length=spans[-1].length + recording.length)
-            else:
-                spans.append(_Span(recording, start, recording.length))
-        return spans
-
-    def _camera(self, name: str) -> Camera:
-        source = self._source(name)
-        resize = self.camera_options.resize(name)
-        if resize and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
-            # A blend of two labels would be a third, so each pixel copies the nearest one.
-            return self.camera_options.camera(name, source, adjustments=[replace(resize, depth=True)])
-        return source.camera(self.camera_options)
-
-    def _source(self, name: str) -> ImageSource:
-        stretches = [self._stretch(recording, name) for recording in self.recordings]
-        frames = Hdf5Frames(stretches, self.episodes)
-        encoded = all(stretch.form == "encoded" for stretch in stretches)
-        is_remote = any(not isinstance(stretch.file, LocalFile) for stretch in frames.stretches)
-        return ImageSource(
-            name, frames, frames, self.episodes, encoded, fetch_ahead=frames.prefetch if is_remote else None
-        )
-
-    def _stretch(self, recording: Recording, name: str) -> Stretch:
-        array = recording.arrays[name]
-        form: Form = "pixels" if holds_pixels(array) else "encoded"
-        # OpenCV was handed red first where it expects blue, which exchanged the two in the images that it encoded.
-        by_layout = form == "encoded" and recording.is_opencv_encoded and not BGR_ROBOTS.search(recording.file.path)
-        swapped = by_layout if self.swap_red_blue is None else self.swap_red_blue
-        return Stretch(recording.file, array.path, form, swapped, array.start)
-
-    def _damaged(self, position: int, cause: str) -> Problem:
-        return Problem(self.recordings[position].file.path, (self.episodes.ids.item(position),), cause, CELL_REMEDY)
-
-
-def _place(recording: Recording) -> str | int:
-    return recording.start or recording.group
-
-
 def _continues(span: _Span, recording: Recording, names: Sequence[str]) -> bool:
-    """Whether the rows of `recording` follow those of `span` in each array, and the span has room."""
+    """Tell whether the rows of `recording` follow those of `span` in each array, and the span has room."""
     if recording.file != span.recording.file:
         return False
     arrays = [(span.recording.arrays[name], recording.arrays[name]) for name in names]
@@ -267,7 +270,7 @@ def _continues(span: _Span, recording: Recording, names: Sequence[str]) -> bool:
     return is_next and span.length * row_bytes < BATCH_BYTES
 
 
-def _piece(root: h5py.File, names: Sequence[str], span: _Span) -> Piece:
+def _read_piece(root: h5py.File, names: Sequence[str], span: _Span) -> Piece:
     arrays = [_as_arrow(root, span.recording.arrays[name], span.length) for name in names]
     return Piece(np.arange(span.start, span.start + span.length), pa.record_batch(arrays, names))
 
@@ -278,18 +281,18 @@ def _as_arrow(root: h5py.File, array: Array, length: int) -> pa.Array:
         return from_numpy(values)
     if array.form == "text":
         return _as_text(pa.array(values.tolist()))
-    return pa.array([_plain(cell) for cell in values])
+    return pa.array([_to_python(cell) for cell in values])
 
 
 def _as_text(cells: pa.Array) -> pa.Array:
-    """HDF5 has one type for text and for bytes."""
+    """Cast bytes to text if they are UTF-8, as HDF5 has one type for both."""
     try:
         return cells.cast(pa.list_(pa.string()) if pa.types.is_list(cells.type) else pa.string())
     except pa.ArrowException:
         return cells
 
 
-def _plain(cell: Any) -> Any:
+def _to_python(cell: Any) -> Any:
     if cell.dtype.names:
         return {name: np.asarray(cell[name]).tolist() for name in cell.dtype.names}
     return cell.tobytes() if cell.dtype == np.uint8 else cell.tolist()

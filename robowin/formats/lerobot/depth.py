@@ -22,9 +22,67 @@ TOP_CODE = 4095
 CODE_SETTINGS = ("depth_min", "depth_max", "shift", "use_log")
 
 
+def is_depth(feature: Feature) -> bool:
+    info = get_feature_info(feature)
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
+def check_unit(unit: str) -> None:
+    if unit not in UNITS:
+        raise ValueError(f"depth_output_unit must be one of {UNITS}, not {unit!r}.")
+
+
+def get_stored_unit(feature: Feature) -> str | None:
+    """Return the declared unit, if it is metres or millimetres in any spelling."""
+    declared = str(get_feature_info(feature).get("depth_unit")).lower()
+    if re.fullmatch(r"m|met(er|re)s?", declared):
+        return "m"
+    return "mm" if re.fullmatch(r"mm|millimet(er|re)s?", declared) else None
+
+
+def make_depth_adjustments(feature: Feature, source: FrameSource, unit: str) -> list[Adjustment]:
+    """Make the steps that turn a depth camera's frames into `unit`. A `ValueError` says why none can."""
+    if not isinstance(source, VideoSource):
+        return [_make_unit_conversion(feature, source, unit)]
+    info = get_feature_info(feature)
+    settings = {name: info[f"video.{name}"] for name in CODE_SETTINGS if info.get(f"video.{name}") is not None}
+    pixel_format = source.format.pixel_format
+    pixels = _strip_byte_order(pixel_format)
+    # LeRobot's defaults go with its own pixel format. In any other, only declared settings show the code.
+    if pixels == "gray12" or (settings and re.fullmatch(r"yuv4\d\dp12", pixels)):
+        try:
+            return [Dequantize(unit, **settings)]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"its depth settings are unusable ({error})") from None
+    if pixels != "gray16":
+        raise ValueError(
+            f"its video has the pixel format {pixel_format}, which holds neither LeRobot's 12-bit code nor 16-bit "
+            "depths (without is_depth_map, it reads as an ordinary picture)"
+        )
+    if settings:
+        raise ValueError(
+            f"it declares video.{next(iter(settings))}, a setting of LeRobot's 12-bit code, but its video has the "
+            f"pixel format {pixel_format} (without those settings, the pixels read as the depths themselves)"
+        )
+    return [PlainDepth(), _make_unit_conversion(feature, source, unit)]
+
+
+def _make_unit_conversion(feature: Feature, source: FrameSource, unit: str) -> Adjustment:
+    stored = get_stored_unit(feature)
+    if stored is None and (declared := get_feature_info(feature).get("depth_unit")):
+        raise ValueError(f"its depth_unit is {declared!r:.50}, and not one of {UNITS}")
+    if stored is None and unit == "m" and source.layout.dtype == np.uint16:
+        raise ValueError("it holds whole numbers and declares no depth_unit, so they cannot be given in metres")
+    return ConvertUnit(stored, unit)
+
+
+def _strip_byte_order(pixel_format: str) -> str:
+    return re.sub(r"[lb]e$", "", pixel_format)
+
+
 @dataclass(frozen=True)
 class Dequantize:
-    """From the 12-bit codes of a depth video to float32 depth in `unit`. The other lengths are in metres."""
+    """Turns the 12-bit codes of a depth video into float32 depth in `unit`. The other lengths are in metres."""
 
     unit: str
     depth_min: float = 0.01
@@ -55,7 +113,7 @@ class Dequantize:
 
 @dataclass(frozen=True)
 class ConvertUnit:
-    """From a depth image in the unit `stored`, if that is known, to float32 depth in `unit`."""
+    """Turns a depth image in the unit `stored`, if that is known, into float32 depth in `unit`."""
 
     stored: str | None
     unit: str
@@ -87,66 +145,8 @@ class DepthVideoSource(VideoSource):
     def _align_episodes(self, file: int, index: VideoIndex) -> Any:
         found = index.format.pixel_format
         usual = self.format.pixel_format
-        if _without_byte_order(found) != _without_byte_order(usual):
+        if _strip_byte_order(found) != _strip_byte_order(usual):
             raise self._make_error(
                 file, f"the depth video has the pixel format {found}, and the camera's first {usual}"
             )
         return super()._align_episodes(file, index)
-
-
-def check_unit(unit: str) -> None:
-    if unit not in UNITS:
-        raise ValueError(f"depth_output_unit must be one of {UNITS}, not {unit!r}.")
-
-
-def is_depth(feature: Feature) -> bool:
-    info = get_feature_info(feature)
-    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
-
-
-def get_stored_unit(feature: Feature) -> str | None:
-    """The declared unit, if it is metres or millimetres in any spelling."""
-    declared = str(get_feature_info(feature).get("depth_unit")).lower()
-    if re.fullmatch(r"m|met(er|re)s?", declared):
-        return "m"
-    return "mm" if re.fullmatch(r"mm|millimet(er|re)s?", declared) else None
-
-
-def depth_adjustments(feature: Feature, source: FrameSource, unit: str) -> list[Adjustment]:
-    """What turns the frames of a depth camera into `unit`. A `ValueError` says why nothing can."""
-    if not isinstance(source, VideoSource):
-        return [_convert_unit(feature, source, unit)]
-    info = get_feature_info(feature)
-    settings = {name: info[f"video.{name}"] for name in CODE_SETTINGS if info.get(f"video.{name}") is not None}
-    pixel_format = source.format.pixel_format
-    pixels = _without_byte_order(pixel_format)
-    # LeRobot's defaults go with its own pixel format. In any other, only declared settings show the code.
-    if pixels == "gray12" or (settings and re.fullmatch(r"yuv4\d\dp12", pixels)):
-        try:
-            return [Dequantize(unit, **settings)]
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"its depth settings are unusable ({error})") from None
-    if pixels != "gray16":
-        raise ValueError(
-            f"its video has the pixel format {pixel_format}, which holds neither LeRobot's 12-bit code nor 16-bit "
-            "depths (without is_depth_map, it reads as an ordinary picture)"
-        )
-    if settings:
-        raise ValueError(
-            f"it declares video.{next(iter(settings))}, a setting of LeRobot's 12-bit code, but its video has the "
-            f"pixel format {pixel_format} (without those settings, the pixels read as the depths themselves)"
-        )
-    return [PlainDepth(), _convert_unit(feature, source, unit)]
-
-
-def _convert_unit(feature: Feature, source: FrameSource, unit: str) -> ConvertUnit:
-    stored = get_stored_unit(feature)
-    if stored is None and (declared := get_feature_info(feature).get("depth_unit")):
-        raise ValueError(f"its depth_unit is {declared!r:.50}, and not one of {UNITS}")
-    if stored is None and unit == "m" and source.layout.dtype == np.uint16:
-        raise ValueError("it holds whole numbers and declares no depth_unit, so they cannot be given in metres")
-    return ConvertUnit(stored, unit)
-
-
-def _without_byte_order(pixel_format: str) -> str:
-    return re.sub(r"[lb]e$", "", pixel_format)

@@ -13,17 +13,17 @@ from robowin.formats.discovery import Source
 from robowin.formats.lerobot.columns import (
     BOOKKEEPING,
     DERIVABLE,
-    chosen_kinds,
+    choose_kinds,
     describe_feature,
+    find_stored_kinds,
     find_unread,
     is_known_type,
     merge_kinds,
     refuse_unread,
-    stored_kinds,
 )
 from robowin.formats.lerobot.depth import check_unit
 from robowin.formats.lerobot.file_index import RowIndex, VideoFiles
-from robowin.formats.lerobot.info import MEND_REMEDY, unusable
+from robowin.formats.lerobot.info import CORRECT_REMEDY, make_metadata_error
 from robowin.formats.lerobot.metadata import Metadata, as_episode_ids, is_lerobot, read_metadata
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.files import Folder
@@ -38,7 +38,7 @@ DEFAULT_CAMERA_OPTIONS = CameraOptions()
 
 
 class LeRobotFormat(Format):
-    """A table has `columns`, or all of them, and always `task` and those that number the frames.
+    """A LeRobot dataset. Its table has `columns`, or all of them, and always `task` and those that number the frames.
 
     Rows and the presence of files are checked at once, cells when their column is opened, and a video before its
     first frame is served. The source may also be a `Folder`, or `Metadata` that was read before.
@@ -48,8 +48,10 @@ class LeRobotFormat(Format):
     # It refuses these itself, to say how its files can be opened with other keys.
     takes = ("group_key", "order_key", "sort_by")
 
-    def __init__(self, source: Source, options: OpenOptions) -> None:
+    def __init__(self, source: Source, options: OpenOptions, *, may_decode_bytes: bool = True) -> None:
+        """With `may_decode_bytes`, a dataset over the table may yet take a binary column for a camera."""
         super().__init__(source, options)
+        self._may_decode_bytes = may_decode_bytes
         found = source.folder or source.given
         if (options.group_key, options.order_key) != (GROUP_KEY, ORDER_KEY):
             keys = Message(Option("group_key"), ", ", Option("order_key"), " and ", Option("sort_by"))
@@ -74,7 +76,7 @@ class LeRobotFormat(Format):
         options.camera_options.check_names([*check.cameras, *options.cameras])
         # With no `columns` yet, a camera that came without any videos may still be left out, so its error waits.
         needed = [name for name, videos in check.videos.items() if videos.files or options.columns is not None]
-        return check.damage(check.videos) if options.on_damage == "skip" or check.damage(needed) else []
+        return check.find_damage(check.videos) if options.on_damage == "skip" or check.find_damage(needed) else []
 
     def open(self, ids: Ints) -> Table:
         check = self._check
@@ -95,7 +97,8 @@ class LeRobotFormat(Format):
         if check.extras:
             storage = _drop_damaged_columns(storage, check.extras)
         options.check_cameras(storage.kinds)
-        if options.camera_options.image_size and not (check.cameras or options.cameras or check.has_binary_column()):
+        has_camera = check.cameras or options.cameras or (self._may_decode_bytes and check.has_binary_column())
+        if options.camera_options.image_size and not has_camera:
             complaint = " applies to no camera, as this dataset has none. Leave it out."
             raise ValueError(Message(Option("image_size"), complaint))
         return with_cameras(Table(episodes, storage, self._metadata.fps), options.cameras)
@@ -120,7 +123,7 @@ def open_lerobot(
         tolerance_s=tolerance_s,
         depth_output_unit=depth_output_unit,
     )
-    return open_episodes(LeRobotFormat(Source(folder), options))
+    return open_episodes(LeRobotFormat(Source(folder), options, may_decode_bytes=False))
 
 
 def list_readable_features(metadata: Metadata) -> list[str]:
@@ -129,7 +132,7 @@ def list_readable_features(metadata: Metadata) -> list[str]:
     if all(map(is_known_type, features.values())):
         return list(features)
     rows = RowIndex(metadata, np.flatnonzero(metadata.episode_list.lengths > 0)[:1])
-    unread = find_unread(features, stored_kinds(rows.distinct_schemas(), features))
+    unread = find_unread(features, find_stored_kinds(rows.list_schemas(), features))
     return [name for name in features if name not in unread]
 
 
@@ -142,16 +145,16 @@ class FileCheck:
         self._columns = columns
         self._lengths = metadata.episode_list.lengths[chosen]
         self._rows = RowIndex(metadata, chosen[self._lengths >= 0])
-        self._in_data = stored_kinds(self._rows.distinct_schemas(), metadata.features)
+        self._stored_kinds = find_stored_kinds(self._rows.list_schemas(), metadata.features)
         self.unread = {
             name: describe_feature(name, metadata.features[name])
-            for name in find_unread(metadata.features, self._in_data)
+            for name in find_unread(metadata.features, self._stored_kinds)
         }
         refuse_unread("columns", columns or (), self.unread)
-        every = merge_kinds(metadata.features, self._in_data)
+        every = merge_kinds(metadata.features, self._stored_kinds)
         known = {name: kind for name, kind in every.items() if name not in self.unread}
         # With no rows to look at, a name that is not declared cannot be called wrong.
-        self.kinds = chosen_kinds(known, columns) if self._in_data or not columns else chosen_kinds(known, [])
+        self.kinds = choose_kinds(known, columns) if self._stored_kinds or not columns else choose_kinds(known, [])
         self.cameras = [name for name, kind in known.items() if kind == "camera"]
         self.videos = {
             name: VideoFiles.find(metadata, name, chosen[self._lengths > 0])
@@ -162,7 +165,7 @@ class FileCheck:
     @cached_property
     def stored(self) -> frozenset[str]:
         """The columns that come from the data files."""
-        derived = DERIVABLE.keys() - self._in_data.keys()
+        derived = DERIVABLE.keys() - self._stored_kinds.keys()
         return frozenset(self.kinds.keys() - self.videos.keys() - derived)
 
     @property
@@ -171,23 +174,29 @@ class FileCheck:
         expected = (*self.metadata.features, *BOOKKEEPING, *(self._columns or ()))
         return [name for name, kind in self.kinds.items() if name not in expected and kind != "cells"]
 
-    def damage(self, cameras: Iterable[str]) -> list[Problem]:
+    def find_damage(self, cameras: Iterable[str]) -> list[Problem]:
         """List the damage to the rows, and to the videos of `cameras`."""
         episode_list = self.metadata.episode_list
-        found = [*self._rows.damage, *self._rows.lacking(self.stored)]
+        found = [*self._rows.damage, *self._rows.find_missing_columns(self.stored)]
         if unsized := episode_list.ids[self._chosen[self._lengths < 0]].tolist():
-            found.append(Problem(episode_list.path, tuple(unsized), "their length is missing or absurd", MEND_REMEDY))
-        return found + [each for name in cameras for each in self.videos[name].damage(self._chosen[self._lengths > 0])]
+            found.append(
+                Problem(episode_list.path, tuple(unsized), "their length is missing or absurd", CORRECT_REMEDY)
+            )
+        return found + [
+            each for name in cameras for each in self.videos[name].find_damage(self._chosen[self._lengths > 0])
+        ]
 
     def has_binary_column(self) -> bool:
         """Tell whether the data files hold bytes, which a dataset may yet decode as images."""
-        return any(is_binary(field.type) for schema in self._rows.distinct_schemas() for field in schema)
+        return any(is_binary(field.type) for schema in self._rows.list_schemas() for field in schema)
 
     def locate(self, ids: Ints) -> tuple[Episodes, FileMap]:
         """Find the rows of the undamaged episodes `ids`."""
         runs = self._rows.runs[np.isin(self._rows.runs["episode"], ids)]
         if not len(runs):
-            raise unusable(self.metadata.episode_list.path, "the episodes have no frames", "Record some first.")
+            raise make_metadata_error(
+                self.metadata.episode_list.path, "the episodes have no frames", "Record some first."
+            )
         heads, _ = find_runs(runs["episode"])
         first_steps = runs["step"][heads] if "frame_index" in self.stored else None
         episodes = Episodes.packed(runs["episode"][heads], np.add.reduceat(runs["count"], heads), first_steps)

@@ -1,4 +1,4 @@
-"""`meta/info.json`, and parsing the files beside it."""
+"""`meta/info.json`, and the parsing of the JSON and Parquet files beside it."""
 
 import json
 import math
@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from robowin.errors import RESTORE_REMEDY, DatasetError, Problem
+from robowin.errors import RESTORE_REMEDY, DatasetError, Problem, Remedy
 from robowin.formats.parquet import read_schema, read_small
 from robowin.io.files import Folder, SourceFile
 from robowin.types import Ints
 
-MEND_REMEDY = "Correct the file, or restore it from a good copy."
+CORRECT_REMEDY = Remedy("correct the file", "restore it from a good copy")
 
 INVALID = -1
 
@@ -33,107 +33,6 @@ MAX_CELL_VALUES = 2**28
 MAX_FPS = 10**6
 
 Feature = dict[str, Any]
-
-
-def pin_present(folder: Folder, names: Sequence[str]) -> dict[str, SourceFile]:
-    """Those of the named files that exist, by name."""
-    try:
-        return dict(zip(names, folder.pin(names), strict=True))
-    except (FileNotFoundError, NotADirectoryError):
-        if len(names) == 1:
-            return {}
-        half = len(names) // 2
-        return pin_present(folder, names[:half]) | pin_present(folder, names[half:])
-
-
-def unusable(path: str, cause: str, remedy: str = MEND_REMEDY) -> DatasetError:
-    """The error for a fault in the metadata that no choice of episodes avoids."""
-    return DatasetError(Problem(path, (), cause, remedy))
-
-
-def read_json(file: SourceFile) -> dict[str, Any]:
-    content = _read_bytes(file)
-    if not content.strip():
-        raise unusable(file.path, "the file is empty", RESTORE_REMEDY)
-    return _parse_object(file, content, "the file")
-
-
-def read_json_lines(file: SourceFile) -> list[dict[str, Any]]:
-    lines = enumerate(_read_bytes(file).removeprefix(b"\xef\xbb\xbf").splitlines(), start=1)
-    return [_parse_object(file, line, f"line {number}") for number, line in lines if line.strip()]
-
-
-def read_list(files: Sequence[SourceFile]) -> pa.Table:
-    """The entries of Parquet or JSON Lines files, without the statistics of single episodes."""
-    try:
-        return pa.concat_tables(map(_read_entries, files), promote_options="permissive")
-    except pa.ArrowException as error:
-        raise unusable(files[0].path, f"it and the files beside it disagree on a column's type ({error})") from None
-
-
-def _read_entries(file: SourceFile) -> pa.Table:
-    if file.path.endswith(".jsonl"):
-        return _as_table(read_json_lines(file))
-    return read_small(file, [name for name in read_schema(file).names if not name.startswith("stats/")])
-
-
-def _as_table(entries: list[dict[str, Any]]) -> pa.Table:
-    for entry in entries:
-        if isinstance(entry.get("tasks"), str):
-            entry["tasks"] = [entry["tasks"]]
-    columns = {
-        name: pa.nulls(len(entries)) for name in dict.fromkeys(chain.from_iterable(entries)) if name.isprintable()
-    }
-    for name in columns:
-        # People add notes of mixed types. A needed column that stays null is reported as absent.
-        with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            columns[name] = pa.array([entry.get(name) for entry in entries])
-    # Without a column, the table would forget how many entries there are.
-    return pa.table(columns or {"": pa.nulls(len(entries))})
-
-
-def _read_bytes(file: SourceFile) -> bytes:
-    with file.open() as handle:
-        return handle.read()
-
-
-def _parse_object(file: SourceFile, text: bytes, part: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise unusable(file.path, f"{part} is not JSON in UTF-8 ({error})") from None
-    if not isinstance(value, dict):
-        raise unusable(file.path, f"{part} is not a JSON object")
-    return value
-
-
-def floats(table: pa.Table, name: str) -> NDArray[np.float64]:
-    """The column as float64 `[rows]`, with NaN wherever there is no number."""
-    try:
-        return _scalars(table[name]).cast(pa.float64(), safe=False).to_numpy()
-    except (KeyError, pa.ArrowException):
-        return np.full(len(table), np.nan)
-
-
-def counts(table: pa.Table, name: str) -> Ints:
-    """The column as int64 `[rows]`, negative wherever there is no whole number of 0 or more."""
-    if name in table.schema.names and table[name].type == pa.int64() and not table[name].null_count:
-        return table[name].to_numpy()
-    values = floats(table, name)
-    is_count = (values >= 0) & (values < 2**62) & (values == np.floor(values))
-    return np.where(is_count, values, INVALID).astype(np.int64)
-
-
-def grouped(keys: NDArray[Any], values: Ints) -> dict[Any, list[int]]:
-    """The `values` that go with each of the distinct `keys`."""
-    groups: dict[Any, list[int]] = {}
-    for key, value in zip(keys.tolist(), values.tolist(), strict=True):
-        groups.setdefault(key, []).append(value)
-    return groups
-
-
-def _scalars(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.list_element(column, 0) if pa.types.is_nested(column.type) else column
 
 
 @dataclass
@@ -169,7 +68,7 @@ class Info:
         return vars(self).get(key, default)
 
     def to_dict(self) -> dict[str, Any]:
-        """A copy in the form of the file."""
+        """Return a copy in the form of the file."""
         stored = asdict(self)
         for feature in stored["features"].values():
             feature["shape"] = list(feature["shape"])
@@ -178,33 +77,34 @@ class Info:
 
 
 def read_info(file: SourceFile) -> Info:
+    """Parse and check `meta/info.json`, and fill in the defaults of its version."""
     # A null means as much as no entry, but for a path, where it says that there are no such files.
     stored = {key: value for key, value in read_json(file).items() if value is not None or key in V2_PATHS}
-    stored["codebase_version"] = _spelled_out(stored.get("codebase_version"))
+    stored["codebase_version"] = _normalize_version(stored.get("codebase_version"))
     _check_format(file, stored)
-    if problem := _problem(stored):
-        raise unusable(file.path, problem)
+    if cause := _find_fault(stored):
+        raise make_metadata_error(file.path, cause)
     for feature in stored["features"].values():
-        feature["shape"] = tuple(map(int, _sides(feature)))
+        feature["shape"] = tuple(map(int, _get_shape(feature)))
     if stored["codebase_version"] != "v3.0":
         stored = V2_PATHS | stored
     return Info(**{entry.name: stored[entry.name] for entry in fields(Info) if entry.name in stored})
 
 
 def get_feature_info(feature: Feature) -> dict[str, Any]:
-    """A feature's `info`, which older datasets call `video_info`."""
+    """Return a feature's `info`, which older datasets call `video_info`."""
     parts = (feature.get("video_info"), feature.get("info"))
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
 def get_declared_dtype(feature: Feature) -> np.dtype[Any] | None:
-    """The feature's dtype, if it is a number's."""
+    """Return the feature's dtype, if it is a number's."""
     is_number = feature["dtype"].rstrip("0123456789") in ("float", "int", "uint", "bool")
     return np.dtype(feature["dtype"]) if is_number and feature["dtype"] in np.sctypeDict else None
 
 
-def _spelled_out(version: Any) -> Any:
-    """`3`, `3.0` and `v3.0.0` as `v3.0`."""
+def _normalize_version(version: Any) -> Any:
+    """Write `3`, `3.0` and `v3.0.0` as `v3.0`."""
     found = re.fullmatch(r"[vV]?(\d+)(?:\.(\d+))?(?:\.0)?", str(version))
     return f"v{found[1]}.{found[2] or 0}" if found else version
 
@@ -212,13 +112,16 @@ def _spelled_out(version: Any) -> Any:
 def _check_format(file: SourceFile, stored: dict[str, Any]) -> None:
     if (storage := stored.get("storage_format")) not in (None, "lerobot"):
         cause = f"the storage format {storage!r} is not supported (robowin reads Parquet and video, not Lance)"
-        raise unusable(file.path, cause, "Use a copy in LeRobot's default storage.")
+        raise make_metadata_error(file.path, cause, "Use a copy in LeRobot's default storage.")
     if (version := stored["codebase_version"]) not in VERSIONS:
         cause = f"codebase_version is {version!r}, and robowin reads {', '.join(VERSIONS)}"
-        raise unusable(file.path, cause, "Convert an older dataset with LeRobot; for a newer one, upgrade robowin.")
+        raise make_metadata_error(
+            file.path, cause, "Convert an older dataset with LeRobot; for a newer one, upgrade robowin."
+        )
 
 
-def _problem(stored: dict[str, Any]) -> str | None:
+def _find_fault(stored: dict[str, Any]) -> str | None:
+    """Say what is wrong with the entries of `info.json`, if anything is."""
     fps = stored.get("fps")
     chunks_size = stored.get("chunks_size", 1)
     features = stored.get("features")
@@ -231,24 +134,129 @@ def _problem(stored: dict[str, Any]) -> str | None:
             return f"{name} is {stored[name]}, and the limit is {limit:,}"
     if not isinstance(features, dict):
         return "features is not a mapping from names to features"
-    return next(filter(None, map(_feature_problem, features, features.values())), None)
+    return next(filter(None, map(_find_feature_fault, features, features.values())), None)
 
 
-def _feature_problem(name: str, feature: Any) -> str | None:
+def _find_feature_fault(name: str, feature: Any) -> str | None:
     if not isinstance(feature, dict) or not isinstance(feature.get("dtype"), str):
         return f"the feature {name!r} has no dtype"
-    sides = _sides(feature)
+    sides = _get_shape(feature)
     is_shape = len(sides) <= 32 and all(_is_within(side, -1, MAX_CELL_VALUES) for side in sides)
     if not is_shape or math.prod(sides) > MAX_CELL_VALUES:
         return f"the feature {name!r} has shape {sides}, not sizes of up to {MAX_CELL_VALUES:,} values in all"
     return None
 
 
-def _sides(feature: Feature) -> list[Any]:
-    """The declared shape, with -1 for a side left open."""
+def _get_shape(feature: Feature) -> list[Any]:
+    """Return the declared shape, with -1 for a side left open."""
     shape = feature.get("shape") or []
     return [-1 if side is None else side for side in (shape if isinstance(shape, list) else [shape])]
 
 
 def _is_within(value: Any, least: float, most: float) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= most
+
+
+def make_metadata_error(path: str, cause: str, remedy: str = CORRECT_REMEDY) -> DatasetError:
+    """Make the error for a fault in the metadata that no choice of episodes avoids."""
+    return DatasetError(Problem(path, (), cause, remedy))
+
+
+def pin_present(folder: Folder, names: Sequence[str]) -> dict[str, SourceFile]:
+    """Pin those of the named files that exist, and return them by name."""
+    try:
+        return dict(zip(names, folder.pin(names), strict=True))
+    except (FileNotFoundError, NotADirectoryError):
+        if len(names) == 1:
+            return {}
+        half = len(names) // 2
+        return pin_present(folder, names[:half]) | pin_present(folder, names[half:])
+
+
+def read_json(file: SourceFile) -> dict[str, Any]:
+    """Parse a file that holds one JSON object."""
+    content = _read_bytes(file)
+    if not content.strip():
+        raise make_metadata_error(file.path, "the file is empty", RESTORE_REMEDY)
+    return _parse_object(file, content, "the file")
+
+
+def read_json_lines(file: SourceFile) -> list[dict[str, Any]]:
+    """Parse a file that holds a JSON object on each line."""
+    lines = enumerate(_read_bytes(file).removeprefix(b"\xef\xbb\xbf").splitlines(), start=1)
+    return [_parse_object(file, line, f"line {number}") for number, line in lines if line.strip()]
+
+
+def read_entries(files: Sequence[SourceFile]) -> pa.Table:
+    """Read Parquet or JSON Lines files as one table, without the statistics of single episodes."""
+    try:
+        return pa.concat_tables(map(_read_entry_file, files), promote_options="permissive")
+    except pa.ArrowException as error:
+        raise make_metadata_error(
+            files[0].path, f"it and the files beside it disagree on a column's type ({error})"
+        ) from None
+
+
+def _read_entry_file(file: SourceFile) -> pa.Table:
+    if file.path.endswith(".jsonl"):
+        return _as_table(read_json_lines(file))
+    return read_small(file, [name for name in read_schema(file).names if not name.startswith("stats/")])
+
+
+def _as_table(entries: list[dict[str, Any]]) -> pa.Table:
+    for entry in entries:
+        if isinstance(entry.get("tasks"), str):
+            entry["tasks"] = [entry["tasks"]]
+    columns = {
+        name: pa.nulls(len(entries)) for name in dict.fromkeys(chain.from_iterable(entries)) if name.isprintable()
+    }
+    for name in columns:
+        # People add notes of mixed types. A needed column that stays null is reported as absent.
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):
+            columns[name] = pa.array([entry.get(name) for entry in entries])
+    # Without a column, the table would forget how many entries there are.
+    return pa.table(columns or {"": pa.nulls(len(entries))})
+
+
+def _read_bytes(file: SourceFile) -> bytes:
+    with file.open() as handle:
+        return handle.read()
+
+
+def _parse_object(file: SourceFile, text: bytes, part: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise make_metadata_error(file.path, f"{part} is not JSON in UTF-8 ({error})") from None
+    if not isinstance(value, dict):
+        raise make_metadata_error(file.path, f"{part} is not a JSON object")
+    return value
+
+
+def get_floats(table: pa.Table, name: str) -> NDArray[np.float64]:
+    """Return the column as float64 `[rows]`, with NaN wherever there is no number."""
+    try:
+        return _unwrap_lists(table[name]).cast(pa.float64(), safe=False).to_numpy()
+    except (KeyError, pa.ArrowException):
+        return np.full(len(table), np.nan)
+
+
+def get_counts(table: pa.Table, name: str) -> Ints:
+    """Return the column as int64 `[rows]`, negative wherever there is no whole number of 0 or more."""
+    if name in table.schema.names and table[name].type == pa.int64() and not table[name].null_count:
+        return table[name].to_numpy()
+    values = get_floats(table, name)
+    is_count = (values >= 0) & (values < 2**62) & (values == np.floor(values))
+    return np.where(is_count, values, INVALID).astype(np.int64)
+
+
+def group_by_key(keys: NDArray[Any], values: Ints) -> dict[Any, list[int]]:
+    """Collect the `values` that go with each of the distinct `keys`."""
+    groups: dict[Any, list[int]] = {}
+    for key, value in zip(keys.tolist(), values.tolist(), strict=True):
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
+def _unwrap_lists(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.list_element(column, 0) if pa.types.is_nested(column.type) else column

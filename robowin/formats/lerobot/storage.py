@@ -9,11 +9,18 @@ import numpy as np
 import xxhash
 
 from robowin.errors import DatasetError, Message, Option, Problem, Remedy
-from robowin.formats.lerobot.columns import ID_FEATURES, ImageFiles, RaggedColumn, Texts, as_declared, row_blocks
-from robowin.formats.lerobot.depth import DepthVideoSource, depth_adjustments, is_depth
+from robowin.formats.lerobot.columns import (
+    ID_FEATURES,
+    ImageFiles,
+    RaggedColumn,
+    TextColumn,
+    cast_to_declared,
+    iter_row_blocks,
+)
+from robowin.formats.lerobot.depth import DepthVideoSource, is_depth, make_depth_adjustments
 from robowin.formats.lerobot.file_index import VideoFiles
-from robowin.formats.lerobot.info import MEND_REMEDY, get_declared_dtype
-from robowin.formats.lerobot.metadata import Metadata, episode_tasks
+from robowin.formats.lerobot.info import CORRECT_REMEDY, get_declared_dtype
+from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
 from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFolder, SourceFile
 from robowin.media.camera import Camera, CameraOptions
@@ -31,7 +38,7 @@ from robowin.windows import Episodes
 
 @dataclass(frozen=True, eq=False)
 class LeRobotStorage:
-    """Those of `kinds` that are neither `stored` in the data files nor `videos` are derived.
+    """The `Storage` of a LeRobot dataset. Those of `kinds` that are neither `stored` nor `videos` are derived.
 
     `unread_features` describes, by name, the declared features of types that robowin does not read.
     """
@@ -74,17 +81,23 @@ class LeRobotStorage:
         return self.file_map.origin(row)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
-        loaded, problems = self.load([source for name in names for source in self._sources(name)])
+        loaded, problems = self.load([source for name in names for source in self._list_sources(name)])
         damage = [name_episodes(problem, self.episodes) for problem in problems]
-        damage += [found for name in names if name in self.videos for found in self.videos[name].damage(self._chosen)]
+        damage += [
+            found for name in names if name in self.videos for found in self.videos[name].find_damage(self._chosen)
+        ]
         if "task" in names and not damage:
-            damage += self._unknown_tasks(loaded["task_index"]) if self._has_task_numbers else self._unclear_tasks()
+            damage += (
+                self._find_unknown_tasks(loaded["task_index"])
+                if self._has_task_numbers
+                else self._find_ambiguous_tasks()
+            )
         if damage:
             raise DatasetError(*damage)
-        return {name: self._column(name, loaded) for name in names}
+        return {name: self._make_column(name, loaded) for name in names}
 
     def load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
-        """Those of the columns `names` that the data files hold, as they are there, and their problems."""
+        """Load those of the columns `names` that the data files hold, as they are there, and list their problems."""
         kinds = {name: self.kinds[name] for name in names if name in self.stored}
         columns, problems = self._load(kinds)
         for name, kind in kinds.items():
@@ -106,8 +119,8 @@ class LeRobotStorage:
     def _load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Problem]]:
         features = self.metadata.features
         # Timestamps keep their stored precision, which finding a frame in a long video needs.
-        narrowed = [name for name in features if features[name]["dtype"] == "float32" and name != "timestamp"]
-        return load_columns(self.file_map, kinds, dict.fromkeys(narrowed, np.float32))
+        single_precision = [name for name in features if features[name]["dtype"] == "float32" and name != "timestamp"]
+        return load_columns(self.file_map, kinds, dict.fromkeys(single_precision, np.float32))
 
     def _load_cells(self, name: str) -> CellColumn:
         return cast(CellColumn, self._load({name: "cells"})[0][name])
@@ -115,7 +128,7 @@ class LeRobotStorage:
     def _load_image_files(self, name: str) -> tuple[Column, list[Problem]]:
         images = ImageFiles(self._load_cells(name), self.metadata.folder, self.file_map)
         # Blocks are small, since other cells of the column may hold whole images.
-        return images, self._group_by_file(name, images.find_problems(row_blocks(self.episodes.num_frames, 256)))
+        return images, self._group_by_file(name, images.find_problems(iter_row_blocks(self.episodes.num_frames, 256)))
 
     def _load_ragged(self, name: str, numbers: Column) -> tuple[Column, list[Problem]]:
         feature = self.metadata.features[name]
@@ -137,62 +150,64 @@ class LeRobotStorage:
 
     @property
     def _chosen(self) -> Ints:
+        """The positions of the table's episodes in the list of episodes."""
         return self.metadata.episode_list.ids.searchsorted(self.episodes.ids)
 
     @property
     def _has_task_numbers(self) -> bool:
         return "task_index" in self.stored and bool(self.metadata.stored_tasks)
 
-    def _sources(self, name: str) -> list[str]:
+    def _list_sources(self, name: str) -> list[str]:
+        """List the stored columns that the column `name` is made from."""
         if name == "task" and self._has_task_numbers:
             return ["task_index"]
         return ["timestamp"] if name in self.videos else [name]
 
-    def _column(self, name: str, loaded: Mapping[str, Column]) -> Column:
+    def _make_column(self, name: str, loaded: Mapping[str, Column]) -> Column:
         if name in self.videos:
-            return self._camera(name, self._video_source(name, loaded.get("timestamp")))
+            return self._make_camera(name, self._make_video_source(name, loaded.get("timestamp")))
         if name == "task" and self._has_task_numbers:
-            return Texts.of(loaded["task_index"], self.metadata.tasks)
+            return TextColumn.from_texts(loaded["task_index"], self.metadata.tasks)
         if name not in self.stored:
-            return self._derived(name)
+            return self._derive_column(name)
         if self.kinds[name] == "camera":
             cells = loaded[name]
             origins = cells if isinstance(cells, ImageFiles) else self.file_map
             is_remote = not isinstance(self.metadata.folder, LocalFolder)
             fetch_ahead = cells.prefetch if isinstance(cells, ImageFiles) and is_remote else None
-            return self._camera(name, ImageSource(name, cells, origins, self.episodes, fetch_ahead=fetch_ahead))
+            return self._make_camera(name, ImageSource(name, cells, origins, self.episodes, fetch_ahead=fetch_ahead))
         if isinstance(loaded[name], RaggedColumn):
             return loaded[name]
         if self.kinds[name] == "numeric" and (feature := self.metadata.features.get(name, ID_FEATURES.get(name))):
-            return as_declared(name, loaded[name], feature, self.episodes.num_frames)
+            return cast_to_declared(name, loaded[name], feature, self.episodes.num_frames)
         return loaded[name]
 
-    def _derived(self, name: str) -> Column:
+    def _derive_column(self, name: str) -> Column:
         episode_list = self.metadata.episode_list
         if name == "frame_index":
             return RisingColumn(self.episodes, self.episodes.first_steps, 1)
         if name == "index":
             return RisingColumn(self.episodes, episode_list.bounds[self._chosen], 1)
-        numbers, tasks = episode_tasks(episode_list, self.metadata.tasks)
+        numbers, tasks = number_first_tasks(episode_list, self.metadata.tasks)
         indices = RisingColumn(self.episodes, numbers[self._chosen], 0)
-        return Texts.of(indices, tasks) if name == "task" else indices
+        return TextColumn.from_texts(indices, tasks) if name == "task" else indices
 
-    def _video_source(self, name: str, timestamps: Column | None) -> VideoSource:
+    def _make_video_source(self, name: str, timestamps: Column | None) -> VideoSource:
         has_depth = is_depth(self.metadata.features[name])
         return (DepthVideoSource if has_depth else VideoSource)(
-            *self.videos[name].clips(self.episodes),
+            *self.videos[name].make_clips(self.episodes),
             fps=self.metadata.fps,
             tolerance_s=self.tolerance_s,
             timestamps=timestamps,
             is_depth=has_depth,
         )
 
-    def _camera(self, name: str, source: FrameSource) -> Camera:
+    def _make_camera(self, name: str, source: FrameSource) -> Camera:
         feature = self.metadata.features.get(name, {})
         if not is_depth(feature):
             return self.camera_options.camera(name, source)
         try:
-            adjustments = depth_adjustments(feature, source, self.depth_output_unit)
+            adjustments = make_depth_adjustments(feature, source, self.depth_output_unit)
         except DatasetError:
             raise
         except ValueError as error:
@@ -202,20 +217,20 @@ class LeRobotStorage:
             raise DatasetError(Message(cause, remedy)) from None
         return self.camera_options.camera(name, source, is_depth=True, adjustments=adjustments)
 
-    def _unknown_tasks(self, indices: Column) -> Iterator[Problem]:
+    def _find_unknown_tasks(self, indices: Column) -> Iterator[Problem]:
         known = np.array(list(self.metadata.tasks))
-        blocks = row_blocks(self.episodes.num_frames)
+        blocks = iter_row_blocks(self.episodes.num_frames)
         rows = np.concatenate([rows[~_is_one_of(known, indices.take(rows))] for rows in blocks])
         if len(rows):
             cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
-            problem = Problem(self.metadata.task_files[0].path, (), cause, MEND_REMEDY, rows=rows)
+            problem = Problem(self.metadata.task_files[0].path, (), cause, CORRECT_REMEDY, rows=rows)
             yield name_episodes(problem, self.episodes)
 
-    def _unclear_tasks(self) -> Iterator[Problem]:
-        """Rows that number their tasks, or are said to, may change between those that their episode lists."""
+    def _find_ambiguous_tasks(self) -> Iterator[Problem]:
+        """Report the episodes that list several tasks, if their rows should tell which is meant and cannot."""
         if "task" not in self.stored and "task_index" in {*self.stored, *self.metadata.features}:
             episode_list = self.metadata.episode_list
-            has_several = np.array([len(set(tasks)) > 1 for tasks in episode_list.tasks()])
+            has_several = np.array([len(set(tasks)) > 1 for tasks in episode_list.list_tasks()])
             if unclear := self.episodes.ids[has_several[self._chosen]].tolist():
                 cause = "they list several tasks, and it takes a task_index column and a list of tasks to tell which"
                 yield Problem(f"{self.metadata.folder.path}/meta", tuple(unclear), cause)
@@ -226,6 +241,6 @@ def _holds_text(column: Column) -> bool:
 
 
 def _is_one_of(known: Ints, cells: Any) -> Mask:
-    """Whether each cell is a single number, and a `known` one."""
+    """Tell whether each cell is a single number, and a `known` one."""
     numbers = np.reshape(cells, (len(cells), -1))
     return np.isin(numbers, known).all(axis=1) & (numbers.shape[1] == 1)
