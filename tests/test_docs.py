@@ -46,6 +46,9 @@ def test_examples_run_as_typed(page, after_the_demo, tmp_path, monkeypatch):
     """The README starts in an empty folder, and the other pages where its first commands leave off."""
     if page.name == "training.md":
         pytest.importorskip("lerobot")
+    if page.name == "lightning.md":
+        pytest.importorskip("lightning")
+        pytest.importorskip("accelerate")
     if page != README:
         shutil.copytree(after_the_demo, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

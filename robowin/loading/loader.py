@@ -3,13 +3,13 @@
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 from typing_extensions import Self
 
 from robowin.checks import FixedArguments, check_callable, check_count, check_flag
+from robowin.datasets.mixture import Mixture
 from robowin.loading.device import DeviceSteps, Transfer, check_device, open_transfer
 from robowin.loading.lookahead import Epoch, Lookahead
 from robowin.loading.pool import PoolOrder
@@ -25,7 +25,7 @@ from robowin.loading.sampling import (
     SamplerOrder,
     find_rank,
 )
-from robowin.loading.state import Position, fingerprint, from_state, to_state
+from robowin.loading.state import Position, Progress, fingerprint
 from robowin.loading.streams import StreamOrder, is_one_shot, is_stream
 from robowin.loading.workers import (
     BatchReader,
@@ -61,6 +61,7 @@ class Loader(FixedArguments):
         lookahead: Whether the order may be read far ahead, to tell the cache and remote files what comes next.
         stream_shuffle_size: The size of a stream's shuffle buffer.
         rank, world_size: This process's share. By default, those of `torch.distributed`.
+        even_batches: Whether a few samples repeat to give all ranks equal shares. False is for exact validation.
         pin_memory, device: Pin batches, or copy them to a device, ahead of use.
         device_transform: Runs on each whole batch once it is on `device`, with a random draw for each sample.
         multiprocessing_context: How worker processes start: a context or its name, such as "spawn".
@@ -84,6 +85,7 @@ class Loader(FixedArguments):
         stream_shuffle_size: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
+        even_batches: bool = True,
         pin_memory: bool = False,
         device: torch.device | str | int | None = None,
         device_transform: Step | None = None,
@@ -92,6 +94,7 @@ class Loader(FixedArguments):
         check_shuffle(shuffle, pool_size)
         check_flag("drop_last", drop_last)
         check_flag("lookahead", lookahead)
+        _check_even_batches(even_batches, drop_last, sampler)
         check_flag("pin_memory", pin_memory)
         check_flag("persistent_workers", persistent_workers)
         check_callable("device_transform", device_transform)
@@ -110,6 +113,7 @@ class Loader(FixedArguments):
         self.batch_size = _choose_batch_size(batch_size, sampler)
         self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self.drop_last = bool(drop_last)
+        self.even_batches = bool(even_batches)
         self.seed = int(seed)
         self.pin_memory = pin_memory
         self.device = check_device(device)
@@ -124,20 +128,17 @@ class Loader(FixedArguments):
         self._loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._rank = rank
         self._world_size = world_size
-        self._context = multiprocessing_context
-        self._position = Position()
+        self.multiprocessing_context = multiprocessing_context
+        self._progress = Progress(is_one_shot(data), can_reenter=not isinstance(self._order, SamplerOrder))
         self._fingerprints: dict[int | None, str | None] = {}
         self._fix_arguments(Loader, also=["dataset"], but=["num_workers", "collate_fn"])
 
     def __len__(self) -> int:
-        """The number of batches in a whole epoch, which is the same on every rank."""
+        """The number of batches in a whole epoch, which with `even_batches` is the same on every rank."""
         return self._order.steps(self._get_batching())
 
     def __iter__(self) -> Iterator[Any]:
-        here = self._position
-        is_over = here.in_use and not is_one_shot(self.dataset)
-        self._position = here.start_of(here.epoch + 1) if is_over else replace(here)
-        loop = self._run_epoch(self._position)
+        loop = self._run_epoch(self._progress.begin_loop())
         self._loops.add(loop)
         return loop
 
@@ -171,6 +172,16 @@ class Loader(FixedArguments):
         return self._processes.is_persistent and self.workers == "process" and self.num_workers > 0
 
     @property
+    def batch_sampler(self) -> "_BatchSampler":
+        """The indices of each batch, as a `DataLoader` has them. Lightning and accelerate look for this."""
+        return _BatchSampler(self)
+
+    @property
+    def prefetch_factor(self) -> None:
+        """None, for the default. accelerate copies this to the `DataLoader` that it makes."""
+        return None
+
+    @property
     def pool_size(self) -> int | None:
         """The pool's size in samples, or None without `shuffle="pool"`."""
         return self._order.pool_size if isinstance(self._order, PoolOrder) else None
@@ -178,24 +189,20 @@ class Loader(FixedArguments):
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._position.epoch
+        return self._progress.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop that epoch. A state just loaded for the same epoch keeps its place."""
         check_count("epoch", epoch, least=0)
-        here = self._position
-        if is_one_shot(self.dataset) and (here.in_use or here.step):
-            return  # It lasts one epoch, and that has begun.
-        if here.in_use or here.epoch != epoch:
-            self._position = here.start_of(int(epoch))
+        self._progress.set_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain values. One rank's state serves every rank."""
-        return to_state(self._position, self._list_settings())
+        return self._progress.save(self._list_settings())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from `state`. One from other data or another order is a `ValueError`."""
-        self._position = from_state(state, self._list_settings())
+        self._progress.load(state, self._list_settings())
 
     def close(self) -> None:
         """End any unfinished loop and stop the workers, as dropping the loader does. A later loop starts new ones."""
@@ -213,8 +220,7 @@ class Loader(FixedArguments):
             position.in_use = True
             # No variable here holds a batch, so its memory is recycled as soon as the caller drops it.
             yield from map(count, batches)
-        if self._position is position:
-            self._position = position.start_of(position.epoch + 1)
+        self._progress.end_loop(position)
 
     def _open_batches(self, position: Position, stack: ExitStack) -> Iterator[Any]:
         """Start to make the batches from `position` on. Closing `stack` ends that."""
@@ -223,7 +229,9 @@ class Loader(FixedArguments):
         device_steps = DeviceSteps(self.device_transform, (self.seed, position.epoch))
         requests = device_steps.follow(self._list_requests(batching, position, stack))
         if self.workers == "process" and self.num_workers:
-            setup = WorkerSetup(self.dataset, self.collate_fn, self.seed, self.num_workers, self._context)
+            setup = WorkerSetup(
+                self.dataset, self.collate_fn, self.seed, self.num_workers, self.multiprocessing_context
+            )
             reading = self._processes.read(setup, requests, position.epoch, position.step, batching.rank)
             batches = stack.enter_context(reading)
             if transfer:
@@ -270,7 +278,8 @@ class Loader(FixedArguments):
 
     def _get_batching(self) -> Batching:
         # Looked up on use, since a loader may be made before the process group.
-        return Batching(self.batch_size, self.drop_last, *find_rank(self._rank, self._world_size))
+        rank, world_size = find_rank(self._rank, self._world_size)
+        return Batching(self.batch_size, self.drop_last, rank, world_size, self.even_batches)
 
     def _list_settings(self) -> dict[str, Any]:
         """List what a saved state must match."""
@@ -282,16 +291,73 @@ class Loader(FixedArguments):
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
             "world_size": self._get_batching().world_size,
-            "order": self._order.name,
+            "order": self._order.name + ("" if self.even_batches else ", even_batches=False"),
             "data_length": length,
             "data_fingerprint": self._fingerprints[length],
         }
+
+
+class _BatchSampler:
+    """A loader's order as lists of indices. Each loop over it takes the place of a whole epoch of the loader's."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self.batch_size = loader.batch_size
+        self.drop_last = loader.drop_last
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        loader = self._loader
+        self._refuse_what_indices_lose()
+        position = loader._progress.begin_loop()
+        position.step = 0  # The caller does its own skipping, even if a state was loaded.
+        requests = loader._order.requests(loader._get_batching(), position)
+        position.in_use = True
+        for request in requests:
+            position.step += 1
+            yield request.indices if isinstance(request.indices, list) else request.indices.tolist()
+        loader._progress.end_loop(position)
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        check_count("epoch", epoch, least=0)
+        self._loader._progress.follow_trainer(int(epoch))
+
+    def _refuse_what_indices_lose(self) -> None:
+        loader = self._loader
+        uses = {
+            "a stream": is_stream(loader.dataset),
+            "a Mixture": isinstance(loader.dataset, Mixture),
+            "a sampler of whole batches": isinstance(loader.sampler, BatchSource),
+            "device": loader.device is not None and loader.device.type != "cpu",
+            "device_transform": loader.device_transform is not None,
+        }
+        if lost := [name for name, is_used in uses.items() if is_used]:
+            raise ValueError(
+                f"This Loader uses {' and '.join(lost)}, so a DataLoader over its batch_sampler, which "
+                "skip_first_batches makes, would give other batches. Resume with load_state_dict, or with "
+                "accelerator.register_for_checkpointing(loader), and skip nothing."
+            )
 
 
 def _close_unless_running(generator: Generator[Any, None, None]) -> None:
     """Close `generator`, unless another thread is inside it, such as one that is stuck in a user's sampler."""
     with suppress(ValueError):
         generator.close()
+
+
+def _check_even_batches(even_batches: bool, drop_last: bool, sampler: Any) -> None:
+    check_flag("even_batches", even_batches)
+    if not even_batches and drop_last:
+        raise ValueError("even_batches=False gives every sample once, and drop_last=True does not. Leave one out.")
+    if not even_batches and sampler is not None:
+        raise ValueError("even_batches=False does not apply with a sampler, which is not sharded again. Leave it out.")
 
 
 def _choose_batch_size(given: int, sampler: Any) -> int:

@@ -97,7 +97,8 @@ class PoolOrder:
         rng = make_rng(self._seed, start.epoch)
         data = self._data.at_epoch(start.epoch) if isinstance(self._data, Mixture) else self._data
         runs = _shuffle_runs(self._cut_runs(data, rng), rng)
-        pool = _Pool(runs, batching.rank * length, length, self.pool_size, key=int(rng.randint(2**31)))
+        offset = batching.count_before(len(self._data))
+        pool = _Pool(runs, offset, length, self.pool_size, key=int(rng.randint(2**31)))
         size = batching.size
         stretch = -(-max(SAMPLES_AT_ONCE, 4 * pool.size) // size) * size
         # The first request fetches all that is in the pool by then.

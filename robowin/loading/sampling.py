@@ -24,21 +24,35 @@ RANDOM_SAMPLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 @dataclass(frozen=True)
 class Batching:
-    """Samples are dealt to the ranks in turn, and each rank cuts its share into batches of `size`."""
+    """Samples are dealt to the ranks in turn, and each rank cuts its share into batches of `size`.
+
+    Unless `is_even`, no sample repeats to make the shares equal, so the first ranks may have one more.
+    """
 
     size: int
     drop_last: bool
     rank: int = 0
     world_size: int = 1
+    is_even: bool = True
 
     def steps(self, length: int) -> int:
-        """The number of batches that every rank makes of `length` samples."""
+        """The number of batches that this rank makes of `length` samples."""
+        if not self.is_even:
+            return -(-self.count_share(length) // self.size)
         per_step = self.size * self.world_size
         return length // per_step if self.drop_last else -(-length // per_step)
 
     def count_share(self, length: int) -> int:
-        """The number of samples that every rank gets of `length`."""
+        """The number of samples that this rank gets of `length`."""
+        if not self.is_even:
+            return len(range(self.rank, length, self.world_size))
         return min(-(-length // self.world_size), self.steps(length) * self.size)
+
+    def count_before(self, length: int) -> int:
+        """The number of samples that the ranks before this one get of `length`."""
+        if self.is_even:
+            return self.rank * self.count_share(length)
+        return self.rank * (length // self.world_size) + min(self.rank, length % self.world_size)
 
     def share(self, indices: Ints) -> Ints:
         """This rank's part of `indices`. The first few repeat, to make all parts equally long."""

@@ -4,7 +4,7 @@ Users store these states, so their keys and the value of each fingerprint must n
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -50,16 +50,103 @@ class Position:
         return Position(epoch, loops=self.loops + (self.in_use or self.step > 0))
 
 
-def to_state(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`position` and the loader's `settings` as a dict of plain values."""
-    counts = {name: getattr(position, name) for name in _COUNTERS}
-    return {"version": VERSION, **counts, "opening": position.opening, **settings}
+class Progress:
+    """A loader's position from loop to loop, as its user, a saved state or Lightning moves it.
 
+    Args:
+        is_one_shot: Whether the data lasts one epoch, so that a loop goes on where the last one stopped.
+        can_reenter: Whether an epoch's order is the same when it is started a second time.
+    """
 
-def from_state(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
-    """The position in `state`, which must have been saved with `settings`."""
-    check_state(state, VERSION, settings, _COUNTERS, "Or begin a fresh epoch with set_epoch.")
-    return Position(opening=state.get("opening"), **{name: state[name] for name in _COUNTERS})
+    def __init__(self, is_one_shot: bool, can_reenter: bool) -> None:
+        self.position = Position()
+        self._is_one_shot = is_one_shot
+        self._can_reenter = can_reenter
+        self._is_just_loaded = False
+        self._next_epoch: int | None = None
+        # How far the trainer's epoch numbers are ahead of ours, and the last step that a spurious epoch may reach.
+        self._trainer_lead = 0
+        self._spurious_until: int | None = None
+
+    def begin_loop(self) -> Position:
+        """Give a new loop a position of its own, which is the loader's until the next loop."""
+        here = self.position
+        is_over = here.in_use and not self._is_one_shot
+        self.position = here.start_of(here.epoch + 1) if is_over else replace(here)
+        if self._next_epoch is not None:
+            self._move_to(self._next_epoch)
+            self._next_epoch = None
+        return self.position
+
+    def end_loop(self, position: Position) -> None:
+        """Move to the next epoch, unless something has moved the loader since the loop at `position` began."""
+        if self.position is position:
+            self.position = position.start_of(position.epoch + 1)
+            self._spurious_until = None
+
+    def set_epoch(self, epoch: int) -> None:
+        here = self.position
+        self._next_epoch = None
+        if self._is_one_shot and (here.in_use or here.step):
+            return  # It lasts one epoch, and that has begun.
+        if here.in_use or here.epoch != epoch:
+            self.position = here.start_of(epoch)
+
+    def follow_trainer(self, trainer_epoch: int) -> None:
+        """Apply Lightning's epoch to a loop that is made but not started, as a run's first is, or else to the next.
+
+        Resumed at an epoch's end under `max_steps`, Lightning first runs a spurious epoch of at most one batch. The
+        loader then stays in that epoch, and from there on is one behind Lightning's count.
+        """
+        if self._is_one_shot:
+            return
+        here = self.position
+        last_step = here.step
+        epoch = max(trainer_epoch - self._trainer_lead, 0)
+        was_spurious = (
+            self._spurious_until is not None and last_step <= self._spurious_until and epoch == here.epoch + 1
+        )
+        if was_spurious:
+            self._trainer_lead += 1
+            self.position = replace(here, in_use=False) if here.in_use else here
+        elif here.in_use:
+            self._next_epoch = epoch
+        else:
+            self._move_to(epoch)
+        self._spurious_until = None
+        if self._is_just_loaded and (was_spurious or self.position.step == 0):
+            # One batch is no sign of a spurious epoch where the real ones have only one.
+            allows_batch = self._can_reenter and (was_spurious or last_step != 1)
+            self._spurious_until = self.position.step + allows_batch
+        self._is_just_loaded = False
+
+    def save(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Give the position and the loader's `settings` as a dict of plain values."""
+        counts = {name: getattr(self.position, name) for name in _COUNTERS}
+        state = {"version": VERSION, **counts, "opening": self.position.opening, **settings}
+        if self._trainer_lead:
+            state["trainer_lead"] = self._trainer_lead
+        if self._spurious_until is not None:
+            state["spurious_until"] = self._spurious_until
+        return state
+
+    def load(self, state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        """Move to the position in `state`, which must have been saved with `settings`."""
+        check_state(state, VERSION, settings, _COUNTERS, "Or begin a fresh epoch with set_epoch.")
+        self.position = Position(opening=state.get("opening"), **{name: state[name] for name in _COUNTERS})
+        self._trainer_lead = state.get("trainer_lead", 0)
+        self._spurious_until = state.get("spurious_until")
+        self._next_epoch = None
+        self._is_just_loaded = True
+
+    def _move_to(self, epoch: int) -> None:
+        """Change the position in place to the start of `epoch`, after one loop for each epoch before."""
+        here = self.position
+        if epoch != here.epoch:
+            here.epoch = epoch
+            here.step = 0
+            here.loops = epoch
+            here.opening = None
 
 
 def check_state(state: Any, version: int, settings: Mapping[str, Any], counts: Sequence[str], remedy: str = "") -> None:
