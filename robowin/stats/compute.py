@@ -217,7 +217,7 @@ def _find_quantile(ordered: NDArray[Any], counts: NDArray[Any], share: float) ->
 
 
 def _open_cells(source: Any, wanted: list[str] | None, seed: int) -> CellSource:
-    if hasattr(source, "snapshot"):
+    if isinstance(source, FrameTable):
         return TableCells(_check_has_frames(source.snapshot()), wanted)
     # These import torch, which takes longer than measuring most tables.
     from robowin.datasets.base import BatchedDataset

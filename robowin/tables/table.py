@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import xxhash
@@ -69,6 +69,7 @@ class Storage(Protocol):
         """Return the path of the file that holds `row`, a name for that version of it, and the row's number there."""
 
 
+@runtime_checkable
 class FrameTable(Protocol):
     """Anything that can show its frames as a `Table`. A table that grows, such as replay, shows its present."""
 
@@ -178,7 +179,7 @@ class Table:
 
 def as_table(source: FrameTable, user: str) -> Table:
     """Return the present frames of `source`, which was given to the function or class called `user`."""
-    if not hasattr(source, "snapshot"):
+    if not isinstance(source, FrameTable):
         kind = f"{type(source).__module__.partition('.')[0]}.{type(source).__name__}".removeprefix("builtins.")
         raise TypeError(f"{user} takes a robowin table, not a {kind}. Pass it through open_table first.")
     return source.snapshot()
