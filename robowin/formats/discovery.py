@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import reprlib
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from robowin.io.locations import (
     split_chain,
 )
 from robowin.io.remote import redact
+from robowin.io.zip_folder import ZIP_SIGNATURE, ZipFolder
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -76,6 +78,16 @@ class Source:
     def names(self) -> list[str]:
         """The names in all `listings`, hidden files among them."""
         return [name for listing in self.listings for name in listing.names]
+
+    @cached_property
+    def archive(self) -> ZipFolder | None:
+        """The members, if one file was given and it is a whole zip archive."""
+        file = self.listings[0].file if len(self.listings) == 1 else None
+        if file is None or file.path.lower().endswith(DATA_SUFFIXES):
+            return None
+        with suppress(zipfile.BadZipFile):
+            return ZipFolder(file) if file.read(0, len(ZIP_SIGNATURE)) == ZIP_SIGNATURE else None
+        return None
 
     @cached_property
     def table_files(self) -> dict[str, SourceFile]:
