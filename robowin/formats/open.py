@@ -13,6 +13,7 @@ from robowin.formats.hdf5.format import Hdf5Format
 from robowin.formats.lerobot.format import LeRobotFormat
 from robowin.formats.memory import MemoryFormat
 from robowin.formats.parquet import ParquetFormat
+from robowin.formats.zarr import ZarrFormat
 from robowin.io.locations import Location
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.media.frame_cache import CacheOption
@@ -24,6 +25,7 @@ from robowin.windows import check_fps
 FORMATS: list[type[Format]] = [
     MemoryFormat,
     LeRobotFormat,
+    ZarrFormat,
     Hdf5Format,
     ParquetFormat,
 ]

@@ -15,11 +15,13 @@ MAX_KINDS_SAMPLED = 8
 
 PARQUET = "a Parquet file"
 HDF5 = "an HDF5 file"
-READABLE = "robowin reads LeRobot datasets, Parquet and HDF5."
+READABLE = "robowin reads LeRobot datasets, Parquet, HDF5 and Zarr."
 CONVERT = f"{READABLE} Convert it to one of those."
 UNPACK = f"{READABLE} Unpack it first, if it holds one of those."
 LOAD = f"{READABLE} Load it yourself, and give open_table a dict of arrays or a data frame."
 NO_EPISODES = f"{READABLE} Name the dataset that it belongs to."
+ZIPPED_ZARR = "a Zarr store in a zip archive"
+NAME_ALONE = "Name that file alone. If you did, it is cut short: restore it from a good copy."
 
 # How a file starts, what that makes it, and what to do with it. The first match counts.
 SIGNATURES = (
@@ -34,7 +36,7 @@ SIGNATURES = (
     (rb"\x93NUMPY", "a NumPy array (npy)", LOAD),
     (rb"PK\x03\x04.{26}[^\0]{1,200}?\.npy", "a NumPy archive (npz)", LOAD),
     (rb"PK\x03\x04.{26}[^\0]{1,200}?/data\.pkl", "a PyTorch file, which holds a pickle", LOAD),
-    (rb"PK\x03\x04.{26}[^\0]{0,200}?(\.zgroup|\.zattrs|\.zarray|zarr\.json)", "a Zarr store in a zip archive", LOAD),
+    (rb"PK\x03\x04.{26}[^\0]{0,200}?(\.zgroup|\.zattrs|\.zarray|zarr\.json)", ZIPPED_ZARR, NAME_ALONE),
     (rb"PK\x03\x04", "a zip archive", UNPACK),
     (rb".{257}ustar", "a tar archive", UNPACK),
     (rb"\x1f\x8b\x08", "a gzip archive", UNPACK),
@@ -87,7 +89,7 @@ def refuse_misnamed(file: SourceFile, expected: str) -> None:
 def describe_other_formats(folder: Folder, names: Sequence[str]) -> str | None:
     """Say what the files `names` of `folder` are, if they are recognised. A few are read."""
     if any(posixpath.basename(name) in ZARR_NAMES for name in names):
-        return f"{folder.path} holds a Zarr store. {LOAD}"
+        return f"{folder.path} holds a Zarr store. If it is a replay buffer, open_table reads it."
     examples: dict[str, str] = {}
     for name in names:
         if not re.search(r"(^|/)\.", name):
