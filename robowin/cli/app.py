@@ -217,6 +217,11 @@ def stats(
     output: Annotated[Path | None, Option("--output", "-o", help="Save JSON to this file.")] = None,
     as_json: AsJson = False,
     lerobot: Annotated[bool, Option("--lerobot", help="Give JSON the form of LeRobot's stats.json.")] = False,
+    openpi: Annotated[bool, Option("--openpi", help="Measure and save as openpi does for norm_stats.json.")] = False,
+    action_horizon: Annotated[int | None, Option(min=1, help="With --openpi: the steps in a chunk of actions.")] = None,
+    relative: Annotated[str | None, Option(metavar="MASK", help="With --openpi: DeltaActions' mask, as 6,-1.")] = None,
+    state: Annotated[list[str] | None, Option(metavar="NAMES", help="With --openpi: the state's columns.")] = None,
+    action: Annotated[list[str] | None, Option(metavar="NAMES", help="With --openpi: the action's columns.")] = None,
     on_damage: OnDamage = "error",
     group_key: GroupKey = GROUP_KEY,
     order_key: OrderKey = ORDER_KEY,
@@ -225,7 +230,7 @@ def stats(
     image_columns: ImageColumns = None,
 ) -> None:
     """Count, extremes, mean, std and exact quantiles."""
-    from robowin.cli.stats import measure
+    from robowin.cli.stats import measure, measure_for_openpi
 
     source = make_source(
         path, group_key, order_key, sort_by, image_columns, episodes, on_damage=on_damage, subset=subset
@@ -233,10 +238,17 @@ def stats(
     names = parse_list(columns)
     if validation_share is None and not (names and set(names) & set(source.cameras)):
         refuse_given(context, ["seed"], "applies only to --validation-share, or to a camera in --columns")
-    report = measure(source, names, parse_quantiles(quantiles), validation_share, seed, lerobot)
+    if openpi:
+        refuse_given(context, ["columns", "quantiles", "lerobot"], "does not go with --openpi")
+        states = parse_list(state, "--state")
+        actions = parse_list(action, "--action")
+        report = measure_for_openpi(source, states, actions, action_horizon, relative, validation_share, seed)
+    else:
+        refuse_given(context, ["action_horizon", "relative", "state", "action"], "applies only to --openpi")
+        report = measure(source, names, parse_quantiles(quantiles), validation_share, seed, lerobot)
     if output:
         report.save(output)
-    print(_format_json(report) if as_json or (lerobot and not output) else report)
+    print(_format_json(report) if as_json or ((lerobot or openpi) and not output) else report)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`Statistics` and `ColumnStats`, and their conversion to and from our files, LeRobot's and ACT's."""
+"""`Statistics` and `ColumnStats`, and their conversion to and from our files, LeRobot's, openpi's and ACT's."""
 
 import json
 import os
@@ -17,6 +17,8 @@ Floats = NDArray[np.float64]
 FORMAT = "robowin-statistics"
 VERSION = 1
 LEROBOT_HISTOGRAM_BINS = 5000
+OPENPI_KEY = "norm_stats"
+OPENPI_STATISTICS = ("mean", "std", "q01", "q99")
 
 
 class ColumnStats(Mapping[str, Floats]):
@@ -82,11 +84,12 @@ class Statistics(dict[str, ColumnStats]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a file written by `save`, or LeRobot's `stats.json`."""
+        """Read a file written by `save`, LeRobot's `stats.json`, or openpi's `norm_stats.json`."""
         try:
             document = json.loads(Path(path).read_bytes())
-            is_ours = isinstance(document, dict) and document.get("format") == FORMAT
-            return cls.from_dict(document) if is_ours else cls.from_lerobot(document)
+            if isinstance(document, dict) and document.get("format") == FORMAT:
+                return cls.from_dict(document)
+            return cls.from_openpi(document) if _is_openpi(document) else cls.from_lerobot(document)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} cannot be read as statistics: {error}") from error
 
@@ -111,6 +114,15 @@ class Statistics(dict[str, ColumnStats]):
     def from_lerobot(cls, stats: Mapping[str, Mapping[str, Any]]) -> Self:
         """Convert from `meta.stats`, or the content of `stats.json`. As there, shape `[1]` is a scalar column's."""
         return cls({column: _from_lerobot(found) for column, found in _parse_columns(stats).items() if found})
+
+    def to_openpi(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """Convert to the content of openpi's `norm_stats.json`, ready for `json.dump`."""
+        return {OPENPI_KEY: {column: _to_openpi(stats) for column, stats in self.items()}}
+
+    @classmethod
+    def from_openpi(cls, document: Mapping[str, Any]) -> Self:
+        """Convert from the content of `norm_stats.json`, whose keys are usually `state` and `actions`."""
+        return cls(_parse_columns(document.get(OPENPI_KEY)))
 
     def to_act(self, state: Names = "qpos", action: Names = "action") -> dict[str, NDArray[np.float32]]:
         """Convert these columns to ACT's `qpos_mean`, `qpos_std`, `action_mean` and `action_std`, float32 `[D]`."""
@@ -172,6 +184,16 @@ def _as_floats(name: str, value: Any) -> Floats:
         return np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=np.float64)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} is {value!r:.60}, which is not an array of numbers") from None
+
+
+def _is_openpi(document: Any) -> bool:
+    """A LeRobot feature that happened to be called `norm_stats` would hold numbers, and not further mappings."""
+    columns = document.get(OPENPI_KEY) if isinstance(document, dict) else None
+    return isinstance(columns, dict) and any(isinstance(values, dict) for values in columns.values())
+
+
+def _to_openpi(stats: ColumnStats) -> dict[str, Any]:
+    return {name: np.atleast_1d(stats[name]).tolist() if name in stats else None for name in OPENPI_STATISTICS}
 
 
 def _to_lerobot(stats: ColumnStats) -> dict[str, list[Any]]:
