@@ -12,6 +12,7 @@ from .flow.solver import solve_coupling as solve_coupling
 from .formats.open import open_table as open_table
 from .lerobot.dataset import LeRobotDataset as LeRobotDataset
 from .lerobot.metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
+from .lerobot.multi import MultiLeRobotDataset as MultiLeRobotDataset
 from .loading.loader import Loader as Loader
 from .loading.sampler import Sampler as Sampler
 from .media.encoding import Encoding as Encoding

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 
 from robowin.checks import check_flag
@@ -20,7 +21,7 @@ from robowin.io.hub import HubFolder
 from robowin.io.locations import Location
 from robowin.lerobot.items import add_image_transforms, describe_served_features, list_ragged_names, make_item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
-from robowin.lerobot.read_only import FrozenDict, FrozenList, RefusedMethod, refuse_assignment
+from robowin.lerobot.read_only import V2_REMEDY, AbsentName, FrozenDict, FrozenList, RefusedMethod, refuse_assignment
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.media.frame_cache import CacheOption
 from robowin.tables.table import Table
@@ -81,6 +82,11 @@ class LeRobotDataset(AnchoredDataset):
     add_frame = RefusedMethod()
     save_episode = RefusedMethod()
     clear_episode_buffer = RefusedMethod()
+    episode_data_index: Any = AbsentName()
+    hf_features: Any = AbsentName()
+    get_episodes_file_paths: Any = AbsentName()
+    _metadata_class: type[LeRobotDatasetMetadata] = LeRobotDatasetMetadata
+    _image_transforms: ImageTransform | None
 
     def __init__(
         self,
@@ -117,8 +123,10 @@ class LeRobotDataset(AnchoredDataset):
     ) -> None:
         check_flag("return_uint8", return_uint8)
         check_flag("download_videos", download_videos)
+        if isinstance(image_transforms, Mapping) and not callable(image_transforms):
+            raise TypeError(f"image_transforms must be callable. Is this dict meant as delta_timestamps? {V2_REMEDY}")
         camera_options = CameraOptions(image_size, cache)
-        meta = LeRobotDatasetMetadata(
+        meta = self._metadata_class(
             repo_id,
             root,
             revision,
@@ -139,8 +147,8 @@ class LeRobotDataset(AnchoredDataset):
         self._seconds = _copy_windows(delta_timestamps)
         self._windows = parse_offsets(frame_offsets or None, self._seconds or None, meta.fps, tolerance_s)
         self._episodes = _select_episodes(meta, episodes, episode_filter)
-        if columns is None and not download_videos and isinstance(meta.metadata.folder, HubFolder):
-            columns = [name for name in list_readable_features(meta.metadata) if name not in meta.video_keys]
+        if columns is None:
+            columns = self._choose_columns(download_videos)
         table = open_lerobot(
             meta.metadata,
             episodes=self._episodes,
@@ -155,13 +163,28 @@ class LeRobotDataset(AnchoredDataset):
         if columns is None and (unread := table.storage.unread):
             warnings.warn(f"robowin does not read {' or '.join(unread)}. Items hold the rest.", stacklevel=2)
         fields = make_item_fields(table, meta.features, self._windows, return_uint8)
-        super().__init__(table, fields, Anchors.scheduled(table.episodes.lengths))
-        meta.info.features = describe_served_features(meta.features, table, camera_options)
+        super().__init__(table, fields, self._place_anchors(table))
+        meta.info["features"] = describe_served_features(meta.features, table, camera_options)
         if table.damage:
-            self._episodes = table.episodes.ids.tolist()
+            self._episodes = table.episodes.ids[self._order_episodes(table)].tolist()
         self.image_transforms = image_transforms
         self._ragged = list_ragged_names(self.reader.columns)
         self._is_open = True
+
+    def _choose_columns(self, download_videos: bool) -> list[str] | None:
+        """Choose the features to read when the caller names none. None means all."""
+        meta = self.meta
+        if download_videos or not isinstance(meta.metadata.folder, HubFolder):
+            return None
+        return [name for name in list_readable_features(meta.metadata) if name not in meta.video_keys]
+
+    def _order_episodes(self, table: Table) -> Ints:
+        """Return the positions of the table's episodes, in the order of the items."""
+        return np.arange(len(table.episodes))
+
+    def _place_anchors(self, table: Table) -> Anchors:
+        order = self._order_episodes(table)
+        return Anchors(order, np.zeros_like(order), table.episodes.lengths[order], stride=1)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "hf_dataset":
@@ -278,7 +301,10 @@ class LeRobotDataset(AnchoredDataset):
         from robowin.lerobot.hf_dataset import to_hf_dataset
 
         left_out = ("task", *self.meta.video_keys)
-        return to_hf_dataset(self.table, [name for name in self.table.column_names if name not in left_out])
+        names = [name for name in self.table.column_names if name not in left_out]
+        episodes = self.table.episodes
+        order = self._order_episodes(self.table)
+        return to_hf_dataset(self.table, names, concatenate_ranges(episodes.starts[order], episodes.lengths[order]))
 
     def select_columns(self, column_names: str | list[str]) -> "datasets.Dataset":
         return self.hf_dataset.select_columns(column_names)

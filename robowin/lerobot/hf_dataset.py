@@ -22,15 +22,15 @@ from robowin.writing.columns import plan_numbers
 IMAGES_PER_CHUNK = 256
 
 
-def to_hf_dataset(table: Table, names: Sequence[str]) -> datasets.Dataset:
-    """Copy the columns `names` into a dataset whose rows come out as tensors."""
-    rows = table.episodes.rows()
+def to_hf_dataset(table: Table, names: Sequence[str], rows: Ints | None = None) -> datasets.Dataset:
+    """Copy the columns `names` into a dataset whose rows come out as tensors. `rows` gives them another order."""
+    rows = table.episodes.rows() if rows is None else rows
     arrow = pa.table(
         {name: _read_as_arrow(name, column, table.kinds[name], rows) for name, column in table.open(names).items()}
     )
     features = datasets.Features.from_arrow_schema(arrow.schema)
     features.update({name: datasets.Image() for name in names if table.kinds[name] == "camera"})
-    fingerprint = xxhash.xxh3_64_hexdigest(ascii((table.snapshot_id, names)).encode())
+    fingerprint = xxhash.xxh3_64_hexdigest(ascii((table.snapshot_id, names)).encode() + rows.tobytes())
     dataset = datasets.Dataset(arrow, datasets.DatasetInfo(features=features), fingerprint=fingerprint)
     dataset.set_transform(_convert_batch)
     return dataset

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +18,17 @@ from robowin.formats.lerobot.info import Info
 from robowin.formats.lerobot.metadata import StoredStats, read_metadata
 from robowin.io.locations import INFO_NAME, Location, find_lerobot_folder, is_uri, open_folder
 from robowin.io.remote import redact
-from robowin.lerobot.read_only import RefusedMethod, refuse_assignment
+from robowin.lerobot.read_only import AbsentName, RefusedMethod, refuse_assignment
 
 if TYPE_CHECKING:
     import datasets
     import pandas
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
+
+
+def _read_from_info(key: str) -> Any:
+    return property(lambda meta: meta.info[key])
 
 
 class LeRobotDatasetMetadata:
@@ -40,6 +43,10 @@ class LeRobotDatasetMetadata:
     save_episode_tasks = RefusedMethod()
     update_video_info = RefusedMethod()
     update_chunk_settings = RefusedMethod()
+    task_to_task_index: Any = AbsentName()
+    episodes_stats: Any = AbsentName()
+    total_chunks: Any = AbsentName()
+    get_episode_chunk: Any = AbsentName()
 
     def __init__(
         self,
@@ -102,7 +109,8 @@ class LeRobotDatasetMetadata:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name not in ("episodes", "tasks")}
+        rebuilt = ("episodes", "episodes_stats", "tasks")
+        kept = {name: value for name, value in vars(self).items() if name not in rebuilt}
         return kept | {"_paths": {}}
 
     @cached_property
@@ -117,11 +125,9 @@ class LeRobotDatasetMetadata:
     @cached_property
     def tasks(self) -> "pandas.DataFrame | None":
         """The column `task_index`, ascending, indexed by the text. None if there are no tasks."""
-        import pandas
+        from robowin.lerobot.task_frame import make_task_frame
 
-        tasks = self.metadata.tasks
-        texts = pandas.Index(list(tasks.values()), name="task")
-        return pandas.DataFrame({"task_index": list(tasks)}, index=texts) if tasks else None
+        return make_task_frame(self.metadata.tasks) if self.metadata.tasks else None
 
     @cached_property
     def stats(self) -> StoredStats | None:
@@ -168,17 +174,17 @@ class LeRobotDatasetMetadata:
     def finalize(self) -> None:
         """Do nothing, as there is never anything to flush."""
 
-    fps = property(attrgetter("info.fps"))
-    features = property(attrgetter("info.features"))
-    robot_type = property(attrgetter("info.robot_type"))
-    data_path = property(attrgetter("info.data_path"))
-    video_path = property(attrgetter("info.video_path"))
-    total_episodes = property(attrgetter("info.total_episodes"))
-    total_frames = property(attrgetter("info.total_frames"))
-    total_tasks = property(attrgetter("info.total_tasks"))
-    chunks_size = property(attrgetter("info.chunks_size"))
-    data_files_size_in_mb = property(attrgetter("info.data_files_size_in_mb"))
-    video_files_size_in_mb = property(attrgetter("info.video_files_size_in_mb"))
+    fps = _read_from_info("fps")
+    features = _read_from_info("features")
+    robot_type = _read_from_info("robot_type")
+    data_path = _read_from_info("data_path")
+    video_path = _read_from_info("video_path")
+    total_episodes = _read_from_info("total_episodes")
+    total_frames = _read_from_info("total_frames")
+    total_tasks = _read_from_info("total_tasks")
+    chunks_size = _read_from_info("chunks_size")
+    data_files_size_in_mb = _read_from_info("data_files_size_in_mb")
+    video_files_size_in_mb = _read_from_info("video_files_size_in_mb")
 
     @property
     def image_keys(self) -> list[str]:
@@ -215,8 +221,8 @@ class LeRobotDatasetMetadata:
     @property
     def tools(self) -> list[dict[str, Any]]:
         """The tool schemas that the dataset declares, or else LeRobot's defaults, which need `lerobot`."""
-        if self.info.tools:
-            return copy.deepcopy(self.info.tools)
+        if declared := self.info.get("tools"):
+            return copy.deepcopy(declared)
         from lerobot.datasets.language import DEFAULT_TOOLS
 
         return copy.deepcopy(DEFAULT_TOOLS)

@@ -1,6 +1,23 @@
-"""Refuses the writes and changes that LeRobot's classes allow, and that would have no effect on ours."""
+"""Refuses the writes, changes and older names that LeRobot's classes allow, and that would have no effect on ours."""
 
 from typing import Any, NoReturn
+
+V2_REMEDY = "For the interface of LeRobot up to 0.3.3, import the same class from robowin.lerobot.v2."
+
+
+class AbsentName:
+    """An attribute that only LeRobot's other interface has. A subclass may still define or assign it."""
+
+    def __init__(self, remedy: str = V2_REMEDY) -> None:
+        self._remedy = remedy
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return self
+        raise AttributeError(f"This {owner.__name__} has no {self._name}. {self._remedy}")
 
 
 class RefusedMethod:
@@ -24,7 +41,7 @@ def refuse_assignment(owner: object, name: str, remedy: str) -> NoReturn:
 def _refuse_change(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
     raise TypeError(
         "A change in place would not reach the dataset's items. Assign a new value to delta_indices or "
-        "delta_timestamps; for other episodes, open the dataset again."
+        "delta_timestamps; for other episodes, open the dataset again; and to reword tasks, override __getitem__."
     )
 
 
@@ -41,7 +58,7 @@ class FrozenList(list[Any]):
         return list, (list(self),)
 
 
-class FrozenDict(dict[str, Any]):
+class FrozenDict(dict[Any, Any]):
     """A dict that refuses changes. Its copies are plain dicts, and `|=` makes a new one."""
 
     __setitem__ = __delitem__ = _refuse_change
