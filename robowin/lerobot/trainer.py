@@ -18,10 +18,12 @@ from typing_extensions import Self
 from robowin.errors import Option, get_message, list_options, spell
 from robowin.flags import CACHE_CHOICES, format_flag, parse_cache, parse_image_size
 from robowin.io.locations import is_hub_id
+from robowin.lerobot.trainer_secrets import StorageOptions
 from robowin.media.frame_cache import CacheOption
 
 FILE_NAME = "robowin.json"
-VERSION = 1
+# Version 2 added shuffle, pool_size and augment.
+VERSION = 2
 
 TRAINER = "lerobot.scripts.lerobot_train"
 FACTORY = "lerobot.datasets.factory"
@@ -29,8 +31,16 @@ FACTORY = "lerobot.datasets.factory"
 
 # The names that robowin calls or stands in for.
 LEROBOT_NAMES = {
-    TRAINER: ("main", "train", "make_train_eval_datasets", "submit_to_hf", "TrainPipelineConfig"),
-    FACTORY: ("load_dataset_metadata", "LeRobotDataset"),
+    TRAINER: (
+        "main",
+        "train",
+        "make_train_eval_datasets",
+        "make_dataloaders",
+        "submit_to_hf",
+        "EpisodeAwareSampler",
+        "TrainPipelineConfig",
+    ),
+    FACTORY: ("load_dataset_metadata", "LeRobotDataset", "ImageTransforms"),
 }
 INSTALL = 'On Python 3.12 or newer, run: pip install "lerobot[training]==0.7.1"'
 # The flag for each of the library's arguments that a run can set. The first four are robowin's.
@@ -43,6 +53,7 @@ FLAGS = {
     "root": "--dataset.root",
     "revision": "--dataset.revision",
     "depth_output_unit": "--dataset.depth_output_unit",
+    "storage_options": "--dataset.storage_options",
     "tolerance_s": "--tolerance_s",
 }
 
@@ -51,8 +62,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Train a policy. `argv` holds `lerobot-train`'s flags and robowin's, and defaults to the command line."""
     given, stock_flags = split_flags(sys.argv[1:] if argv is None else argv)
     trainer, factory = _import_trainer()
+    storage = StorageOptions()
+    command_line = ["robowin train", *storage.take_from_flags(stock_flags)]
     # LeRobot reads the command line in several places, and takes no arguments in its stead.
-    with patch.object(sys, "argv", ["robowin train", *stock_flags]), _Hook(trainer, factory, given).install():
+    with patch.object(sys, "argv", command_line), _Hook(trainer, factory, given, storage).install():
         try:
             trainer.main()
         except ValueError as error:
@@ -76,6 +89,9 @@ class ReadingOptions:
     columns: list[str] | None = None
     image_size: list[int] | None = None
     on_damage: str = "error"
+    shuffle: str = "uniform"
+    pool_size: int | None = None
+    augment: str = "robowin"
 
     @property
     def cache_option(self) -> CacheOption:
@@ -94,8 +110,8 @@ class ReadingOptions:
             return cls()
         try:
             saved = dict(json.loads(path.read_bytes()))
-            if (version := saved.pop("version", None)) != VERSION:
-                raise ValueError(f"it has version {version!r}, and this robowin reads version {VERSION}")
+            if (version := saved.pop("version", None)) not in range(1, VERSION + 1):
+                raise ValueError(f"it has version {version!r}, and this robowin reads versions up to {VERSION}")
             return cls(**saved)
         except (TypeError, ValueError) as error:
             raise ValueError(
@@ -130,6 +146,9 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--columns", type=_parse_names, metavar="NAMES", help="only these features, as observation.state,action")
     add("--image-size", "--image_size", type=_parse_size, metavar="HxW", help="resize every camera, as in 224x224")
     add("--on-damage", "--on_damage", choices=("error", "skip"), help="with skip, leave damaged episodes out")
+    add("--shuffle", choices=("uniform", "pool"), help="LeRobot's order, or one that decodes each frame about once")
+    add("--pool-size", "--pool_size", type=_parse_count, metavar="SAMPLES", help="the size of --shuffle=pool's pool")
+    add("--augment", choices=("robowin", "lerobot"), help="whose code runs --dataset.image_transforms")
     return parser
 
 
@@ -150,6 +169,12 @@ def _parse_size(text: str) -> list[int]:
     return list(_parse_value(parse_image_size, text))
 
 
+def _parse_count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
 def _parse_value(parse: Callable[[str], Any], text: str) -> Any:
     """Call `parse`, and pass on its message. argparse would replace that of a `ValueError`."""
     try:
@@ -159,37 +184,77 @@ def _parse_value(parse: Callable[[str], Any], text: str) -> Any:
 
 
 class _Hook:
-    """Gives the trainer its datasets, and puts robowin's options into each checkpoint."""
+    """Gives the trainer its datasets and its sampler, and puts robowin's options into each checkpoint."""
 
-    def __init__(self, trainer: ModuleType, factory: ModuleType, given: dict[str, Any]) -> None:
+    def __init__(
+        self, trainer: ModuleType, factory: ModuleType, given: dict[str, Any], storage: StorageOptions
+    ) -> None:
         self._trainer = trainer
         self._factory = factory
         self._given = given
+        self._storage = storage
         self._make_stock_datasets = trainer.make_train_eval_datasets
+        self._make_stock_loaders = trainer.make_dataloaders
         self._options = ReadingOptions(**given)
 
     @contextmanager
     def install(self) -> Iterator[None]:
+        from lerobot.configs.default import DatasetConfig
+
         config_class = self._trainer.TrainPipelineConfig
         with (
-            patch.multiple(self._trainer, make_train_eval_datasets=self._make_datasets, submit_to_hf=_refuse_job),
+            patch.multiple(
+                self._trainer,
+                make_train_eval_datasets=self._make_datasets,
+                make_dataloaders=self._make_loaders,
+                submit_to_hf=_refuse_job,
+            ),
+            patch.object(DatasetConfig, "__post_init__", self._storage.wrap_post_init(DatasetConfig.__post_init__)),
             patch.object(config_class, "save_pretrained", self._wrap_save(config_class.save_pretrained)),
         ):
             yield
 
     def _make_datasets(self, config: Any) -> tuple[Any, Any]:
         from robowin.lerobot.trainer_dataset import TrainerDataset, TrainingSource, complete_stats
+        from robowin.transforms.augment import Augment
 
         _refuse_other_readers(config)
         self._options = replace(_load_options(config, self._given), **self._given)
-        source = TrainingSource(config, self._options)
+        _refuse_idle_flags(config, self._options, self._given)
+        self._storage.log_unsaved()
+        source = TrainingSource(config, self._options, self._storage.values)
         source.update_policy_cameras(self._given)
-        with patch.multiple(self._factory, load_dataset_metadata=source.metadata, LeRobotDataset=source.dataset):
+        stand_ins: dict[str, Any] = {"load_dataset_metadata": source.metadata, "LeRobotDataset": source.dataset}
+        if self._options.augment == "robowin":
+            stand_ins["ImageTransforms"] = Augment.from_lerobot
+        with patch.multiple(self._factory, **stand_ins):
             train, held_out = self._make_stock_datasets(source.renumber_config())
         if not isinstance(train, TrainerDataset) or not isinstance(held_out, TrainerDataset | None):
             raise _make_version_error("its factory built a dataset of its own")
         complete_stats(train, config.trainable_config)
         return train, held_out
+
+    def _make_loaders(self, config: Any, train: Any, held_out: Any, step: int, parallel_dims: Any) -> tuple[Any, Any]:
+        from robowin.lerobot.trainer_sampler import SeededDataset, TrainerSampler
+        from robowin.loading.sampling import Batching
+        from robowin.transforms.augment import Augment
+
+        data = SeededDataset(train, config.seed or 0) if isinstance(train.image_transforms, Augment) else train
+        batching = Batching(config.batch_size, False, parallel_dims.dp_rank, parallel_dims.dp_world_size)
+        make_stock_sampler = self._trainer.EpisodeAwareSampler
+
+        def make_sampler(*bounds: Any, **options: Any) -> Any:
+            stock = make_stock_sampler(*bounds, **options)
+            if not stock.shuffle:  # It only lists the frames to evaluate on.
+                return stock
+            dropped = (options["drop_n_first_frames"], options["drop_n_last_frames"])
+            return TrainerSampler(stock, data, dropped, batching, self._options)
+
+        with patch.object(self._trainer, "EpisodeAwareSampler", make_sampler):
+            loader, held_out_loader = self._make_stock_loaders(config, data, held_out, step, parallel_dims)
+        if not isinstance(loader.sampler, TrainerSampler):
+            raise _make_version_error("its trainer built a sampler of its own")
+        return loader, held_out_loader
 
     def _wrap_save(self, save_config: Callable[..., Any]) -> Callable[..., Any]:
         # A file of their own, since LeRobot would refuse a train_config.json with keys that it does not know.
@@ -271,6 +336,17 @@ def _refuse_other_readers(config: Any) -> None:
         raise _make_bypass_error("--dataset.streaming=true")
     if config.policy and config.policy.type == "groot" and config.policy.use_relative_actions:
         raise _make_bypass_error("--policy.use_relative_actions=true with --policy.type=groot")
+
+
+def _refuse_idle_flags(config: Any, options: ReadingOptions, given: dict[str, Any]) -> None:
+    """Refuse those of the `given` flags that would have no effect."""
+    if "pool_size" in given and options.shuffle != "pool":
+        raise ValueError("--pool-size applies only with --shuffle=pool.")
+    transforms = config.dataset.image_transforms
+    if "augment" in given and not (transforms.enable and transforms.backend == "dataloader"):
+        raise ValueError(
+            "--augment applies only with --dataset.image_transforms.enable=true, on the backend 'dataloader'."
+        )
 
 
 def _refuse_job(config: Any) -> None:

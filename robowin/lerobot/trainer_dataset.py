@@ -28,7 +28,7 @@ from robowin.transforms.base import Batch, Step
 from robowin.types import Ints
 from robowin.windows import Anchors, parse_offsets
 
-LOCATION_FLAGS = ("repo_id", "root", "revision", "repo_type", "subfolder", "storage_options")
+LOCATION_FLAGS = ("repo_id", "root", "revision", "repo_type", "subfolder")
 
 NEEDED_BY_MODE = {
     "MEAN_STD": ("mean", "std"),
@@ -102,8 +102,9 @@ class TrainerDataset(AnchoredDataset):
 class TrainingSource:
     """Stands in for the two names that LeRobot's factory reads with. Its datasets share one table and one cache."""
 
-    def __init__(self, config: Any, options: ReadingOptions) -> None:
+    def __init__(self, config: Any, options: ReadingOptions, storage_options: dict[str, Any] | None) -> None:
         location = {name: getattr(config.dataset, name) for name in LOCATION_FLAGS}
+        location["storage_options"] = storage_options
         stored = LeRobotDatasetMetadata(**location)
         episode_list = stored.metadata.episode_list
         self._config = config

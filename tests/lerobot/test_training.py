@@ -12,9 +12,10 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from robowin import DatasetError
+from robowin import Augment, DatasetError
 from robowin.lerobot.trainer import main
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, edited_info, video_name, write_folder
+from tests.support.servers import s3_server
 from tests.support.video_files import shown_numbers
 
 trainer = pytest.importorskip("lerobot.scripts.lerobot_train")
@@ -130,9 +131,64 @@ def test_diffusion_losses_equal_the_stock_trainers_with_augmentation(train, plai
     pytest.importorskip("diffusers")
     common = [*SPLIT, "--dataset.image_transforms.enable=true"]
     stock = train(plain, *common, policy=DIFFUSION, start=run_stock)
-    ours = train(plain, *common, policy=DIFFUSION)
+    ours = train(plain, *common, "--augment=lerobot", policy=DIFFUSION)
     assert ours.batches[0][CAMERA].shape == (4, 2, 3, 32, 48)
     assert ours.losses == stock.losses
+
+
+@pytest.mark.parametrize("order", [[], ["--shuffle=pool", "--pool-size=8"]], ids=["uniform", "pool"])
+def test_an_augmented_run_resumes_exactly_with_other_workers(train, plain, tmp_path, order):
+    saving = flags("dataset.image_transforms.enable=true steps=11 save_checkpoint=true save_freq=6")
+    whole = train(plain, *saving, *order)
+    assert whole.datasets[0].image_transforms == Augment()
+    pictures = {}
+    for batch in whole.batches:
+        for index, picture in zip(batch["index"].tolist(), batch[CAMERA], strict=True):
+            pictures.setdefault(index, []).append(picture)
+    repeated = [seen for seen in pictures.values() if len(seen) == 2]
+    assert len(pictures) == sum(LENGTHS) and len(repeated) == 12
+    assert sum(first.equal(second) for first, second in repeated) == 0
+    workers = flags("num_workers=2 dataloader_multiprocessing_context=fork save_checkpoint=false")
+    assert resume(tmp_path / "output/checkpoints/000006", *workers).losses == whole.losses[6:]
+
+
+@pytest.mark.parametrize("given_in", ["flag", "file"])
+def test_no_secret_reaches_a_log_or_a_checkpoint(plain, tmp_path, capfd, monkeypatch, given_in):
+    pytest.importorskip("moto")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    command_lines = []
+    monkeypatch.setattr(trainer, "make_trackio_logger", lambda config: command_lines.append(" ".join(sys.argv)))
+    with s3_server() as server:
+        secrets = {"key": "AKIAHUSHHUSH", "secret": "hush/hush", "token": "hushed"}
+        options = {"endpoint_url": server.url, **secrets}
+        given = ["--dataset.storage_options", json.dumps(options | {"use_ssl": False})]
+        (tmp_path / "run.json").write_text(json.dumps({"dataset": {"storage_options": options}}))
+        first = given if given_in == "flag" else [f"--config_path={tmp_path / 'run.json'}"]
+        location = [f"--dataset.repo_id={server.upload(plain, 'secrets')}", f"--output_dir={tmp_path / 'output'}"]
+        whole = record(main, [*COMMON, *ACT, *location, *first, *flags("save_checkpoint=true save_freq=2")])
+        checkpoint = tmp_path / "output/checkpoints/000002"
+        assert resume(checkpoint, *given, "--save_checkpoint=false").losses == whole.losses[2:]
+    log = "".join([*capfd.readouterr(), *command_lines])
+    assert server.url in log and "['key', 'secret', 'token'" in log and "hush" not in log.lower()
+    saved = json.loads((checkpoint / "pretrained_model/train_config.json").read_bytes())
+    assert saved["dataset"]["storage_options"] == {"endpoint_url": server.url}
+    written = [path for path in (tmp_path / "output").rglob("*") if path.is_file() and path.suffix != ".safetensors"]
+    assert written and not any(b"hush" in path.read_bytes().lower() for path in written)
+    shutil.rmtree(tmp_path / "output")
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--dataset.root=s3://me:hush@bucket/cups",
+        "--dataset.storage_options={secret: hush",
+        "--dataset.storage_options=hush",
+    ],
+)
+def test_an_error_does_not_quote_a_secret(flag):
+    with pytest.raises(ValueError, match=flag.partition("=")[0]) as raised:
+        main([flag])
+    assert "hush" not in str(raised.value) and raised.value.__context__ is None
 
 
 @pytest.mark.parametrize("version", ["v2.0", "v2.1", "v3.0"])
@@ -173,8 +229,8 @@ def test_our_options_shape_the_policy_and_survive_a_resume(train, tmp_path):
     assert resumed.losses == whole.losses[2:]
     assert resumed.datasets[0].cache_info().size_bytes == 0
 
-    (checkpoint / "pretrained_model/robowin.json").write_text('{"version": 2}')
-    with pytest.raises(ValueError, match=r"robowin\.json.*version 2"):
+    (checkpoint / "pretrained_model/robowin.json").write_text('{"version": 3}')
+    with pytest.raises(ValueError, match=r"robowin\.json.*version 3"):
         resume(checkpoint)
     with pytest.raises(DatasetError, match=r"(?s)episode_000006\.mp4.*--on-damage=skip"):
         train(root, "--cameras=top", "--steps=8")
@@ -205,6 +261,8 @@ def test_it_trains_on_a_public_dataset_with_drifting_timestamps(train, public_da
         ("--dataset.exclude_episodes=[0,1,2,3,4,5]", "leave none"),
         ("--cameras=wrist", f"--cameras names 'wrist'.*{CAMERA}"),
         ("--columns=velocity", "velocity"),
+        ("--pool-size=64", "--pool-size applies only with --shuffle=pool"),
+        ("--augment=lerobot", "--augment applies only with --dataset.image_transforms.enable=true"),
         (f"--columns={STATE},{CAMERA}", "--columns leaves out 'action'"),
     ],
 )

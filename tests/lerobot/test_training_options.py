@@ -16,6 +16,7 @@ from robowin.lerobot.trainer import ReadingOptions, main, split_flags
         (["--cameras=none"], {"cameras": []}),
         (["--cache=8GB", "--on_damage=skip"], {"cache": "8GB", "on_damage": "skip"}),
         (["--cache=false"], {"cache": "off"}),
+        (["--shuffle=pool", "--pool-size", "4096"], {"shuffle": "pool", "pool_size": 4096}),
     ],
 )
 def test_our_flags_are_taken_out_and_the_rest_stay_in_order(argv, expected):
@@ -23,7 +24,18 @@ def test_our_flags_are_taken_out_and_the_rest_stay_in_order(argv, expected):
     assert split_flags([*stock[:2], *argv, *stock[2:]]) == (expected, stock)
 
 
-@pytest.mark.parametrize("flag", ["--image-size=big", "--image-size=0x4", "--on-damage=ignore", "--cache=", "--cache"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--image-size=big",
+        "--image-size=0x4",
+        "--on-damage=ignore",
+        "--cache=",
+        "--cache",
+        "--pool-size=0",
+        "--shuffle=no",
+    ],
+)
 def test_a_bad_value_names_its_flag(flag):
     with pytest.raises(ValueError, match=flag.partition("=")[0]):
         main([flag])
