@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 import robowin
 from benchmarks.lerobot_reader import give_the_same
-from robowin.cli.bench import window_times
+from robowin.cli.bench import make_delta_timestamps
 from robowin.io.system import count_cores
 
 BATCH = 32
@@ -48,7 +48,7 @@ def make_stock_loader(dataset, workers):
 def compare(arguments):
     options = {
         "episodes": list(range(arguments.episodes)) if arguments.episodes else None,
-        "delta_timestamps": window_times(robowin.LeRobotDataset(arguments.dataset), arguments.frames, 16),
+        "delta_timestamps": make_delta_timestamps(robowin.LeRobotDataset(arguments.dataset), arguments.frames, 16),
         "return_uint8": arguments.uint8,
     }
     peer = Peer("a/b", arguments.dataset, **options)
