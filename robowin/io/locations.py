@@ -1,5 +1,6 @@
 """Resolves what a user names, be it a path, a URI or a Hub id, to a folder, and checks places to write to."""
 
+import logging
 import os
 import posixpath
 import re
@@ -8,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from robowin.io.files import Folder, LocalFolder
-from robowin.io.hub import FORMAT_TAGS, HubFolder, Repository, get_lerobot_home, read_downloaded_commit
+from robowin.io.hub import (
+    FORMAT_TAGS,
+    HubFolder,
+    Repository,
+    get_lerobot_home,
+    is_offline,
+    lock_root,
+    read_downloaded_commit,
+)
 from robowin.io.remote_files import HDF5_SUFFIXES, PARQUET_SUFFIXES, RemoteFolder
 
 Location = str | os.PathLike[str]
@@ -20,6 +29,8 @@ HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]*/\w[\w.-]*", re.ASCII)
 SIGNED_URL = re.compile(r"(https?://[^?]*)/([^/?]*\?.*)")
 # A Path keeps one slash of a URI's two. A single letter is a drive.
 _SCHEME = re.compile(r"\w\w+:(/|\\)")
+
+_logger = logging.getLogger("robowin")
 
 
 def find_folder(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder | None:
@@ -155,22 +166,42 @@ def _open_repository(
     """
     repository = Repository(repo_id, token)
     local_copy = Path(root or get_lerobot_home() / repo_id).expanduser().absolute()
+    commit = None
     if (local_copy / subfolder / INFO_NAME).is_file() and not sync:
-        commit = read_downloaded_commit(local_copy, Path(subfolder, INFO_NAME).as_posix())
+        # Another rank may have written the file, and not yet the note of its commit.
+        with lock_root(local_copy if (local_copy / ".cache/huggingface/robowin.lock").exists() else None):
+            commit = read_downloaded_commit(local_copy, Path(subfolder, INFO_NAME).as_posix())
         if commit is None:
             return LocalFolder(os.path.abspath(local_copy / subfolder))
-        if not revision:
+        if root and not revision:
+            _check_same_commit(repository, local_copy, commit)
             return HubFolder(repository, commit, local_copy, subfolder)
-    if not (revision or token or sync):
+        # Without a root, it is a download of LeRobot 0.5.0 or older, of a revision that nobody noted.
+        if not revision and is_offline() and not repository.recall_commit(None):
+            _logger.warning(
+                "HF_HUB_OFFLINE is set, so the old download in %s is read, at commit %s.", local_copy, commit
+            )
+            return HubFolder(repository, commit, local_copy, subfolder)
+    if not (revision or token or sync or commit):
         _refuse_if_mistyped(repository, local_copy if root else None, subfolder)
-    folder = HubFolder(repository, repository.resolve_commit(revision), local_copy if root else None, subfolder)
+    commit = repository.resolve_commit(revision, may_fall_back=not sync)
+    folder = HubFolder(repository, commit, local_copy if root else None, subfolder)
     folder.sync(force=sync)
     return folder
 
 
+def _check_same_commit(repository: Repository, root: Path, commit: str) -> None:
+    """Refuse a `root` that holds another commit on this machine than on another rank's."""
+    if (agreed := repository.agree(f" in {root}", lambda: commit)) != commit:
+        raise ValueError(
+            f"{root} holds commit {commit} of {repository.id}, and this job reads {agreed} from there. "
+            "Give all ranks the same revision, or force_cache_sync=True."
+        )
+
+
 def _refuse_if_mistyped(repository: Repository, root: Path | None, subfolder: str) -> None:
     if root:
-        is_empty = root.is_dir() and not any(root.iterdir())
+        is_empty = root.is_dir() and set(os.listdir(root)) <= {".cache"}
         if not (is_empty or (root / ".cache/huggingface").is_dir()):
             raise FileNotFoundError(
                 f"There is no LeRobot dataset (no {INFO_NAME}) at {root / subfolder}. To download {repository.id} "

@@ -1,229 +1,206 @@
-"""Requests to fsspec filesystems and S3: listings, versioned reads and retries."""
+"""What all requests over a network share: their threads, their retries, and messages without secrets."""
 
 import errno
+import logging
 import math
 import os
-import posixpath
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cache, partial
+from queue import SimpleQueue
 from random import SystemRandom
 from typing import Any, NamedTuple, TypeVar
+from zipfile import BadZipFile
 
 from robowin.errors import DatasetError
 from robowin.io.system import after_fork, explain_descriptor_limit
 
 T = TypeVar("T")
 
-ATTEMPTS = 7
-FIRST_PAUSE_S = 0.1
-RETRY_TIMEOUT_S = 40.0
 MAX_REQUESTS = 32
-# What filesystems call a version, the most telling first.
-VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "CRC", "Last-Modified", "mtime", "modify", "created")
+# How long a server may stay silent before an attempt counts as failed.
+SILENCE_TIMEOUT_S = 15.0
+FIRST_PAUSE_S = 0.2
+MAX_PAUSE_S = 20.0
+# What waiting will not cure is tried this often, within this time.
+QUICK_ATTEMPTS = 4
+QUICK_TIMEOUT_S = 5.0
+# Three of the Hub's five-minute windows.
+DEFAULT_PATIENCE_S = 900
+PATIENCE_VARIABLE = "ROBOWIN_RETRY_SECONDS"
+# An outage is logged once it has lasted this long, and then at intervals.
+FIRST_NOTICE_S = 3.0
+NOTICE_INTERVAL_S = 60.0
 
 # Asking again would get the same answer.
 _FINAL_ERRORS = (FileNotFoundError, DatasetError, ImportError)
-# An error from opening a filesystem keeps the first of these types that it has.
-_KEPT_ERRORS = (FileNotFoundError, ConnectionError, OSError, TypeError)
+# These are no fault of the network.
+_LOCAL_ERRORS = (PermissionError, ValueError, TypeError, LookupError, AttributeError, BadZipFile, zlib.error)
+_LOCAL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|credential|auth|connection_string|cookie", re.IGNORECASE)
-# The name of a bucket has no colon, unless it is an access point's ARN.
-_KEYS_IN_URI = re.compile(r"s3a?://(?!arn:)[^/]*:.*@")
+
+_logger = logging.getLogger("robowin")
 
 
-class Stat(NamedTuple):
-    """An object's size in bytes, and its version if the filesystem tells one."""
-
-    size: int
-    version: str | None
-
-    @classmethod
-    def from_info(cls, info: Mapping[str, Any]) -> "Stat":
-        versions = (str(info[field]) for field in VERSION_FIELDS if info.get(field))
-        return cls(info["size"], next(versions, None))
+class RefusedError(ConnectionError):
+    """A server did not accept the credentials."""
 
 
-class _Failure(NamedTuple):
-    """A read that used up its attempts, and the `time.monotonic()` at which the last of them began."""
-
-    attempted_at: float
-    message: str
+class UnreachableError(ConnectionError):
+    """A server gave no answer, or only errors of its own. It neither refused nor throttled the request."""
 
 
-_NO_FAILURE = _Failure(-math.inf, "")
+class DaemonPool(Executor):
+    """Threads that Python does not wait for as it exits, as it would for a `ThreadPoolExecutor` in an outage."""
+
+    def __init__(self, max_threads: int) -> None:
+        self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+        self._unstarted = threading.Semaphore(max_threads)
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((future, partial(function, *arguments, **options)))
+        if self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="robowin-remote", daemon=True).start()
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            self._run(*self._tasks.get())
+
+    @staticmethod
+    def _run(future: Future[T], task: Callable[[], T]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
 
 
 @cache
-def get_request_pool() -> ThreadPoolExecutor:
-    """Return this process's threads for requests."""
-    return ThreadPoolExecutor(MAX_REQUESTS, "robowin-remote")
+def get_request_pool(max_threads: int = MAX_REQUESTS) -> DaemonPool:
+    """Return this process's pool of that many threads for requests."""
+    return DaemonPool(max_threads)
 
 
 after_fork(get_request_pool.cache_clear)
 
 
-class RemoteStore:
-    """The objects below `uri`, by their paths relative to it. It pickles, and any thread or process may use it."""
+class Answer(NamedTuple):
+    """The HTTP status behind an error, or 0 if no answer came, and the headers by their names in lower case."""
 
-    # Elsewhere a version may be a date, which a quick rewrite leaves as it was.
-    has_exact_versions = False
+    status: int
+    headers: dict[str, str]
 
-    def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
-        self._uri = uri
-        self._options = dict(options)
-        self.path = redact(uri).rstrip("/")
-        if uri.startswith(("http://", "https://")) and "?" in uri:
-            # Names would be appended to the query, and each would lead to the same page.
-            raise FileNotFoundError(f"There is no file {self.path}, and a folder's URL cannot have a query.")
-        self._last_failure = _NO_FAILURE
-        # A forked worker keeps its parent's clients, unused: closing them would disturb the parent's sockets.
-        self._clients: dict[tuple[int, int], tuple[Any, str]] = {}
-        try:
-            self._get_client()
-        except ImportError:
-            raise
-        except Exception as error:  # An archive or a login is opened at once, and its error may quote the URI.
-            kind = next((kind for kind in _KEPT_ERRORS if isinstance(error, kind)), ValueError)
-            raise kind(f"{self.path} cannot be opened ({_describe_error(error, options)}).") from None
+    @classmethod
+    def from_error(cls, error: BaseException | None) -> "Answer":
+        """Find it among the causes of an error of botocore, aiohttp, requests or httpx."""
+        while error is not None:
+            response: Any = getattr(error, "response", error)
+            if isinstance(response, dict):
+                metadata = response.get("ResponseMetadata", {})
+                return cls(metadata.get("HTTPStatusCode", 0), metadata.get("HTTPHeaders", {}))
+            status = getattr(response, "status_code", None) or getattr(response, "status", None)
+            if isinstance(status, int) and status >= 400:
+                headers = getattr(response, "headers", None) or {}
+                return cls(status, {name.lower(): value for name, value in headers.items()})
+            error = error.__cause__ or error.__context__
+        return cls(0, {})
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_clients": {}, "_last_failure": _NO_FAILURE}
-
-    def format_path(self, name: str) -> str:
-        """Give the URI of `name` without its secrets, for messages."""
-        return redact(f"{self.path}/{name}") if name else self.path
-
-    def list_files(self, prefix: str) -> list[str]:
-        found = self._call(prefix, _find_files)
-        return [posixpath.join(prefix, name) for name in found if name and not name.endswith("/")]
-
-    def stat_files(self, names: Sequence[str]) -> list[Stat | None]:
-        """Fetch the size and version of each of `names`, or None for what is not a file."""
-        return list(get_request_pool().map(lambda name: self._call(name, _stat), names))
-
-    def read(self, name: str, stat: Stat, start: int, stop: int) -> bytes | None:
-        """Read those bytes of the version `stat`, or all of them from a server that ignores ranges.
-
-        Return None if the object is no longer that version.
-        """
-        attempted_at = time.monotonic()
-
-        def read_whole_range(client: Any, path: str) -> bytes | None:
-            nonlocal attempted_at
-            attempted_at = time.monotonic()
-            data = self._read(client, path, stat, start, stop)
-            if data is not None and len(data) not in (stop - start, stat.size):
-                raise OSError(f"{len(data)} bytes came in place of {stop - start}")
-            return data
-
-        try:
-            return self._call(name, read_whole_range)
-        except FileNotFoundError:
-            return None
-        except ConnectionError as error:
-            self._last_failure = max(self._last_failure, _Failure(attempted_at, str(error)))
-            raise
-
-    def find_failure(self, since: float) -> str | None:
-        """Return the error of a read that gave up on an attempt begun after `since`, a `time.monotonic()`.
-
-        An attempt that began earlier, however late it ends, does not show that the store is still down.
-        """
-        failure = self._last_failure
-        return failure.message if failure.attempted_at >= since else None
-
-    def _read(self, client: Any, path: str, stat: Stat, start: int, stop: int) -> bytes | None:
-        """Read a range, and then check that the version is still the same."""
-        try:
-            data = client.cat_file(path, start=start, end=stop)
-        except Exception:
-            if _stat(client, path) == stat:
-                raise
-            return None
-        return data if _stat(client, path) == stat else None
-
-    def _call(self, name: str, request: Callable[[Any, str], T]) -> T:
-        """Call `request` with a client and the full path of `name`, with retries."""
-
-        def attempt() -> T:
-            client, root = self._get_client()
-            return request(client, posixpath.join(root, name).rstrip("/"))
-
-        return retry(self.format_path(name), attempt, self._options)
-
-    def _get_client(self) -> tuple[Any, str]:
-        """Return this thread's filesystem, and the root's path in it. fsspec shares one where that is safe."""
-        from fsspec.core import url_to_fs
-
-        owner = (os.getpid(), threading.get_ident())
-        if owner not in self._clients:
-            self._clients[owner] = url_to_fs(self._uri, **self._options)
-        return self._clients[owner]
+    @property
+    def pause_s(self) -> float:
+        """The wait that the server asks for, in `Retry-After` or for a quota that `RateLimit` shows as used up."""
+        waits = [0.0]
+        for quota in self.headers.get("ratelimit", "").split(","):
+            fields = dict(re.findall(r";\s*([rt])=(\d+)", quota))
+            if fields.get("r") == "0":
+                waits.append(float(fields.get("t", 0)))
+        after = self.headers.get("retry-after", "").strip()
+        with suppress(ValueError):
+            waits.append(float(after) if after.isdecimal() else parsedate_to_datetime(after).timestamp() - time.time())
+        return max(waits)
 
 
-class S3Store(RemoteStore):
-    """A store on S3, where one conditional request both reads a range and checks its version."""
+class Retrier:
+    """Repeats the failed requests to one server. Its messages hide the secrets in `options`.
 
-    has_exact_versions = True
-
-    def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
-        if _KEYS_IN_URI.match(uri):
-            raise ValueError('An s3:// URI cannot hold keys. Pass storage_options={"key": ..., "secret": ...}.')
-        # Left on, the retries of botocore, of s3fs and of robowin would multiply.
-        config = {"max_pool_connections": MAX_REQUESTS, "retries": {"total_max_attempts": 1}}
-        try:
-            super().__init__(uri, {**options, "config_kwargs": config | dict(options.get("config_kwargs") or {})})
-        except ImportError as error:
-            raise ImportError(f"Reading {redact(uri)} needs s3fs: pip install s3fs") from error
-
-    def stat_files(self, names: Sequence[str]) -> list[Stat | None]:
-        folders = sorted({posixpath.dirname(name) for name in names})
-        if len(names) <= MAX_REQUESTS * len(folders):
-            return super().stat_files(names)
-        # For many files in few folders, listing takes fewer requests.
-        listed = get_request_pool().map(lambda name: self._call(name, _list_folder), folders)
-        listings = dict(zip(folders, listed, strict=True))
-        return [listings[folder].get(file) for folder, file in map(posixpath.split, names)]
-
-    def _read(self, client: Any, path: str, stat: Stat, start: int, stop: int) -> bytes | None:
-        from fsspec.asyn import sync
-
-        return sync(client.loop, _get_object, client, path, stat, f"bytes={start}-{stop - 1}")
-
-    def _get_client(self) -> tuple[Any, str]:
-        client, root = super()._get_client()
-        client.retries = 1
-        return client, root
-
-
-def retry(name: str, request: Callable[[], T], options: Mapping[str, Any]) -> T:
-    """Call `request` until it succeeds, with growing pauses, and return its result.
-
-    Its failure is a `ConnectionError`, which no reader takes for damage. The message names `name`, and hides the
-    secrets in `options`.
+    It waits out throttling and a server's own errors. It waits out silence or expired credentials only once a request
+    has succeeded, since until then they more likely mean a wrong address or key.
     """
-    deadline = time.monotonic() + RETRY_TIMEOUT_S
-    for attempt in range(1, ATTEMPTS + 1):
-        try:
-            return request()
-        except _FINAL_ERRORS:
-            raise
-        except Exception as error:  # Each client has errors of its own, with no base in common.
-            if isinstance(error, OSError) and error.errno == errno.EMFILE:
-                with explain_descriptor_limit():
-                    raise
-            reason = _describe_error(error, options)
-            if isinstance(error, PermissionError):
-                raise ConnectionError(f"Access to {name} was refused ({reason}). Check the credentials.") from None
-        if attempt == ATTEMPTS or time.monotonic() > deadline:
-            break
-        # The jitter keeps the ranks of a job from all coming back at once.
-        time.sleep(FIRST_PAUSE_S * 2 ** (attempt - 1) * SystemRandom().uniform(0.5, 1))
-    raise ConnectionError(
-        f"{name} could not be fetched in {attempt} attempts ({reason}). Check the connection and credentials."
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        setting = os.environ.get(PATIENCE_VARIABLE, "")
+        if setting and not setting.isdecimal():
+            raise ValueError(f"{PATIENCE_VARIABLE} must be a whole number of seconds, not {setting!r}.")
+        self._patience_s = int(setting or DEFAULT_PATIENCE_S)
+        self._options = options
+        self._has_succeeded = False
+        self._noticed_at = -math.inf
+
+    def call(self, name: str, request: Callable[[], T]) -> T:
+        """Call `request` until it succeeds, with growing pauses, and return its result.
+
+        Its failure is a `ConnectionError` that names `name`, which no reader takes for damage.
+        """
+        attempts = 0
+        failed_at = math.inf
+        backoff_s = FIRST_PAUSE_S
+        while True:
+            try:
+                result = request()
+            except _FINAL_ERRORS:
+                raise
+            except Exception as error:  # Each client has errors of its own, with no base in common.
+                if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                    with explain_descriptor_limit():
+                        raise
+                answer = Answer.from_error(error)
+                reason = describe_error(error, self._options)
+                may_pass = self._may_pass(error, answer.status)
+                failure = _make_failure(name, error, answer.status, reason, attempts + 1)
+            else:
+                self._has_succeeded = True
+                return result
+            attempts += 1
+            failed_at = min(failed_at, time.monotonic())
+            # The jitter keeps the ranks of a job from all coming back at once.
+            pause_s = answer.pause_s + backoff_s * SystemRandom().uniform(0.5, 1)
+            backoff_s = min(2 * backoff_s, MAX_PAUSE_S)
+            outage_s = time.monotonic() - failed_at + pause_s
+            is_quick = attempts < QUICK_ATTEMPTS and outage_s < QUICK_TIMEOUT_S
+            if not (is_quick or (may_pass and outage_s < self._patience_s)):
+                raise failure
+            if outage_s >= FIRST_NOTICE_S and time.monotonic() - self._noticed_at >= NOTICE_INTERVAL_S:
+                self._noticed_at = time.monotonic()
+                notice = "%s could not be fetched (%s). Trying again in %.0f s, and for %.0f s after that."
+                _logger.warning(notice, name, reason, pause_s, max(self._patience_s - outage_s, 0))
+            time.sleep(pause_s)
+
+    def _may_pass(self, error: Exception, status: int) -> bool:
+        """Whether waiting may cure `error`."""
+        if status in (408, 429) or status >= 500:
+            return True
+        if status:
+            return self._has_succeeded and bool(re.search("ExpiredToken|RequestTimeout", str(error.__cause__)))
+        return self._has_succeeded and not _is_local(error)
+
+
+def _is_local(error: Exception) -> bool:
+    return isinstance(error, _LOCAL_ERRORS) or (isinstance(error, OSError) and error.errno in _LOCAL_ERRNOS)
+
+
+def _make_failure(name: str, error: Exception, status: int, reason: str, attempts: int) -> ConnectionError:
+    if isinstance(error, PermissionError) or status in (401, 403):
+        return RefusedError(f"Access to {name} was refused ({reason}). Check the credentials.")
+    is_unreachable = status >= 500 or not (status or _is_local(error))
+    return (UnreachableError if is_unreachable else ConnectionError)(
+        f"{name} could not be fetched in {attempts} attempts ({reason}). Check the connection and credentials."
     )
 
 
@@ -233,7 +210,7 @@ def redact(text: str) -> str:
     return re.sub(r"(https?://)(?:[^/\s@]*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"\1\2", text)
 
 
-def _describe_error(error: Exception, options: Mapping[str, Any]) -> str:
+def describe_error(error: Exception, options: Mapping[str, Any]) -> str:
     """Put a client's error on one line, without the secrets in `options` or in its URIs."""
     text = f"{type(error).__name__}: {error}"
     for secret in _find_secrets(options):
@@ -248,55 +225,3 @@ def _find_secrets(options: Mapping[str, Any]) -> Iterator[str]:
         elif isinstance(value, str) and _SECRET_OPTION.search(name):
             # A token read from a file ends in a line break, which a client refuses and quotes escaped.
             yield from value.split()
-
-
-def _find_files(client: Any, folder: str) -> list[str]:
-    """List the files at any depth below `folder`, relative to it."""
-    client.invalidate_cache(folder)
-    # Where a filesystem has no search of its own, fsspec's passes over a folder that fails to list.
-    is_default = getattr(client, "_find", client.find).__module__ in ("fsspec.spec", "fsspec.asyn")
-    try:
-        found = client.find(folder, on_error="raise") if is_default else client.find(folder)
-    except FileNotFoundError:
-        return []
-    return [path[len(folder) :].lstrip("/") for path in found]
-
-
-def _stat(client: Any, path: str) -> Stat | None:
-    client.invalidate_cache(path)
-    try:
-        info = client.info(path)
-    except FileNotFoundError as error:
-        # Over HTTP, fsspec reports every failure as a missing file.
-        status = getattr(error.__cause__, "status", None)
-        if "http" in client.protocol and status not in (404, 410):
-            raise (PermissionError if status in (401, 403) else OSError)(str(error.__cause__)) from None
-        return None
-    if info["type"] != "file" or info.get("mimetype") == "text/html":
-        return None
-    if info["size"] is None:
-        raise OSError("the server does not tell the file's size")
-    return Stat.from_info(info)
-
-
-def _list_folder(client: Any, folder: str) -> dict[str, Stat]:
-    try:
-        found = client.ls(folder, detail=True, refresh=True)
-    except FileNotFoundError:
-        return {}
-    return {posixpath.basename(info["name"]): Stat.from_info(info) for info in found if info["type"] == "file"}
-
-
-async def _get_object(client: Any, path: str, stat: Stat, byte_range: str) -> bytes | None:
-    """Read `byte_range` if the object is still the version `stat`, and else return None."""
-    bucket, key, _ = client.split_path(path)
-    condition = {"IfMatch": stat.version} if stat.version else {}
-    try:
-        response = await client._call_s3("get_object", Bucket=bucket, Key=key, Range=byte_range, **condition)
-    except OSError as error:
-        if re.search(r"\((PreconditionFailed|InvalidRange)\)", str(error.__cause__)):
-            return None
-        raise
-    async with response["Body"]:
-        # Some stores that imitate S3 ignore the condition.
-        return await response["Body"].read() if response.get("ETag", stat.version) == stat.version else None

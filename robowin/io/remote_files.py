@@ -21,7 +21,8 @@ from robowin.io.block_cache import (
     subtract_spans,
 )
 from robowin.io.files import FileStream, SourceFile, make_changed_error, refuse_lfs_pointers
-from robowin.io.remote import RemoteStore, S3Store, Stat, get_request_pool
+from robowin.io.remote import get_request_pool
+from robowin.io.stores import RemoteStore, Stat, open_store
 from robowin.io.system import after_fork
 
 # While all files fit the cache, a region is fetched whole once one part in DENSITY of it is in demand.
@@ -60,8 +61,7 @@ class RemoteFolder:
     """
 
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
-        store_type = S3Store if uri.startswith(("s3://", "s3a://")) else RemoteStore
-        self._store = store_type(uri, options)
+        self._store = open_store(uri, options)
         self._cache = get_block_cache()
         self._files: dict[str, RemoteFile | None] = {}
 

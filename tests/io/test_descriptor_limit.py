@@ -6,7 +6,7 @@ import pytest
 
 from robowin.io import buffers
 from robowin.io.files import LocalFile, LocalFolder
-from robowin.io.remote import retry
+from robowin.io.remote import Retrier
 
 resource = pytest.importorskip("resource")
 
@@ -14,7 +14,7 @@ ACTIONS = {
     "open": lambda path: LocalFile.pin(path).open(),
     "read": lambda path: LocalFile.pin(path).read(0, 1),
     "list": lambda path: LocalFolder(str(path.parent)).names(""),
-    "request": lambda path: retry("file", path.read_bytes, {}),
+    "request": lambda path: Retrier({}).call("file", path.read_bytes),
     "share": lambda path: buffers.empty_shared((12_345,), np.uint8),
 }
 

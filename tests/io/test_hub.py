@@ -2,16 +2,22 @@ import os
 import pickle
 import shutil
 import socket
+import subprocess
+import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from huggingface_hub import constants, utils
+from huggingface_hub import constants, snapshot_download, utils
 
 from robowin import DatasetError, LeRobotDataset, LeRobotDatasetMetadata, open_table
+from robowin.io.block_cache import LIMIT_VARIABLE
+from robowin.io.locations import open_folder
 from tests.support.lerobot_folders import ACTION, CAMERA, data_name, edited_info, video_name, write_folder
 
 pytest.importorskip("werkzeug")
@@ -31,7 +37,10 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def hub(folders, tmp_path, monkeypatch):
     """The client points at the stand-in before it is let out of offline mode."""
-    with serving(Hub()) as server:
+    app = Hub()
+    # Clients tell the Hub from its CDN by the name of the host.
+    with serving(app) as server, serving(app.cdn, "localhost") as server.cdn:
+        app.cdn_url = server.cdn.url
         monkeypatch.chdir(tmp_path)
         monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "home"))
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
@@ -51,7 +60,7 @@ def hub(folders, tmp_path, monkeypatch):
 
 def only_loopback(look_up):
     def checked(host, *arguments, **options):
-        if host != "127.0.0.1":
+        if host not in ("127.0.0.1", "localhost"):
             pytest.fail(f"{host} is not the stand-in")
         return look_up(host, *arguments, **options)
 
@@ -68,7 +77,7 @@ def go_offline():
 
 
 def payload(hub):
-    return sorted(path.split("/", 6)[6] for path in hub.fetched((".parquet", ".mp4")) if "/meta/" not in path)
+    return sorted(path.split("/", 2)[2] for path in hub.cdn.fetched((".parquet", ".mp4")) if "/meta/" not in path)
 
 
 def test_a_dataset_is_downloaded_once_into_lerobots_cache(hub, folders, tmp_path, capsys):
@@ -92,7 +101,7 @@ def test_only_what_is_needed_is_downloaded(hub):
 
 def test_videos_can_be_left_on_the_hub(hub):
     assert CAMERA not in LeRobotDataset(ID, download_videos=False)[0]
-    assert not hub.fetched(".mp4")
+    assert not hub.cdn.fetched(".mp4")
 
 
 @pytest.mark.parametrize(
@@ -161,10 +170,13 @@ def test_a_cache_with_no_list_of_files_works(hub, tmp_path):
     assert len(LeRobotDataset(ID)) == 16
 
 
-def test_when_the_hub_is_down_the_cache_is_used_or_the_dataset_is_named(hub):
+def test_when_the_hub_is_down_the_cache_is_used_or_the_dataset_is_named(hub, caplog):
     LeRobotDataset(ID)
     hub.fails = lambda request: True
     assert len(LeRobotDataset(ID)) == 16
+    assert f"read as last downloaded, at commit {hub.app.refs['v3.0']}" in caplog.text
+    with pytest.raises(ConnectionError, match="503"):
+        LeRobotDataset(ID, force_cache_sync=True)
     with pytest.raises(ConnectionError, match="acme/other could not be fetched in 3 attempts"):
         LeRobotDataset("acme/other")
 
@@ -232,7 +244,7 @@ def test_a_subfolder(hub, folders, tmp_path):
     hub.app.push(tmp_path / "many", "v3.0")
     assert len(LeRobotDataset(ID, subfolder="old")) == 9
     assert len(LeRobotDataset(ID, subfolder="newer")) == 6
-    assert not any("/new/" in path for path in hub.fetched())
+    assert not any("/new/" in path for _, path in hub.requests)
 
 
 def test_a_repository_of_plain_parquet(hub, tmp_path):
@@ -246,6 +258,141 @@ def test_an_hf_uri_is_read_in_place(hub, folders, tmp_path):
     dataset = LeRobotDataset(f"hf://datasets/{ID}", storage_options={"endpoint": hub.url, "token": False})
     assert torch.equal(dataset[13][CAMERA], LeRobotDataset(folders["new"])[13][CAMERA])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("status", [401, 429, 503])
+def test_one_failure_does_not_serve_an_old_commit(hub, folders, status):
+    LeRobotDataset(ID)
+    hub.app.push(folders["newer"], "v3.0")
+    hub.reset()
+    hub.fails = lambda request: len(hub.requests) == 1
+    hub.failure_status = status
+    assert len(LeRobotDataset(ID)) == 6
+
+
+@pytest.mark.parametrize(("status", "error"), [(401, FileNotFoundError), (429, ConnectionError)])
+def test_a_hub_that_answers_is_not_replaced_by_the_cache(hub, status, error):
+    LeRobotDataset(ID)
+    hub.fails = lambda request: True
+    hub.failure_status = status
+    with pytest.raises(error, match=ID):
+        LeRobotDataset(ID)
+
+
+def test_an_outage_does_not_serve_another_branch(hub, folders):
+    hub.app.push(folders["newer"], "main")
+    LeRobotDataset(ID, revision="main")
+    hub.fails = lambda request: True
+    with pytest.raises(ConnectionError, match=ID):
+        LeRobotDataset(ID)
+
+
+def test_a_download_of_an_old_lerobot_is_read_only_offline(hub, folders, tmp_path, caplog):
+    snapshot_download(ID, repo_type="dataset", revision="v3.0", local_dir=tmp_path / "home" / ID)
+    hub.app.push(folders["newer"], "v3.0")
+    go_offline()
+    assert len(LeRobotDataset(ID)) == 16
+    assert "old download" in caplog.text
+    constants.HF_HUB_OFFLINE = False
+    assert len(LeRobotDataset(ID)) == 6
+    go_offline()
+    assert len(LeRobotDataset(ID)) == 6
+
+
+def test_a_quota_is_waited_out_between_the_pages_of_a_listing(hub, clock, caplog):
+    hub.app.clock = clock.monotonic
+    hub.app.page_size = 3
+    hub.app.quotas["api"] = 4
+    assert len(LeRobotDataset(ID)) == 16
+    assert hub.app.calls["api", 0] == 5
+    assert "Trying again in 300 s" in caplog.text
+
+
+def test_ranks_that_share_a_root_download_each_file_once(hub, folders, tmp_path):
+    (root := tmp_path / "copy").mkdir()
+    expected = LeRobotDataset(folders["new"])[13][CAMERA]
+    hub.cdn.delay_s = 0.1
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: torch.equal(LeRobotDataset(ID, root)[13][CAMERA], expected), range(4)))
+    assert len(hub.cdn.fetched()) == len(set(hub.cdn.fetched()))
+
+
+@pytest.mark.parametrize(("files", "calls"), [(100, 2), (10_000, 12)])
+def test_an_hf_uri_lists_one_commit_once(hub, files, calls):
+    hub.app.commits[hub.app.refs["main"]] = {f"videos/{number}.mp4": b"%d" % number for number in range(files)}
+    folder = open_folder(f"hf://datasets/{ID}")
+    pinned = folder.pin([f"videos/{number}.mp4" for number in range(files)])
+    assert len(folder.names("videos")) == files
+    assert pinned[77].read(0, 9) == b"77"
+    assert sum(path.startswith("/api/") for _, path in hub.requests) == calls
+
+
+def test_an_hf_uri_opens_a_hundred_files_in_few_calls(hub, tmp_path):
+    hub.app.push(write_folder(tmp_path / "many", "v2.1", lengths=[2] * 100, camera=None), "many")
+    hub.app.quotas["api"] = 20
+    assert len(LeRobotDataset(f"hf://datasets/{ID}@many")) == len(open_table(f"hf://datasets/{ID}@many")) == 200
+    assert len(open_table(f"hf://datasets/{ID}@many/{data_name('v2.1', 7)}")) == 2
+
+
+def test_an_hf_uri_fetches_only_its_ranges_past_a_push_and_expired_urls(hub, folders, clock, monkeypatch):
+    monkeypatch.setenv(LIMIT_VARIABLE, "1")
+    noise = np.random.default_rng(0).bytes(3_000_000)
+    hub.app.commits[hub.app.refs["main"]]["noise.mp4"] = noise
+    hub.app.clock = clock.monotonic
+    hub.app.token = TOKEN
+    (file,) = open_folder(f"hf://datasets/{ID}", {"token": TOKEN}).pin(["noise.mp4"])
+    hub.app.push(folders["newer"], "main")
+    for start in range(0, 3_000_000, 300_000):
+        file = pickle.loads(pickle.dumps(file)) if start == 2_700_000 else file
+        file.prefetch([(start, 10_000)])
+        assert file.read(start, 10_000) == noise[start : start + 10_000]
+        clock.sleep(Hub.URL_LIFETIME_S / 4.5)
+    assert hub.cdn.bytes_sent == 100_000
+    assert len(hub.fetched(".mp4")) == 3
+
+
+RANK = """
+import sys
+from robowin.io.locations import find_lerobot_folder
+if sys.argv[1:]:
+    from torch import distributed
+    distributed.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+for _ in sys.stdin:
+    print(find_lerobot_folder("acme/toy").commit, flush=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["srun", "torchrun", "process group"])
+def test_all_ranks_use_the_commit_of_the_first_which_waits_for_none(hub, folders, tmp_path, launcher):
+    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    if launcher == "srun":
+        environment |= {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2"}
+    if launcher == "torchrun":
+        store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+        environment |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+    def start(rank):
+        # Only the ranks of srun share a filesystem.
+        home = {} if launcher == "srun" else {"HF_LEROBOT_HOME": str(tmp_path / f"home-{rank}")}
+        arguments = [f"file://{tmp_path}/group", str(rank)] if launcher == "process group" else []
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", RANK, *arguments], env=environment | home, **pipes)
+
+    def open_on(process):
+        print(file=process.stdin, flush=True)
+        return process.stdout.readline().strip()
+
+    old = hub.app.refs["v3.0"]
+    with start(0) as first, start(1) as second:
+        assert open_on(second) == old
+        new = hub.app.push(folders["newer"], "v3.0")
+        assert open_on(first) == old
+    if launcher == "srun":
+        with start(0) as next_job:
+            assert open_on(next_job) == new
 
 
 @pytest.mark.slow

@@ -323,7 +323,7 @@ def test_a_prefetch_left_over_from_an_outage_fails_no_later_read(s3, tmp_path, m
     is_awaited = threading.Event()
 
     def fail_late(request):
-        if len(s3.requests) == remote.ATTEMPTS:
+        if len(s3.requests) == remote.QUICK_ATTEMPTS:
             is_last_attempt.set()
             is_awaited.wait(60)
         return True

@@ -5,10 +5,12 @@ import json
 import logging
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 from werkzeug.serving import make_server
+from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
 BUCKET = "robots"
@@ -26,6 +28,8 @@ class Server:
         self.requests, self.bytes_sent, self.delay_s = [], 0, 0.0
         self.fails = lambda request: False
         self.failure_status = 503
+        self.failure_headers = {}
+        self.failure_body = None
 
     def fetched(self, ending=""):
         """The paths of the GET requests so far."""
@@ -35,18 +39,21 @@ class Server:
         request = Request(environ, shallow=True)
         self.requests.append((request.method, request.path))
         time.sleep(self.delay_s)
-        response = Response(status=self.failure_status) if self.fails(request) else Response.from_app(self.app, environ)
+        if self.fails(request):
+            response = Response(self.failure_body, self.failure_status, self.failure_headers)
+        else:
+            response = Response.from_app(self.app, environ)
         if request.method == "GET":
             self.bytes_sent += len(response.get_data())
         return response(environ, start_response)
 
 
 @contextmanager
-def serving(app):
+def serving(app, host="127.0.0.1"):
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     gate = Server(app)
-    server = make_server("127.0.0.1", 0, gate, threaded=True)
-    gate.url = f"http://127.0.0.1:{server.server_port}"
+    server = make_server(host, 0, gate, threaded=True)
+    gate.url = f"http://{host}:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield gate
@@ -104,12 +111,23 @@ def static_files(folder):
 
 
 class Hub:
-    """The few routes of the Hub that reading uses, for one repository. With a `token`, it is private."""
+    """The few routes of the Hub that reading uses, for one repository. With a `token`, it is private.
+
+    Like the real one, it pages its listings, has quotas for API calls and for files in windows of five minutes, and
+    redirects to URLs that expire for videos and Parquet. Those are served by `cdn`, at `cdn_url`. Time is `clock()`.
+    """
 
     ID = "acme/toy"
+    WINDOW_S = 300
+    URL_LIFETIME_S = 3600
 
     def __init__(self):
         self.commits, self.refs, self.token = {}, {}, None
+        self.page_size = 1000
+        self.quotas = {"api": 500, "resolvers": 3000}
+        self.calls = Counter()
+        self.clock = time.monotonic
+        self.cdn_url = None
 
     def push(self, folder, *refs):
         """Make a commit of `folder`, which the branches or tags `refs` then name."""
@@ -121,6 +139,11 @@ class Hub:
 
     @Request.application
     def __call__(self, request):
+        kind = "api" if request.path.startswith("/api/") else "resolvers"
+        window, elapsed = divmod(int(self.clock()), self.WINDOW_S)
+        self.calls[kind, window] += 1
+        if self.calls[kind, window] > self.quotas[kind]:
+            return Response(status=429, headers={"RateLimit": f'"{kind}";r=0;t={self.WINDOW_S - elapsed}'})
         repository, _, route = request.path.partition(self.ID)
         if repository not in ("/api/datasets/", "/datasets/") or not self._admits(request):
             return _refusal(401, "RepoNotFound")
@@ -130,27 +153,54 @@ class Hub:
             return _refusal(404, "RevisionNotFound")
         files = self.commits[commit]
         if kind == "resolve":
-            found = name in files
-            return _download(request, files[name], **{"X-Repo-Commit": commit}) if found else _refusal(404)
+            return self._resolve(request, commit, name) if name in files else _refusal(404)
         if kind == "tree":
             entries = _tree(files, name, request.args.get("recursive", "").lower() == "true")
-            return _json(entries) if entries else _refusal(404)
+            return self._page(request, entries) if entries else _refusal(404)
         if kind == "paths-info":
             return _json([entry for entry in _tree(files, "", True) if entry["path"] in request.form.getlist("paths")])
         return _json({"id": self.ID, "sha": commit})
+
+    @Request.application
+    def cdn(self, request):
+        if self.clock() > float(request.args["Expires"]) or "Authorization" in request.headers:
+            return Response(status=403)
+        _, commit, name = request.path.split("/", 2)
+        return _download(request, self.commits[commit][name])
+
+    def _resolve(self, request, commit, name):
+        data = self.commits[commit][name]
+        if not name.endswith((".mp4", ".parquet")):
+            return _download(request, data, **{"X-Repo-Commit": commit})
+        response = redirect(f"{self.cdn_url}/{commit}/{name}?Expires={self.clock() + self.URL_LIFETIME_S}")
+        response.headers["X-Repo-Commit"] = commit
+        response.headers["X-Linked-Etag"] = f'"{hashlib.sha256(data).hexdigest()}"'
+        response.headers["X-Linked-Size"] = len(data)
+        return response
+
+    def _page(self, request, entries):
+        start = int(request.args.get("cursor", 0))
+        stop = start + self.page_size
+        response = _json(entries[start:stop])
+        if stop < len(entries):
+            query = f"recursive={request.args.get('recursive', '')}&cursor={stop}"
+            response.headers["Link"] = f'<{request.base_url}?{query}>; rel="next"'
+        return response
 
     def _admits(self, request):
         return self.token is None or request.headers.get("Authorization") == f"Bearer {self.token}"
 
 
 def _tree(files, folder, recursive):
-    folders = {parent.as_posix() for name in files for parent in Path(name).parents[:-1]}
+    folders = {name[:at] for name in files for at, character in enumerate(name) if character == "/"}
     entries = [{"type": "directory", "path": name, "oid": "0" * 40} for name in sorted(folders)]
     entries += [
         {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
         for name, data in files.items()
     ]
-    return [entry for entry in entries if Path(folder) in Path(entry["path"]).parents[: None if recursive else 1]]
+    prefix = f"{folder}/" if folder else ""
+    below = [entry for entry in entries if entry["path"].startswith(prefix)]
+    return [entry for entry in below if recursive or "/" not in entry["path"].removeprefix(prefix)]
 
 
 def _json(value):
