@@ -177,7 +177,7 @@ class RemoteFile:
 
     def _plan_exactly(self, gaps: list[Span]) -> list[Span]:
         """Choose the requests for `gaps`, with as few other bytes as is worthwhile."""
-        requests = []
+        requests: list[Span] = []
         for start, stop in _merge_spans(gaps, MIN_REQUEST_BYTES):
             span = self._clip(start, max(stop - start, MIN_REQUEST_BYTES))
             requests += split_by_region(*span) if stop - start > REGION_BYTES else [span]
