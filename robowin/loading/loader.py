@@ -232,8 +232,7 @@ class Loader(FixedArguments):
             setup = WorkerSetup(
                 self.dataset, self.collate_fn, self.seed, self.num_workers, self.multiprocessing_context
             )
-            reading = self._processes.read(setup, requests, position.epoch, position.step, batching.rank)
-            batches = stack.enter_context(reading)
+            batches = self._processes.read(setup, requests, position, batching.rank, stack)
             if transfer:
                 batches = map(transfer.receive, stack.enter_context(ThreadMap(transfer.send, batches, 1)))
         else:

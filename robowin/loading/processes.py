@@ -8,7 +8,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from operator import length_hint
@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from robowin.datasets.worker_transfer import pack_batch, register_tensor_collate, unpack_batch
 from robowin.loading.sampling import BatchRequest, make_torch_generator
+from robowin.loading.state import Position
 from robowin.loading.workers import BatchReader, Collate, Failure, add_extras, raise_if_failed
 
 # A snapshot has at most this many values, and only the length of a container with more items than this.
@@ -51,26 +52,14 @@ class ProcessWorkers:
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessWorkers, (self.is_persistent,)
 
-    @contextmanager
     def read(
-        self, setup: WorkerSetup, requests: Iterator[BatchRequest], epoch: int, first_step: int, rank: int
-    ) -> Iterator[Iterator[Any]]:
-        """Give the batches of `requests`, in order. A block that fails, or leaves some unread, stops the workers."""
+        self, setup: WorkerSetup, requests: Iterator[BatchRequest], position: Position, rank: int, stack: ExitStack
+    ) -> Iterator[Any]:
+        """Give the batches of `requests`, which start at `position`, in order, until `stack` is closed."""
         pool = self._take_pool(setup)
-        is_reusable = False
-        try:
-            yield pool.read(requests, epoch, first_step, rank)
-            is_reusable = True
-        except GeneratorExit:  # Trainers count the batches, and never ask for one after the last.
-            is_reusable = True
-            raise
-        finally:
-            pool.drop_requests()
-            # A nested loop has workers of its own, and only one set is kept.
-            if is_reusable and pool.is_drained and self.is_persistent and self._idle is None:
-                self._idle = pool
-            else:
-                pool.stop()
+        # Not a `contextmanager`, which on Python 3.10 leaves the loader in a reference cycle after a `break`.
+        stack.push(partial(self._release_pool, pool))
+        return pool.read(requests, position.epoch, position.step, rank)
 
     def stop(self) -> None:
         """Stop the workers that wait for the next loop."""
@@ -86,6 +75,17 @@ class ProcessWorkers:
             return pool
         self.stop()
         return _Pool(setup, snapshot)
+
+    def _release_pool(self, pool: "_Pool", error_type: type[BaseException] | None, *_: object) -> None:
+        """Keep `pool` for the next loop, unless its own failed or left batches unread."""
+        pool.drop_requests()
+        # Trainers count the batches, and close the loop without asking for one after the last.
+        is_finished = error_type in (None, GeneratorExit) and pool.is_drained
+        # A nested loop has workers of its own, and only one set is kept.
+        if is_finished and self.is_persistent and self._idle is None:
+            self._idle = pool
+        else:
+            pool.stop()
 
 
 class _Task(NamedTuple):
