@@ -13,6 +13,7 @@ from robowin.formats.hdf5.format import Hdf5Format
 from robowin.formats.lerobot.format import LeRobotFormat
 from robowin.formats.memory import MemoryFormat
 from robowin.formats.parquet import ParquetFormat
+from robowin.formats.rlds.format import RldsFormat
 from robowin.formats.zarr import ZarrFormat
 from robowin.io.locations import Location
 from robowin.media.camera import CameraOptions, ImageSize
@@ -26,6 +27,7 @@ FORMATS: list[type[Format]] = [
     MemoryFormat,
     LeRobotFormat,
     ZarrFormat,
+    RldsFormat,
     Hdf5Format,
     ParquetFormat,
 ]

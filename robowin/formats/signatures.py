@@ -15,10 +15,11 @@ MAX_KINDS_SAMPLED = 8
 
 PARQUET = "a Parquet file"
 HDF5 = "an HDF5 file"
-READABLE = "robowin reads LeRobot datasets, Parquet, HDF5 and Zarr."
+READABLE = "robowin reads LeRobot datasets, Parquet, HDF5, Zarr and RLDS."
 CONVERT = f"{READABLE} Convert it to one of those."
 UNPACK = f"{READABLE} Unpack it first, if it holds one of those."
 LOAD = f"{READABLE} Load it yourself, and give open_table a dict of arrays or a data frame."
+RLDS_FOLDER = "If it is a shard of RLDS, name its folder, which must have features.json and dataset_info.json."
 NO_EPISODES = f"{READABLE} Name the dataset that it belongs to."
 ZIPPED_ZARR = "a Zarr store in a zip archive"
 NAME_ALONE = "Name that file alone. If you did, it is cut short: restore it from a good copy."
@@ -50,7 +51,7 @@ SIGNATURES = (
     (rb"RIFF.{4}WAVE|fLaC|OggS", "an audio file", NO_EPISODES),
     (rb'.{4}\0{4}\{"', "a safetensors file", LOAD),
     # A record's length and checksum, and then the first field of a tf.Example.
-    (rb".{4}\0{4}.{4}\x0a", "a TFRecord file, as in RLDS", CONVERT),
+    (rb".{4}\0{4}.{4}\x0a", "a TFRecord file", RLDS_FOLDER),
     (rb"\x80[\x04\x05]\x95|\x80[\x02\x03][}\](c]", "a pickle", LOAD),
     (rb"(?i)\s*<(!doctype html|html)", "a web page (HTML)", "If it was meant to be data, download it again."),
 )

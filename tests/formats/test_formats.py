@@ -120,11 +120,6 @@ def test_a_video_a_zarr_store_an_empty_file_and_an_unknown_one(tmp_path):
     assert_named(tmp_path / "a", "neither Parquet nor HDF5")
 
 
-@pytest.mark.parametrize(("name", "format"), [("rlds-bridge", "TFRecord")])
-def test_public_datasets_of_other_formats(public_data, name, format):
-    assert_named(public_data / name, format)
-
-
 def test_a_missing_key_column(tmp_path):
     saved(frames(), tmp_path / "a.parquet")
     saved(frames().drop_columns(["episode_index"]), tmp_path / "b.parquet")
