@@ -271,6 +271,13 @@ def _prepare_lerobot(workload: Workload) -> Callable[[], Any]:
     )
 
 
+def _choose_start_method(dataset: Any, reader: Reader) -> str | None:
+    """Fork the workers where that is safe. LeRobot's Lance reader does not survive a fork."""
+    if not reader.workers or sys.platform != "linux":
+        return None
+    return "spawn" if reader.library == "lerobot" and dataset.meta.storage_format == "lance" else "fork"
+
+
 def _read_endlessly(dataset: Any, reader: Reader, batch_size: int) -> Iterator[int]:
     """Read shuffled epochs through the reader's interface, one after another, and yield each batch's size."""
     epochs: Iterable[Iterable[Any]]
@@ -285,7 +292,7 @@ def _read_endlessly(dataset: Any, reader: Reader, batch_size: int) -> Iterator[i
             sampler=Sampler(dataset, shuffle=reader.shuffle) if reader.library == "robowin" else RandomSampler(dataset),
             num_workers=reader.workers or 0,
             persistent_workers=bool(reader.workers),
-            multiprocessing_context="fork" if reader.workers and sys.platform == "linux" else None,
+            multiprocessing_context=_choose_start_method(dataset, reader),
         )
         epochs = repeat(loader)
     return (batch["episode_index"].numel() for batch in chain.from_iterable(epochs))

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol, cast
 
 import pyarrow as pa
 from typing_extensions import Self
@@ -109,6 +109,43 @@ class LocalFile:
             raise make_changed_error(self.path, "removed") from None
         if status.st_size != self.size or status.st_mtime_ns != self.modified_ns:
             raise make_changed_error(self.path)
+
+
+@dataclass(frozen=True, slots=True)
+class FileSlice:
+    """A `SourceFile` that is `size` bytes of `file`, from `offset`. Messages call it `path`."""
+
+    file: SourceFile
+    offset: int
+    size: int
+    path: str
+
+    @classmethod
+    def cut(cls, file: SourceFile, offset: int, size: int, path: str) -> Self:
+        """Make the slice, cut short where `file` ends."""
+        return cls(file, offset, max(min(size, file.size - offset), 0), path)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.file.identity}:{self.offset}:{self.size}"
+
+    def open(self) -> BinaryIO:
+        self.verify()
+        return cast(BinaryIO, FileStream(self))
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.file.read(self.offset + offset, min(size, self.size - offset)) if offset < self.size else b""
+
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> None:
+        self.file.prefetch([(self.offset + offset, size) for offset, size in ranges])
+
+    def verify(self) -> None:
+        self.file.verify()
+
+
+def is_local(file: SourceFile) -> bool:
+    """Tell whether the bytes of `file` are on a local disk."""
+    return isinstance(file.file if isinstance(file, FileSlice) else file, LocalFile)
 
 
 @dataclass(frozen=True)

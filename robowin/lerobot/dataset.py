@@ -16,6 +16,7 @@ from robowin.formats.lerobot.columns import refuse_unread
 from robowin.formats.lerobot.format import list_readable_features, open_lerobot
 from robowin.formats.lerobot.info import Feature
 from robowin.formats.lerobot.metadata import as_episode_ids
+from robowin.formats.lerobot.modality import describe_columns, slice_stats
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.hub import HubFolder
 from robowin.io.locations import Location
@@ -157,6 +158,7 @@ class LeRobotDataset(AnchoredDataset):
             on_damage=on_damage,
             tolerance_s=tolerance_s,
             depth_output_unit=depth_output_unit,
+            windowed=list(self._windows),
         )
         _check_windows(table, "frame_offsets", frame_offsets or {})
         _check_windows(table, "delta_timestamps", self._seconds or {})
@@ -164,7 +166,11 @@ class LeRobotDataset(AnchoredDataset):
             warnings.warn(f"robowin does not read {' or '.join(unread)}. Items hold the rest.", stacklevel=2)
         fields = make_item_fields(table, meta.features, self._windows, return_uint8)
         super().__init__(table, fields, self._place_anchors(table))
-        meta.info["features"] = describe_served_features(meta.features, table, camera_options)
+        modality = cast(LeRobotStorage, table.storage).modality
+        declared = meta.features | describe_columns(modality, meta.features)
+        meta.info["features"] = describe_served_features(declared, table, camera_options)
+        if modality and meta.stats is not None:
+            meta.stats |= slice_stats(modality, meta.metadata.stats or {})
         if table.damage:
             self._episodes = table.episodes.ids[self._order_episodes(table)].tolist()
         self.image_transforms = image_transforms

@@ -45,6 +45,8 @@ def make_item_fields(
     for name, column in table.open(table.column_names).items():
         is_video = features.get(name, {}).get("dtype") == "video"
         gather = _choose_gather(name, column, table.kinds[name], return_uint8 and is_video)
+        if gather is _gather_numbers and table.storage.metadata.is_lance:
+            gather = as_stored  # LeRobot's Lance reader keeps the stored dtypes.
         offsets = windows.get(name)
         if is_video and offsets is not None and len(offsets) == 1:
             gather = _GatherOneFrame(gather)

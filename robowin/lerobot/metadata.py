@@ -37,7 +37,6 @@ class LeRobotDatasetMetadata:
     Totals are counted from the lists of episodes and tasks, since those in `info.json` are often stale.
     """
 
-    storage_format = "lerobot"
     create = RefusedMethod()
     save_episode = RefusedMethod()
     save_episode_tasks = RefusedMethod()
@@ -185,6 +184,10 @@ class LeRobotDatasetMetadata:
     chunks_size = _read_from_info("chunks_size")
     data_files_size_in_mb = _read_from_info("data_files_size_in_mb")
     video_files_size_in_mb = _read_from_info("video_files_size_in_mb")
+
+    @property
+    def storage_format(self) -> str:
+        return self.info.storage_format or "lerobot"
 
     @property
     def image_keys(self) -> list[str]:

@@ -17,7 +17,7 @@ import xxhash
 from typing_extensions import Self
 
 from robowin.errors import SKIP_REMEDY, DatasetError, Message, Option, Problem, Remedy
-from robowin.io.files import LocalFile, SourceFile
+from robowin.io.files import SourceFile, is_local
 from robowin.media.color import VideoPicture, YuvPacking
 from robowin.media.frames import RESIZE_REMEDY, DecodeJob, FrameSource, Layout, Packing
 from robowin.media.video_alignment import Clips, Seconds, align, find_overruled_offsets
@@ -127,7 +127,7 @@ class VideoSource(FrameSource):
 
     @property
     def is_remote(self) -> bool:
-        return bool(self.files) and not isinstance(self.files[0], LocalFile)
+        return bool(self.files) and not is_local(self.files[0])
 
     def path_of(self, row: int) -> str:
         clip = self._clips_by_row.first_rows.searchsorted(row, "right") - 1

@@ -15,18 +15,11 @@ import pyarrow.parquet as pq
 from robowin.errors import DatasetError, abridge
 from robowin.formats.lerobot.info import Feature, Info, get_feature_info, pin_present, read_json
 from robowin.formats.lerobot.metadata import Metadata
+from robowin.formats.lerobot.modality import MODALITY_NAME, get_source_name, is_section, read_modality
 from robowin.io.files import LocalFile, SourceFile
 from robowin.windows import Episodes
 from robowin.writing.features import is_resized
 
-MODALITY_NAME = "meta/modality.json"
-# The column that an entry of modality.json means if it has no `original_key`.
-_DEFAULT_KEYS = {
-    "state": "observation.state",
-    "action": "action",
-    "video": "observation.images.{}",
-    "annotation": "annotation.{}",
-}
 _REWRITTEN_FILES = re.compile(r"meta/(info|stats|modality|tasks|episodes|episodes_stats)(\.(jsonl?|parquet)|/.*)")
 # These hold however the frames are chosen and numbered.
 _ALWAYS_COPIED_FILES = re.compile(
@@ -59,7 +52,7 @@ class Carryover:
     def find_annotation_columns(self) -> set[str]:
         """Find the columns that `modality.json` declares to be numbers in the list of tasks."""
         entries = (self._modality or {}).get("annotation", {})
-        return {_get_column_name("annotation", key, entry) for key, entry in entries.items()}
+        return {get_source_name("annotation", key, entry) for key, entry in entries.items()}
 
     def copy_files(self, folder: Path, changes: Changes) -> None:
         """Copy the source's other files. After any change, those of unknown meaning may be stale, and stay."""
@@ -87,11 +80,11 @@ class Carryover:
             return None
         rewritten = dict(self._modality)
         for section, entries in self._modality.items():
-            if not _is_section(entries):
+            if not is_section(entries):
                 continue
             rewritten[section] = {}
             for key, entry in entries.items():
-                column = _get_column_name(section, key, entry)
+                column = get_source_name(section, key, entry)
                 if not column or names.get(column) == column:
                     rewritten[section][key] = entry
                 elif column in names:
@@ -154,16 +147,11 @@ class Carryover:
 
     @cached_property
     def _modality(self) -> dict[str, Any] | None:
-        if not (file := pin_present(self.source.folder, [MODALITY_NAME]).get(MODALITY_NAME)):
-            return None
         try:
-            content = read_json(file)
+            return read_modality(self.source.folder)
         except DatasetError:
-            content = None
-        if content is None or not all(_is_section(content.get(section, {})) for section in _DEFAULT_KEYS):
             self._leave_behind([MODALITY_NAME], "it is not JSON in GR00T's form")
             return None
-        return content
 
     @cached_property
     def _has_all_episodes(self) -> bool:
@@ -197,6 +185,8 @@ class Carryover:
         path = PurePosixPath(name)
         if _REWRITTEN_FILES.fullmatch(name) or any(part.startswith((".", "/")) for part in path.parts):
             return True
+        if self.source.is_lance and path.parts[0] in ("frames.lance", "videos.lance", "meta.lance"):
+            return True
         if path.suffix == ".parquet":
             pattern = re.sub(r"\\\{.*?\\\}", ".*", re.escape(self.source.info.data_path))
             return path.parts[0] == "data" or bool(re.fullmatch(pattern, name))
@@ -218,14 +208,6 @@ class Carryover:
     def _leave_behind(self, what: Iterable[str], reason: str) -> None:
         if listed := list(what):
             self.left_behind.append(f"{abridge(listed)} ({reason})")
-
-
-def _get_column_name(section: str, key: str, entry: Mapping[str, Any]) -> str:
-    return str(entry.get("original_key") or _DEFAULT_KEYS.get(section, "").format(key))
-
-
-def _is_section(entries: Any) -> bool:
-    return isinstance(entries, dict) and all(isinstance(entry, dict) for entry in entries.values())
 
 
 def _fits_parquet(rows: pa.Table) -> bool:

@@ -23,6 +23,7 @@ from robowin.formats.lerobot.depth import get_stored_unit
 from robowin.formats.lerobot.format import open_lerobot
 from robowin.formats.lerobot.info import Feature, Info, get_declared_dtype
 from robowin.formats.lerobot.metadata import get_metadata
+from robowin.formats.lerobot.modality import MODALITY_NAME
 from robowin.io.files import stage_folder
 from robowin.io.locations import INFO_NAME, check_target, open_folder
 from robowin.media.camera import Camera, CameraOptions
@@ -33,7 +34,7 @@ from robowin.tables.columns import Column, is_dense, select_names
 from robowin.tables.table import FrameTable, Table, as_table, find_image_columns, with_cameras
 from robowin.types import Ints
 from robowin.windows import check_fps
-from robowin.writing.carryover import MODALITY_NAME, Carryover, Changes
+from robowin.writing.carryover import Carryover, Changes
 from robowin.writing.columns import (
     LANGUAGE_TYPES,
     ColumnPlan,

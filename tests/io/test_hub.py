@@ -6,6 +6,7 @@ import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from huggingface_hub import constants, snapshot_download, utils
 from robowin import DatasetError, LeRobotDataset, LeRobotDatasetMetadata, open_table
 from robowin.io.block_cache import LIMIT_VARIABLE
 from robowin.io.locations import open_folder
+from tests.support.lance_folders import convert
 from tests.support.lerobot_folders import ACTION, CAMERA, data_name, edited_info, video_name, write_folder
 
 pytest.importorskip("werkzeug")
@@ -88,6 +90,13 @@ def test_a_dataset_is_downloaded_once_into_lerobots_cache(hub, folders, tmp_path
     hub.reset()
     assert len(LeRobotDataset(ID)) == 16
     assert len(hub.requests) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("lance"), reason="needs pylance")
+def test_lance_storage_is_downloaded_and_read(hub, folders, tmp_path):
+    hub.app.push(convert(folders["new"], tmp_path / "lance"), "v3.0")
+    assert torch.equal(LeRobotDataset(ID)[13][CAMERA], LeRobotDataset(folders["new"])[13][CAMERA])
 
 
 def test_only_what_is_needed_is_downloaded(hub):

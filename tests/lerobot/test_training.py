@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from unittest.mock import patch
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 
 from robowin import Augment, DatasetError
 from robowin.lerobot.trainer import main
+from tests.support.lance_folders import convert
 from tests.support.lerobot_folders import ACTION, CAMERA, STATE, edited_info, video_name, write_folder
 from tests.support.servers import s3_server
 from tests.support.video_files import shown_numbers
@@ -108,6 +110,13 @@ def train(tmp_path):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("plain"), lengths=LENGTHS)
+
+
+@pytest.mark.skipif(not find_spec("lance"), reason="needs pylance")
+def test_lance_storage_trains_like_the_dataset_that_it_was_converted_from(train, plain, tmp_path):
+    losses = train(convert(plain, tmp_path / "lance"), *SPLIT).losses
+    assert len(set(losses)) > 3
+    assert losses == train(plain, *SPLIT).losses
 
 
 def resume(checkpoint, *more, start=main):

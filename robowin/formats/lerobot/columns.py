@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from robowin.errors import DatasetError, Message, Option, Problem
-from robowin.formats.lerobot.file_index import is_inside
-from robowin.formats.lerobot.info import Feature, get_declared_dtype, pin_present
+from robowin.formats.lerobot.info import Feature, get_declared_dtype, is_inside, pin_present
 from robowin.io.files import Folder, SourceFile
 from robowin.tables.arrow_types import kind_of
 from robowin.tables.columns import Column, Kind, copy_into, nest_like, select_names

@@ -15,21 +15,21 @@ from typing_extensions import Self
 from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy, abridge
 from robowin.formats.lerobot.info import (
     CORRECT_REMEDY,
+    MAX_PATH_BYTES,
     get_counts,
     get_floats,
     group_by_key,
+    is_inside,
     make_metadata_error,
     pin_present,
 )
+from robowin.formats.lerobot.lance_folder import LANCE_PATHS
 from robowin.formats.lerobot.metadata import Metadata
 from robowin.formats.parquet import open_parquet
 from robowin.io.files import Folder, SourceFile
 from robowin.media.video_alignment import Clips
 from robowin.types import Ints, Mask
 from robowin.windows import Episodes, find_runs
-
-MAX_PATH_BYTES = 1024
-MAX_NAME_BYTES = 255
 
 # A placeholder means what the first of these words in its name does: `episode_chunk` is a chunk.
 # Any other is the file if it has a format, such as `03d`, and else the camera.
@@ -61,12 +61,12 @@ class RowIndex:
         self.files: list[SourceFile] = []
         self.schemas: list[pa.Schema] = []
         self.damage: list[Problem] = []
-        self._folder = metadata.folder
+        self._folder = metadata.data_folder
         self._episode_list = metadata.episode_list
         self._file_numbers: dict[str, int] = {}
         self._unreadable: dict[str, str] = {}
         self._scanned: Runs = np.empty(0, RUN)
-        self.runs = self._keep_whole(self._find_runs(resolve_paths(metadata), chosen))
+        self.runs = self._keep_whole(self._find_runs(locate_files(metadata), chosen))
 
     def list_schemas(self) -> list[pa.Schema]:
         """List the schemas of the files in use, without repeats among neighbours."""
@@ -203,21 +203,22 @@ class VideoFiles:
     metadata: Metadata
     camera: str
     files: dict[str, SourceFile]
+    has_all: bool
 
     @classmethod
     def find(cls, metadata: Metadata, camera: str, chosen: Ints) -> Self:
         """Pin the files of the list's episodes at the positions `chosen`."""
-        paths = resolve_paths(metadata, camera)
+        paths = locate_files(metadata, camera)
         names = [paths.names[file] for file in np.unique(paths.files[chosen])]
-        files = pin_present(metadata.folder, names)
+        files = pin_present(metadata.data_folder, names)
         if paths.named_by_episode and (lost := [name for name in names if name not in files]):
-            files |= _pin_in_other_chunks(metadata.folder, lost)
-        return cls(metadata, camera, files)
+            files |= _pin_in_other_chunks(metadata.data_folder, lost)
+        return cls(metadata, camera, files, len(files) == len(names))
 
     def find_damage(self, chosen: Ints) -> Iterator[Problem]:
         """Yield the damage to the episodes at `chosen`, as far as it shows without opening a file."""
         episode_list = self.metadata.episode_list
-        paths = resolve_paths(self.metadata, self.camera)
+        paths = locate_files(self.metadata, self.camera)
         is_usable = np.array([name in self.files and self.files[name].size > 0 for name in paths.names], bool)
         spoiled = chosen[~is_usable[paths.files[chosen]]]
         for file, episodes in group_by_key(paths.files[spoiled], episode_list.ids[spoiled]).items():
@@ -239,7 +240,7 @@ class VideoFiles:
     def make_clips(self, episodes: Episodes) -> tuple[list[SourceFile], Clips]:
         """Return the files of a table's `episodes`, and the clips of every episode in those files."""
         episode_list = self.metadata.episode_list
-        paths = resolve_paths(self.metadata, self.camera)
+        paths = locate_files(self.metadata, self.camera)
         chosen = episode_list.ids.searchsorted(episodes.ids)
         starts_s = self._get_starts_s(paths)
         first_rows = np.full(len(episode_list), -1)
@@ -286,10 +287,20 @@ class EpisodePaths:
     named_by_episode: bool
 
 
-def resolve_paths(metadata: Metadata, camera: str | None = None) -> EpisodePaths:
-    """Fill in a path template for every episode: that of the videos of `camera`, or else of the data files."""
+def locate_files(metadata: Metadata, camera: str | None = None) -> EpisodePaths:
+    """Name every episode's video of `camera`, or else its data file, as `metadata.data_folder` knows them."""
+    return resolve_paths(metadata, camera, LANCE_PATHS if metadata.is_lance else None)
+
+
+def resolve_paths(
+    metadata: Metadata, camera: str | None = None, templates: dict[str, str] | None = None
+) -> EpisodePaths:
+    """Fill in for every episode the template of the videos of `camera`, or else that of the data files.
+
+    The `templates` are by default those of `meta/info.json`.
+    """
     setting = "data_path" if camera is None else "video_path"
-    template = metadata.info[setting]
+    template = (templates or metadata.info)[setting]
     try:
         names, files = _fill_template(template, metadata, camera)
     except ValueError as error:
@@ -297,13 +308,6 @@ def resolve_paths(metadata: Metadata, camera: str | None = None) -> EpisodePaths
             metadata.info_file.path, f"{setting} {template!r:.200} is unusable: {error}"
         ) from None
     return EpisodePaths(names, files, "episode" in _parse_placeholders(template.rpartition("/")[2]).values())
-
-
-def is_inside(name: str) -> bool:
-    """Tell whether `name` is a usable path that stays inside the dataset's folder."""
-    if not name.isprintable() or len(name.encode()) > MAX_PATH_BYTES or re.match(r"[/\\]|\w+:", name):
-        return False
-    return all(part != ".." and len(part.encode()) <= MAX_NAME_BYTES for part in re.split(r"[/\\]", name))
 
 
 def _fill_template(template: Any, metadata: Metadata, camera: str | None) -> tuple[list[str], Ints]:

@@ -1,4 +1,4 @@
-"""A LeRobot dataset of format v2.0, v2.1 or v3.0 as a table, read in place."""
+"""A LeRobot dataset of format v2.0, v2.1 or v3.0, in Parquet or Lance, as a table that is read in place."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -24,11 +24,14 @@ from robowin.formats.lerobot.columns import (
 from robowin.formats.lerobot.depth import check_unit
 from robowin.formats.lerobot.file_index import RowIndex, VideoFiles
 from robowin.formats.lerobot.info import CORRECT_REMEDY, make_metadata_error
+from robowin.formats.lerobot.lance_folder import LanceFolder
 from robowin.formats.lerobot.metadata import Metadata, as_episode_ids, is_lerobot, read_metadata
+from robowin.formats.lerobot.modality import MODALITY_NAME, check_source, find_unlisted_cameras, list_modality_columns
 from robowin.formats.lerobot.storage import LeRobotStorage
 from robowin.io.files import Folder
 from robowin.media.camera import CameraOptions
 from robowin.tables.arrow_types import is_binary
+from robowin.tables.columns import Kind
 from robowin.tables.file_map import FileMap
 from robowin.tables.table import Table, with_cameras
 from robowin.types import Ints
@@ -48,9 +51,16 @@ class LeRobotFormat(Format):
     # It refuses these itself, to say how its files can be opened with other keys.
     takes = ("group_key", "order_key", "sort_by")
 
-    def __init__(self, source: Source, options: OpenOptions, *, may_decode_bytes: bool = True) -> None:
-        """With `may_decode_bytes`, a dataset over the table may yet take a binary column for a camera."""
+    def __init__(
+        self, source: Source, options: OpenOptions, *, windowed: Sequence[str] = (), may_decode_bytes: bool = True
+    ) -> None:
+        """Read the list of episodes.
+
+        Columns of `modality.json` that are `windowed` count as asked for. With `may_decode_bytes`, a dataset over the
+        table may yet take a binary column for a camera.
+        """
         super().__init__(source, options)
+        self._windowed = windowed
         self._may_decode_bytes = may_decode_bytes
         found = source.folder or source.given
         if (options.group_key, options.order_key) != (GROUP_KEY, ORDER_KEY):
@@ -71,7 +81,9 @@ class LeRobotFormat(Format):
 
     def index(self, ids: Ints) -> list[Problem]:
         options = self.options
-        check = FileCheck(self._metadata, self.ids.searchsorted(ids), options.columns)
+        check = FileCheck(self._metadata, self.ids.searchsorted(ids), options.columns, self._windowed)
+        if options.columns is None:
+            check.drop_unlisted_cameras(keep_partial=options.on_damage == "skip")
         self._check = check
         options.camera_options.check_names([*check.cameras, *options.cameras])
         # With no `columns` yet, a camera that came without any videos may still be left out, so its error waits.
@@ -93,6 +105,7 @@ class LeRobotFormat(Format):
             options.tolerance_s,
             options.depth_output_unit,
             check.unread,
+            check.modality,
         )
         if check.extras:
             storage = _drop_damaged_columns(storage, check.extras)
@@ -113,6 +126,7 @@ def open_lerobot(
     on_damage: str = "error",
     tolerance_s: float = DEFAULT_TOLERANCE_S,
     depth_output_unit: str = "mm",
+    windowed: Sequence[str] = (),
 ) -> Table:
     """Open what is known to be a LeRobot dataset as `open_table` would, with the arguments of `LeRobotDataset`."""
     options = OpenOptions(
@@ -123,7 +137,7 @@ def open_lerobot(
         tolerance_s=tolerance_s,
         depth_output_unit=depth_output_unit,
     )
-    return open_episodes(LeRobotFormat(Source(folder), options, may_decode_bytes=False))
+    return open_episodes(LeRobotFormat(Source(folder), options, windowed=windowed, may_decode_bytes=False))
 
 
 def list_readable_features(metadata: Metadata) -> list[str]:
@@ -139,7 +153,9 @@ def list_readable_features(metadata: Metadata) -> list[str]:
 class FileCheck:
     """The files and columns of the list's episodes at the positions `chosen`, and the damage that shows."""
 
-    def __init__(self, metadata: Metadata, chosen: Ints, columns: Sequence[str] | None) -> None:
+    def __init__(
+        self, metadata: Metadata, chosen: Ints, columns: Sequence[str] | None, windowed: Sequence[str]
+    ) -> None:
         self.metadata = metadata
         self._chosen = chosen
         self._columns = columns
@@ -153,8 +169,17 @@ class FileCheck:
         refuse_unread("columns", columns or (), self.unread)
         every = merge_kinds(metadata.features, self._stored_kinds)
         known = {name: kind for name, kind in every.items() if name not in self.unread}
+        self._known = known
+        undeclared = [name for name in (windowed if columns is None else columns) if name not in every]
+        offered = list_modality_columns(metadata.folder, undeclared)
+        offered = {name: column for name, column in offered.items() if name not in every}
         # With no rows to look at, a name that is not declared cannot be called wrong.
-        self.kinds = choose_kinds(known, columns) if self._stored_kinds or not columns else choose_kinds(known, [])
+        asked = columns if self._stored_kinds or not columns else []
+        self.modality = {name: offered[name] for name in undeclared if name in offered and self._stored_kinds}
+        available = self.modality if columns is None else offered
+        self.kinds = choose_kinds(known | {name: column.kind for name, column in available.items()}, asked)
+        for name, column in self.modality.items():
+            check_source(metadata.folder, name, column, known)
         self.cameras = [name for name, kind in known.items() if kind == "camera"]
         self.videos = {
             name: VideoFiles.find(metadata, name, chosen[self._lengths > 0])
@@ -163,28 +188,41 @@ class FileCheck:
         }
 
     @cached_property
-    def stored(self) -> frozenset[str]:
-        """The columns that come from the data files."""
+    def stored(self) -> dict[str, Kind]:
+        """The columns that come from the data files, be they served or only the source of another."""
         derived = DERIVABLE.keys() - self._stored_kinds.keys()
-        return frozenset(self.kinds.keys() - self.videos.keys() - derived)
+        needed = {*self.kinds, *(column.source for column in self.modality.values())} - self.videos.keys() - derived
+        return {name: kind for name, kind in self._known.items() if name in needed}
+
+    def drop_unlisted_cameras(self, keep_partial: bool) -> None:
+        """Leave out the cameras that lack videos and that `modality.json` does not list.
+
+        With `keep_partial`, a camera that has some of its videos stays.
+        """
+        lacking = [name for name, each in self.videos.items() if not (each.has_all or (keep_partial and each.files))]
+        for name in find_unlisted_cameras(self.metadata.folder, lacking):
+            del self.videos[name]
+            del self.kinds[name]
+            self.unread[name] = f"the camera {name!r} (it lacks videos, and {MODALITY_NAME} does not list it)"
 
     @property
     def extras(self) -> list[str]:
         """The numeric and camera columns that nobody declared or asked for."""
-        expected = (*self.metadata.features, *BOOKKEEPING, *(self._columns or ()))
+        expected = (*self.metadata.features, *BOOKKEEPING, *self.modality, *(self._columns or ()))
         return [name for name, kind in self.kinds.items() if name not in expected and kind != "cells"]
 
     def find_damage(self, cameras: Iterable[str]) -> list[Problem]:
         """List the damage to the rows, and to the videos of `cameras`."""
         episode_list = self.metadata.episode_list
-        found = [*self._rows.damage, *self._rows.find_missing_columns(self.stored)]
+        found = [*self._rows.damage, *self._rows.find_missing_columns(frozenset(self.stored))]
         if unsized := episode_list.ids[self._chosen[self._lengths < 0]].tolist():
             found.append(
                 Problem(episode_list.path, tuple(unsized), "their length is missing or absurd", CORRECT_REMEDY)
             )
-        return found + [
-            each for name in cameras for each in self.videos[name].find_damage(self._chosen[self._lengths > 0])
-        ]
+        for name in cameras:
+            found += self.videos[name].find_damage(self._chosen[self._lengths > 0])
+        folder = self.metadata.data_folder
+        return list(map(folder.explain, found)) if isinstance(folder, LanceFolder) else found
 
     def has_binary_column(self) -> bool:
         """Tell whether the data files hold bytes, which a dataset may yet decode as images."""

@@ -24,6 +24,7 @@ CORRECT_REMEDY = Remedy("correct the file", "restore it from a good copy")
 INVALID = -1
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
+STORAGE_FORMATS = ("lerobot", "lance")
 V2_PATHS = {
     "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
@@ -31,6 +32,8 @@ V2_PATHS = {
 LIMITS = {"total_episodes": 10**8, "total_tasks": 10**8, "total_frames": 10**10}
 MAX_CELL_VALUES = 2**28
 MAX_FPS = 10**6
+MAX_PATH_BYTES = 1024
+MAX_NAME_BYTES = 255
 
 Feature = dict[str, Any]
 
@@ -110,8 +113,8 @@ def _normalize_version(version: Any) -> Any:
 
 
 def _check_format(file: SourceFile, stored: dict[str, Any]) -> None:
-    if (storage := stored.get("storage_format")) not in (None, "lerobot"):
-        cause = f"the storage format {storage!r} is not supported (robowin reads Parquet and video, not Lance)"
+    if (storage := stored.get("storage_format")) not in (None, *STORAGE_FORMATS):
+        cause = f"storage_format is {storage!r:.50}, and robowin reads {' and '.join(STORAGE_FORMATS)}"
         raise make_metadata_error(file.path, cause, "Use a copy in LeRobot's default storage.")
     if (version := stored["codebase_version"]) not in VERSIONS:
         cause = f"codebase_version is {version!r}, and robowin reads {', '.join(VERSIONS)}"
@@ -171,6 +174,13 @@ def pin_present(folder: Folder, names: Sequence[str]) -> dict[str, SourceFile]:
             return {}
         half = len(names) // 2
         return pin_present(folder, names[:half]) | pin_present(folder, names[half:])
+
+
+def is_inside(name: str) -> bool:
+    """Tell whether `name` is a usable path that stays inside the dataset's folder."""
+    if not name.isprintable() or len(name.encode()) > MAX_PATH_BYTES or re.match(r"[/\\]|\w+:", name):
+        return False
+    return all(part != ".." and len(part.encode()) <= MAX_NAME_BYTES for part in re.split(r"[/\\]", name))
 
 
 def read_json(file: SourceFile) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from robowin.formats.lerobot.info import (
     read_json,
     read_json_lines,
 )
+from robowin.formats.lerobot.lance_folder import LanceFolder
 from robowin.io.files import Folder, SourceFile
 from robowin.io.locations import INFO_NAME
 from robowin.tables.table import Table, choose_episodes
@@ -67,6 +68,15 @@ class Metadata:
     @property
     def robot_type(self) -> str | None:
         return self.info.robot_type
+
+    @property
+    def is_lance(self) -> bool:
+        return self.info.storage_format == "lance"
+
+    @cached_property
+    def data_folder(self) -> Folder:
+        """Where the data and video files are pinned."""
+        return LanceFolder(self.folder, self.features) if self.is_lance else self.folder
 
     @cached_property
     def episode_list(self) -> "EpisodeList":

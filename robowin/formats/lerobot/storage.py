@@ -21,6 +21,7 @@ from robowin.formats.lerobot.depth import DepthVideoSource, is_depth, make_depth
 from robowin.formats.lerobot.file_index import VideoFiles
 from robowin.formats.lerobot.info import CORRECT_REMEDY, get_declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
+from robowin.formats.lerobot.modality import ModalityColumn, slice_column
 from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFolder, SourceFile
 from robowin.media.camera import Camera, CameraOptions
@@ -28,7 +29,7 @@ from robowin.media.frames import FrameSource
 from robowin.media.images import ImageSource
 from robowin.media.video_source import VideoSource
 from robowin.tables.column_builder import CellColumn, find_misfits
-from robowin.tables.columns import NO_ROWS, Column, Kind
+from robowin.tables.columns import NO_ROWS, Column, Kind, is_dense
 from robowin.tables.damage import NULL_IMAGE, RAGGED, describe_cells, has_complaint, name_episodes
 from robowin.tables.file_map import FileMap
 from robowin.tables.keys import RisingColumn
@@ -38,25 +39,27 @@ from robowin.windows import Episodes
 
 @dataclass(frozen=True, eq=False)
 class LeRobotStorage:
-    """The `Storage` of a LeRobot dataset. Those of `kinds` that are neither `stored` nor `videos` are derived.
+    """The `Storage` of a LeRobot dataset.
 
-    `unread_features` describes, by name, the declared features of types that robowin does not read.
+    Each of `kinds` is `stored` in the data files, is one of the `videos`, is defined by GR00T's `modality`, or else is
+    derived from the metadata. `unread_features` describes, by name, the declared features that are left out.
     """
 
     metadata: Metadata
     episodes: Episodes
     file_map: FileMap
     kinds: Mapping[str, Kind]
-    stored: frozenset[str]
+    stored: Mapping[str, Kind]
     videos: Mapping[str, VideoFiles]
     camera_options: CameraOptions
     tolerance_s: float
     depth_output_unit: str
     unread_features: Mapping[str, str]
+    modality: Mapping[str, ModalityColumn]
 
     @property
     def format_name(self) -> str:
-        return f"LeRobot {self.metadata.version}"
+        return f"LeRobot {self.metadata.version}" + (" on Lance" if self.metadata.is_lance else "")
 
     @property
     def files(self) -> Sequence[SourceFile]:
@@ -72,7 +75,8 @@ class LeRobotStorage:
         meta = self.metadata
         videos = (file for each in self.videos.values() for file in each.files.values())
         files = (meta.info_file, *meta.episode_files, *meta.task_files, *self.file_map.files, *videos)
-        return xxhash.xxh3_128_hexdigest(ascii([file.identity for file in files]).encode())
+        versions = [*(file.identity for file in files), *sorted(self.modality.items())]
+        return xxhash.xxh3_128_hexdigest(ascii(versions).encode())
 
     def verify(self, row: int) -> None:
         self.file_map.verify(row)
@@ -81,6 +85,25 @@ class LeRobotStorage:
         return self.file_map.origin(row)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
+        sources = [self.modality[name].source if name in self.modality else name for name in names]
+        columns = self._open_sources(list(dict.fromkeys(sources)))
+        return {
+            name: self._apply_modality(name, columns[source]) if name in self.modality else columns[name]
+            for name, source in zip(names, sources, strict=True)
+        }
+
+    def _apply_modality(self, name: str, source: Column) -> Column:
+        """Make a column of `modality.json` from its opened `source`."""
+        column = self.modality[name]
+        if not column.is_annotation:
+            return slice_column(self.metadata.folder, name, column, source)
+        if not is_dense(source):
+            return source
+        if damage := list(self._find_unknown_tasks(source, column.source)):
+            raise DatasetError(*damage)
+        return TextColumn.from_texts(source, self.metadata.tasks)
+
+    def _open_sources(self, names: Sequence[str]) -> dict[str, Column]:
         loaded, problems = self.load([source for name in names for source in self._list_sources(name)])
         damage = [name_episodes(problem, self.episodes) for problem in problems]
         damage += [
@@ -98,7 +121,7 @@ class LeRobotStorage:
 
     def load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
         """Load those of the columns `names` that the data files hold, as they are there, and list their problems."""
-        kinds = {name: self.kinds[name] for name in names if name in self.stored}
+        kinds = {name: self.stored[name] for name in names if name in self.stored}
         columns, problems = self._load(kinds)
         for name, kind in kinds.items():
             own = [problem for problem in problems if problem.column == name]
@@ -170,7 +193,7 @@ class LeRobotStorage:
             return TextColumn.from_texts(loaded["task_index"], self.metadata.tasks)
         if name not in self.stored:
             return self._derive_column(name)
-        if self.kinds[name] == "camera":
+        if self.stored[name] == "camera":
             cells = loaded[name]
             origins = cells if isinstance(cells, ImageFiles) else self.file_map
             is_remote = not isinstance(self.metadata.folder, LocalFolder)
@@ -178,7 +201,7 @@ class LeRobotStorage:
             return self._make_camera(name, ImageSource(name, cells, origins, self.episodes, fetch_ahead=fetch_ahead))
         if isinstance(loaded[name], RaggedColumn):
             return loaded[name]
-        if self.kinds[name] == "numeric" and (feature := self.metadata.features.get(name, ID_FEATURES.get(name))):
+        if self.stored[name] == "numeric" and (feature := self.metadata.features.get(name, ID_FEATURES.get(name))):
             return cast_to_declared(name, loaded[name], feature, self.episodes.num_frames)
         return loaded[name]
 
@@ -217,13 +240,14 @@ class LeRobotStorage:
             raise DatasetError(Message(cause, remedy)) from None
         return self.camera_options.camera(name, source, is_depth=True, adjustments=adjustments)
 
-    def _find_unknown_tasks(self, indices: Column) -> Iterator[Problem]:
+    def _find_unknown_tasks(self, indices: Column, name: str = "task_index") -> Iterator[Problem]:
         known = np.array(list(self.metadata.tasks))
         blocks = iter_row_blocks(self.episodes.num_frames)
         rows = np.concatenate([rows[~_is_one_of(known, indices.take(rows))] for rows in blocks])
         if len(rows):
-            cause = f"there is no task for task_index {indices.cells(rows[:1])[0]}"
-            problem = Problem(self.metadata.task_files[0].path, (), cause, CORRECT_REMEDY, rows=rows)
+            cause = f"there is no task for {name} {indices.cells(rows[:1])[0]}"
+            path = self.metadata.task_files[0].path if self.metadata.task_files else self.metadata.episode_list.path
+            problem = Problem(path, (), cause, CORRECT_REMEDY, rows=rows)
             yield name_episodes(problem, self.episodes)
 
     def _find_ambiguous_tasks(self) -> Iterator[Problem]:

@@ -276,7 +276,7 @@ def test_a_camera_name_that_leaves_the_folder(tmp_path):
     [
         ({"codebase_version": "v4.0"}, "v4.0"),
         ({"codebase_version": "v1.6"}, "v1.6"),
-        ({"storage_format": "lance"}, "lance"),
+        ({"storage_format": "vortex"}, "vortex"),
         ({"fps": 0}, "fps"),
         ({"fps": float("nan")}, "fps"),
         ({"fps": "30"}, "fps"),
