@@ -1,3 +1,4 @@
+import base64
 import os
 import pickle
 
@@ -218,9 +219,13 @@ def test_text_and_bytes_may_be_views_as_polars_has_them(tmp_path, in_file):
         | {name: source[name].cast(pa.string_view()) for name in ("episode_index", "note")}
         | {"image": pa.array([{"bytes": data} for data in source["image"].to_pylist()], cell)}
     )
-    table = open_table(
-        saved(source, tmp_path / "a.parquet") if in_file else source, where=[("episode_index", "=", "c")]
-    )
+    if in_file:
+        # pyarrow 20 cannot write views. In a file they are plain text and bytes, beside a schema that says otherwise.
+        plain = pa.Table.from_pylist(source.to_pylist())
+        with pq.ParquetWriter(tmp_path / "a.parquet", plain.schema, store_schema=False) as writer:
+            writer.write_table(plain)
+            writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(source.schema.serialize())})
+    table = open_table(tmp_path / "a.parquet" if in_file else source, where=[("episode_index", "=", "c")])
     assert every(table, "note") == ["10", "11", "12"]
     assert shown_numbers(every(table, "image")) == [10, 11, 12]
 
