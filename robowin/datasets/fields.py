@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from robowin.checks import as_column_dict, check_callable, check_flag
 from robowin.datasets import reader
+from robowin.datasets.deferred_cast import defer_casts
 from robowin.datasets.reader import Field, Gather
 from robowin.errors import Message, Option
 from robowin.media.camera import Camera
@@ -117,7 +118,7 @@ class WindowOptions:
             fields.append(Field(name, self._offsets[name], self._name_mask(name), gather))
 
         steps = [TransformColumns(per_sample) if per_sample else None, self._adapter]
-        return table, fields, [step for step in steps if step is not None]
+        return table, *defer_casts(fields, [step for step in steps if step is not None], table.open(self._columns))
 
     def _name_mask(self, column: str) -> str | None:
         return column + MASK_SUFFIX if self._shared_offsets is None else None

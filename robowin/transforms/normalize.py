@@ -81,6 +81,10 @@ class Normalize(FixedArguments):
             raise MissingKey(f"{self} does not normalize {unknown}.")
         return type(self)(self.stats, {key: self.modes[key] for key in chosen})
 
+    def casts_pictures(self, key: str) -> bool:
+        """Whether uint8 pictures at `key` give what they would after `ToFloat`."""
+        return key in self._scalings and self._scalings[key].is_for_unit_pictures
+
     def state_dict(self) -> dict[str, Any]:
         """The statistics and modes as plain values, which `torch.load(weights_only=True)` accepts."""
         return self.stats.to_dict() | {"modes": dict(self.modes)}

@@ -49,7 +49,7 @@ def test_a_draw_depends_on_seed_epoch_and_index_alone():
     steps = [STEPS["crop"](cameras=CAMERAS), STEPS["jitter"](cameras="left"), Augment(cameras=CAMERAS)]
 
     def epoch(adapter, size=4, number=0, **options):
-        loader = Loader(still_life(adapter), size, **options)
+        loader = Loader(still_life(adapter, return_uint8=True), size, **options)
         loader.set_epoch(number)
         return torch.cat([batch["left"] for batch in loader])
 

@@ -4,7 +4,18 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from robowin import Augment, ColorJitter, Compose, LeRobotDataset, Loader, RandomCrop
+from robowin import (
+    Augment,
+    ColorJitter,
+    Compose,
+    LeRobotDataset,
+    Loader,
+    Normalize,
+    RandomCrop,
+    Rename,
+    WindowDataset,
+    open_table,
+)
 from tests.support.lerobot_folders import CAMERA, write_folder
 
 DIM = ColorJitter(brightness=(0.37, 0.37))
@@ -56,3 +67,17 @@ def test_a_users_code_still_gets_floats(root):
     for steps in [watch, Augment()], [RandomCrop((8, 8)), watch, DIM], [Watching()]:
         assert LeRobotDataset(root, image_transforms=Compose(steps))[0][CAMERA].dtype == torch.float32
     assert seen == [torch.float32] * 3
+
+
+@pytest.mark.parametrize("mean", [None, 0.5, 100.0])
+def test_an_adapter_augments_before_the_cast(root, mean):
+    table = open_table(root)
+    expected = {"image": dim_levels(WindowDataset(table).get_batch(range(4))[CAMERA])}
+    steps = [Rename({CAMERA: "image"}), ColorJitter(brightness=(0.37, 0.37), cameras="image")]
+    if mean is not None:
+        stats = {"image": {"mean": [[[mean]]] * 3, "std": [[[0.25]]] * 3}}
+        steps.append(Normalize(stats, {"image": "mean_std"}))
+        expected = steps[-1](expected)
+    dataset = WindowDataset(table, adapter=Compose(steps))
+    assert torch.equal(dataset.get_batch(range(4))["image"], expected["image"])
+    assert torch.equal(dataset[1]["image"], expected["image"][1])
