@@ -166,7 +166,7 @@ class ExportedTable:
 
     @cached_property
     def _content(self) -> mmap.mmap:
-        return _export(self.path, self.files, self.renames)
+        return _export(self.path, cast(Any, self.files), self.renames)
 
 
 @lru_cache(MAX_KEPT_EXPORTS)
