@@ -76,6 +76,10 @@ class Episodes:
         """The episodes at a mask or at ascending positions. They keep their rows."""
         return type(self)(self.ids[chosen], self.starts[chosen], self.lengths[chosen], self.first_steps[chosen])
 
+    def trim(self, skipped: Ints, lengths: Ints) -> Self:
+        """Keep `lengths[e]` frames of each episode, after its first `skipped[e]`. They keep their rows and numbers."""
+        return type(self)(self.ids, self.starts + skipped, lengths, self.first_steps + skipped)
+
     def rows(self) -> Ints:
         """Every row of every episode, in order."""
         return concatenate_ranges(self.starts, self.lengths)
@@ -124,6 +128,11 @@ class Anchors:
         runs = self._ends.searchsorted(indices, side="right")
         return self.episodes[runs], indices * self.stride + self._shifts[runs]
 
+    def list_runs(self) -> tuple[Ints, Ints, Ints]:
+        """Return each run's episode, the position of its first anchor there, and its number of anchors."""
+        counts = np.diff(self._ends, prepend=0)
+        return *self.locate(self._ends - counts), counts
+
     def find_episode_starts(self) -> Ints:
         """The index of the first anchor of each episode that has any."""
         heads, _ = find_runs(self.episodes)
@@ -134,6 +143,11 @@ class Anchors:
         episodes, positions = self.locate(np.flatnonzero(keep))
         heads, counts = find_runs(episodes, positions - np.arange(len(positions)) * self.stride)
         return type(self)(episodes[heads], positions[heads], counts, self.stride)
+
+    def filter_by_frame(self, keep: Mask, lengths: Ints) -> Self:
+        """Keep the anchors whose frame's entry is true in `keep`, which covers episodes of these `lengths`."""
+        episodes, positions = self.locate(np.arange(len(self)))
+        return self.filter(keep[(lengths.cumsum() - lengths)[episodes] + positions])
 
 
 class Bounds(NamedTuple):

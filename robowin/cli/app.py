@@ -29,11 +29,13 @@ from robowin.cli.options import (
     Subset,
     make_source,
     parse_episode,
+    parse_episodes,
     parse_list,
     parse_quantiles,
     parse_renames,
     parse_value,
     refuse_given,
+    repeat_given,
 )
 from robowin.cli.text import escape
 from robowin.flags import format_flag, parse_cache, parse_image_size, parse_shuffle
@@ -178,6 +180,33 @@ def check(
     raise typer.Exit(0 if report.is_ok else 1)
 
 
+@app.command("episodes")
+def list_episodes(
+    context: typer.Context,
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Several are numbered as `convert` merges them.")],
+    as_json: AsJson = False,
+    sheet: Annotated[Path | None, Option(metavar="FILE", help="Draw each episode's first and last frames.")] = None,
+    episodes: Episodes = None,
+    fps: Fps = None,
+    on_damage: OnDamage = "error",
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
+    sort_by: SortBy = None,
+    subset: Subset = None,
+    image_columns: ImageColumns = None,
+) -> None:
+    """Length, idle time and jumps of each episode, with flags."""
+    from robowin.cli.episodes import draw_sheet, list_episodes
+
+    options: dict[str, Any] = {"fps": fps, "on_damage": on_damage, "subset": subset}
+    source = make_source(paths, group_key, order_key, sort_by, image_columns, episodes, **options)
+    report = list_episodes(source)
+    if sheet:
+        draw_sheet(source, report, sheet)
+    shared = repeat_given(context, [*options, "episodes", "group_key", "order_key", "sort_by", "image_columns"])
+    print(_format_json(report) if as_json else report.to_text(paths, shared))
+
+
 @app.command()
 def show(
     context: typer.Context,
@@ -253,10 +282,12 @@ def stats(
 
 @app.command()
 def convert(
-    path: Annotated[str, Argument(metavar="SOURCE", help="Anything that `info` takes.")],
+    paths: Annotated[list[str], Argument(metavar="SOURCE...", help="Anything that `info` takes. Several are merged.")],
     target: Annotated[Path, Argument(help="A new folder.")],
     fps: Fps = None,
     episodes: Episodes = None,
+    drop_episodes: Annotated[list[str] | None, Option(metavar="IDS", help="Leave these episodes out.")] = None,
+    trim_idle: Annotated[bool, Option("--trim-idle", help="Cut off each episode's idle start and end.")] = False,
     columns: Columns = None,
     without: Annotated[list[str] | None, Option(metavar="NAMES", help="Leave these columns out.")] = None,
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename columns.")] = None,
@@ -266,6 +297,7 @@ def convert(
     crf: Annotated[int | None, Option(help="Encode at this quality. Lower is better.")] = None,
     image_size: ImageSize = None,
     task: Annotated[str, Option(help="The task of every frame. It replaces the source's.")] = "",
+    replace_task: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Replace one task's text.")] = None,
     robot_type: Annotated[str | None, Option(help="The robot to name in meta/info.json.")] = None,
     on_damage: OnDamage = "error",
     group_key: GroupKey = GROUP_KEY,
@@ -275,20 +307,24 @@ def convert(
     image_columns: ImageColumns = None,
     swap_red_blue: Annotated[bool | None, Option(help="Override an HDF5 layout's colour order.")] = None,
 ) -> None:
-    """Write any dataset as LeRobot v3.0, copying its videos."""
+    """Merge, clean and write datasets as LeRobot v3.0."""
     from robowin.cli.convert import convert, make_encoding
 
     if cameras not in ("auto", "video", "image"):
         raise ValueError(f"--cameras must be auto, video or image, not {cameras!r}.")
     options: dict[str, Any] = {"fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue, "subset": subset}
-    source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, image_size, **options)
+    renames = parse_renames(rename)
+    source = make_source(paths, group_key, order_key, sort_by, image_columns, episodes, image_size, renames, **options)
     summary = convert(
         source,
         target,
         columns=parse_list(columns),
         without=parse_list(without, "--without"),
         encoding=make_encoding(codec=codec, keyframe_every=keyframe_every, crf=crf),
-        rename=parse_renames(rename),
+        drop_episodes=parse_episodes(drop_episodes, source, "--drop-episodes"),
+        replace_task=replace_task,
+        trim_idle=trim_idle,
+        rename={} if source.is_merged else renames,
         cameras=cameras,
         task=task,
         robot_type=robot_type,

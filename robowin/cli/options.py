@@ -1,7 +1,8 @@
 """Options that several commands share, and the parsing of their values. It imports nothing slow."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, BadParameter, Context, Option
@@ -32,17 +33,22 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def make_source(
-    path: str,
+    path: str | list[str],
     group_key: str,
     order_key: str,
     sort_by: str | None,
     image_columns: list[str] | None = None,
     episodes: list[str] | None = None,
     image_size: str | None = None,
+    rename: Mapping[str, str] | None = None,
     **options: Any,
 ) -> "Source":
-    """Turn the shared options, as they were typed, into a `Source`. The other `options` go to `open_table`."""
+    """Turn the shared options, as they were typed, into a `Source`. The other `options` go to `open_table`.
+
+    Several paths are merged, and `rename` then applies to each.
+    """
     from robowin.cli.source import Source
+    from robowin.formats.merge import Datasets
 
     options |= {
         "group_key": None if group_key.lower() == "none" else group_key,
@@ -51,21 +57,35 @@ def make_source(
         "cameras": parse_list(image_columns, "--image-columns") or (),
         "image_size": parse_value(parse_image_size, image_size, "--image-size"),
     }
-    source = Source(path, options)
-    if items := parse_list(episodes, "--episodes", "episode"):
-        ids = [id_ for item in items for id_ in _parse_episode_range(item, source)]
-        source = Source(path, options | {"episodes": ids})
+    paths = [path] if isinstance(path, str) else path
+    location = paths[0] if len(paths) == 1 else Datasets(paths, rename or {})
+    source = Source(location, options)
+    if ids := parse_episodes(episodes, source, "--episodes"):
+        source = Source(location, options | {"episodes": ids})
     source = source.detect_cameras()
     if image_size and not source.cameras:
         raise ValueError(f"{source} has no camera for --image-size to resize. Leave it out.")
     return source
 
 
+def repeat_given(context: Context, names: Iterable[str]) -> list[str]:
+    """Write those of the options `names` that are on the command line again, for another command."""
+    words = []
+    for name in filter(partial(_is_given, context), names):
+        value = context.params[name]
+        words += [f"--{name.replace('_', '-')}", ",".join(value) if isinstance(value, list | tuple) else str(value)]
+    return words
+
+
+def _is_given(context: Context, name: str) -> bool:
+    origin = context.get_parameter_source(name)
+    return origin is not None and origin.name == "COMMANDLINE"
+
+
 def refuse_given(context: Context, names: Iterable[str], reason: str) -> None:
     """Refuse any of the options `names` that is on the command line, as it would have no effect."""
     for name in names:
-        origin = context.get_parameter_source(name)
-        if origin and origin.name == "COMMANDLINE":
+        if _is_given(context, name):
             raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
 
@@ -111,12 +131,18 @@ def parse_episode(text: str, source: "Source") -> int | str:
     return int(text) if is_number and not source.text_ids else text
 
 
-def _parse_episode_range(item: str, source: "Source") -> Iterable[int | str]:
+def parse_episodes(texts: list[str] | None, source: "Source", flag: str) -> list[int | str]:
+    """Read the ids and ranges that were given for `flag`, as in `0,2,5-9`."""
+    items = parse_list(texts, flag, "episode") or []
+    return [id_ for item in items for id_ in _parse_episode_range(item, source, flag)]
+
+
+def _parse_episode_range(item: str, source: "Source", flag: str) -> Iterable[int | str]:
     """Read one id, or a range such as `5-9` that includes its end."""
     ends = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", item)
     if not ends or item in source.text_ids:
         return [parse_episode(item, source)]
     ids = range(int(ends[1]), int(ends[2]) + 1)
     if not 0 < len(ids) <= MAX_EPISODES:
-        raise BadParameter(f"{item} must rise, by less than {MAX_EPISODES:,}.", param_hint="--episodes")
+        raise BadParameter(f"{item} must rise, by less than {MAX_EPISODES:,}.", param_hint=flag)
     return map(str, ids) if source.text_ids else ids

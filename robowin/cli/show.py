@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
@@ -24,19 +25,20 @@ from robowin.types import Ints, Mask
 # Sizes are in inches.
 WIDTH_IN = 13.0
 TITLE_IN = 0.75
-CURVES_IN = 2.3
+PANEL_IN = 1.25
+HEADING_IN = 0.6
 LABELS_IN = 0.65
 MAX_FRAME_IN = 2.3
 MAX_CURVES = 48
-LEGEND_ROWS = 11
+MAX_PANELS_ACROSS = 6
 MAX_DOTS = 64
 PADDING_COLOUR = "#c2410c"
+STATE_COLOUR = "#1d4ed8"
+ACTION_COLOUR = "#d97706"
 MUTED_COLOUR = "#555555"
 
 STRIP_FRAMES = 7
-MAX_DEFAULT_PANELS = 6
-DASHES = [dash for dash in ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1))) for _ in range(10)]
-SMALL_LEGEND: Any = {"fontsize": 7.5, "frameon": False, "labelspacing": 0.3, "columnspacing": 0.8}
+MAX_DEFAULT_COLUMNS = 6
 STYLE: Any = {
     # Or a task that mentions "$5 and $6" would be typeset as a formula.
     "text.parse_math": False,
@@ -120,31 +122,79 @@ class Curves:
     is_pad: Mask
     values: NDArray[Any]
     labels: Sequence[str]
+    is_action: bool
 
-    def draw(self, axes: Axes, anchor: int | None) -> None:
-        shown = self.values[:, :MAX_CURVES].astype(np.float64)
-        count = shown.shape[1]
-        cut = f" (the first {count} of {len(self.labels)} dimensions)" if count < len(self.labels) else ""
-        axes.set_title(shorten(self.name, 90) + cut, loc="left", fontsize=10, fontweight="bold")
-        axes.set_prop_cycle(color=matplotlib.colormaps["tab10"](range(10)).tolist() * 5, linestyle=DASHES)
-        lines = axes.plot(self.frames, shown, marker="." if len(shown) <= MAX_DOTS else "", linewidth=1.3)
-        if count > 1:
-            labels = [shorten(label, 24) for label in self.labels[:count]]
-            columns = math.ceil(count / LEGEND_ROWS)
-            axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1.04), ncols=columns, **SMALL_LEGEND)
+    @property
+    def colour(self) -> str:
+        return ACTION_COLOUR if self.is_action else STATE_COLOUR
+
+    @property
+    def is_named(self) -> bool:
+        return list(self.labels) != list(map(str, range(len(self.labels))))
+
+    def draw(self, axes: Axes, label: str) -> None:
+        """Draw the dimension `label`, with its padding shaded."""
+        values = self.values[:, self.labels.index(label)].astype(np.float64)
+        marker = "." if len(values) <= MAX_DOTS else ""
+        axes.plot(self.frames, values, color=self.colour, marker=marker, linewidth=1 if self.is_action else 1.6)
         self._mark_padding(axes)
-        if anchor is not None:
-            axes.axvline(anchor, color=MUTED_COLOUR, linestyle=":", linewidth=1.2)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.margins(x=0.01, y=0.05 if anchor is None else 0.15)
-        axes.grid()
 
     def _mark_padding(self, axes: Axes) -> None:
         runs = np.split(self.frames, np.flatnonzero(np.diff(self.is_pad)) + 1)
         for padded in runs[::2] if self.is_pad[0] else runs[1::2]:
             axes.axvspan(padded[0] - 0.5, padded[-1] + 0.5, color=PADDING_COLOUR, alpha=0.12, linewidth=0)
-            on_top = axes.get_xaxis_transform()
-            axes.text(padded.mean(), 0.98, "padding", transform=on_top, color=PADDING_COLOUR, ha="center", va="top")
+            if axes is axes.figure.axes[0]:
+                on_top = axes.get_xaxis_transform()
+                axes.text(padded.mean(), 0.98, "padding", transform=on_top, color=PADDING_COLOUR, ha="center", va="top")
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A panel for each dimension of `curves`, which are one column, or a state and the action to draw over it."""
+
+    curves: Sequence[Curves]
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(label for each in self.curves for label in each.labels))
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        count = min(len(self.labels), MAX_CURVES)
+        rows = math.ceil(count / MAX_PANELS_ACROSS) if count > 8 else math.ceil(count / 4)
+        return rows, math.ceil(count / rows)
+
+    @property
+    def height_in(self) -> float:
+        return self.grid[0] * PANEL_IN + HEADING_IN
+
+    def draw(self, figure: Any, anchor: int | None) -> None:
+        labels = self.labels[:MAX_CURVES]
+        panels = figure.subplots(*self.grid, squeeze=False).ravel()
+        for unused in panels[len(labels) :]:
+            unused.remove()
+        for label, axes in zip(labels, panels, strict=False):
+            for each in self.curves:
+                if label in each.labels:
+                    each.draw(axes, label)
+            if anchor is not None:
+                axes.axvline(anchor, color=MUTED_COLOUR, linestyle=":", linewidth=1.2)
+            axes.set_title(shorten(label, 28), loc="left", fontsize=8.5, pad=2, y=1)
+            axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+            axes.yaxis.set_major_locator(MaxNLocator(3))
+            axes.ticklabel_format(useOffset=False)
+            axes.tick_params(labelsize=7.5)
+            axes.margins(x=0.01, y=0.05 if anchor is None else 0.15)
+            axes.grid()
+        lines = [Line2D([], [], color=each.colour, label=shorten(each.name, 60)) for each in self.curves]
+        heading = {"weight": "bold", "size": 10}
+        figure.legend(handles=lines, loc="outside upper left", ncols=2, frameon=False, prop=heading)
+        notes = ["By frame."]
+        if anchor is not None:
+            notes.append("The dotted line is the anchor.")
+        if len(labels) < len(self.labels):
+            notes.append(f"These are the first {len(labels)} of {len(self.labels)} dimensions.")
+        figure.supxlabel(" ".join(notes), fontsize=8.5, color=MUTED_COLOUR)
 
 
 @dataclass(frozen=True)
@@ -154,7 +204,7 @@ class Picture:
     title: str
     task: str
     strips: Sequence[Strip]
-    curves: Sequence[Curves]
+    panels: Sequence[Panels]
     anchor: int | None
 
     def save(self, path: Path) -> None:
@@ -164,19 +214,45 @@ class Picture:
             self._draw().savefig(path, dpi=110, format=path.suffix[1:] or "png")
 
     def _draw(self) -> Figure:
-        heights = [TITLE_IN, *(strip.height_in for strip in self.strips), CURVES_IN * len(self.curves) + 0.01]
+        parts: list[Strip | Panels] = [*self.strips, *self.panels]
+        heights = [TITLE_IN, *(part.height_in for part in parts)]
         figure = Figure((WIDTH_IN, sum(heights)), layout="constrained")
-        head, *strips, foot = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights, hspace=0)[:, 0]
+        head, *bands = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights, hspace=0)[:, 0]
         head.text(0.01, 0.68, shorten(self.title, 100), fontsize=14, fontweight="bold", va="center")
         head.text(0.01, 0.27, self.task, fontsize=11, color=MUTED_COLOUR, va="center")
-        for strip, part in zip(self.strips, strips, strict=True):
-            strip.draw(part, self.anchor)
-        if self.curves:
-            panels = foot.subplots(len(self.curves), 1, sharex=True, squeeze=False)[:, 0]
-            for curves, axes in zip(self.curves, panels, strict=True):
-                curves.draw(axes, self.anchor)
-            panels[-1].set_xlabel("frame" if self.anchor is None else "frame (the dotted line is the anchor)")
+        for part, band in zip(parts, bands, strict=True):
+            part.draw(band, self.anchor)
         return figure
+
+
+def _pair_curves(curves: Sequence[Curves]) -> list[Panels]:
+    """Put each action over the first state that it commands. Other columns get panels of their own."""
+    actions = [each for each in curves if each.is_action]
+    panels = []
+    for state in (each for each in curves if not each.is_action):
+        action = next((each for each in actions if _commands(each, state)), None)
+        if action is None:
+            panels.append(Panels([state]))
+            continue
+        actions = [each for each in actions if each is not action]
+        if not (action.is_named and state.is_named):
+            labels = action.labels if action.is_named else state.labels
+            panels.append(Panels([replace(state, labels=labels), replace(action, labels=labels)]))
+        else:
+            panels.append(Panels([state, action]))
+    return panels + [Panels([action]) for action in actions]
+
+
+def _commands(action: Curves, state: Curves) -> bool:
+    """Tell whether the action sets the state's joints: by their names, or else by following the same values."""
+    if action.is_named and state.is_named:
+        return not set(action.labels).isdisjoint(state.labels)
+    if len(action.labels) != len(state.labels):
+        return False
+    # Velocities and deltas are as many as the joints too, but lie around zero and not around the state.
+    commanded = np.nan_to_num(action.values.astype(np.float64)).mean(axis=0)
+    measured = np.nan_to_num(state.values.astype(np.float64)).mean(axis=0)
+    return bool(np.median(np.abs(commanded - measured)) <= 0.5 * np.median(np.abs(measured)))
 
 
 def _to_image(frame: NDArray[Any]) -> NDArray[Any]:
@@ -228,10 +304,13 @@ def _read_picture(
             strips.append(Strip(name, frames, is_pad, values))
         else:
             labels = label_dimensions(table, name, values.shape[1:])
-            curves.append(Curves(name, frames, is_pad, values.reshape(len(frames), -1), labels))
+            if len(set(labels)) < len(labels):
+                labels = [f"{place}: {label}" for place, label in enumerate(labels)]
+            is_action = name in list_actions(table.kinds)
+            curves.append(Curves(name, frames, is_pad, values.reshape(len(frames), -1), labels, is_action))
     title = f"Episode {table.episodes.ids[0]}: {caption}"
     task = shorten(sample["task"][0] or "", 130) if "task" in sample else ""
-    return Picture(title, task, strips, curves, anchor)
+    return Picture(title, task, strips, _pair_curves(curves), anchor)
 
 
 def _choose_columns(table: Table, columns: Sequence[str] | None) -> list[str]:
@@ -240,9 +319,9 @@ def _choose_columns(table: Table, columns: Sequence[str] | None) -> list[str]:
     numeric = list_measurements(table)
     if columns is None:
         states = [name for name in list_states(table.kinds) if name in numeric]
-        actions = [name for name in list_actions(table.kinds) if name in numeric][: MAX_DEFAULT_PANELS // 2]
+        actions = [name for name in list_actions(table.kinds) if name in numeric][: MAX_DEFAULT_COLUMNS // 2]
         others = states or [name for name in numeric if name not in actions]
-        columns = [*cameras, *others[: MAX_DEFAULT_PANELS - len(actions)], *actions]
+        columns = [*cameras, *others[: MAX_DEFAULT_COLUMNS - len(actions)], *actions]
     if unfit := [name for name in columns if name not in cameras + numeric]:
         raise ValueError(f"--columns names {unfit}, which cannot be drawn. Only cameras and measurements can.")
     if not columns:

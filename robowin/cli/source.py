@@ -1,28 +1,28 @@
 """The dataset that a command was given, and the roles of its columns."""
 
 import math
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from robowin.datasets.idle import ACTION_NAMES
+from robowin.datasets.idle import ACTION_NAMES, STATE_NAMES
 from robowin.errors import DatasetError, Message, SkippedDamageWarning
+from robowin.formats import discovery
+from robowin.formats.base import OpenOptions
 from robowin.formats.lerobot.columns import BOOKKEEPING, merge_kinds
-from robowin.formats.lerobot.metadata import Metadata, get_metadata, is_lerobot, read_metadata
-from robowin.formats.open import open_table
+from robowin.formats.lerobot.metadata import Metadata, is_lerobot, read_metadata
+from robowin.formats.merge import FORMAT_OPTIONS, Datasets, MergeFormat, get_dimension_names
+from robowin.formats.open import detect_format, open_table
 from robowin.io.locations import find_folder
 from robowin.io.remote import redact
-from robowin.tables.columns import Kind, flatten_dimension_names, is_dense
+from robowin.tables.columns import Kind, is_dense
 from robowin.tables.table import Table, find_image_columns
-
-# RoboMIND calls the robot the puppet.
-STATE_NAMES = re.compile(r"(obs\w*[./])?(state\b|robot_state|qpos|joint_pos|eef_pos|gripper_|robot\d_)|puppet/")
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,23 @@ class Source:
         except DatasetError:
             return self.open_undamaged(columns)
 
+    @property
+    def is_merged(self) -> bool:
+        return isinstance(self.location, Datasets)
+
     @cached_property
     def metadata(self) -> Metadata | None:
         """The metadata, if this is a LeRobot dataset."""
+        if self.is_merged:
+            return None
         folder = find_folder(self.location, self.options.get("storage_options"))
         return read_metadata(folder) if folder and is_lerobot(folder) else None
 
     @cached_property
     def kinds(self) -> Mapping[str, Kind]:
-        """The kind of every column, even of a damaged dataset."""
+        """The kind of every column, even of a damaged dataset, or of several that differ."""
+        if self.is_merged:
+            return self._start_merge().list_kinds()
         try:
             return self.open().kinds
         except DatasetError:
@@ -86,10 +94,26 @@ class Source:
         return self.open_or_skip([]).episodes.ids
 
     @cached_property
+    def all_episode_ids(self) -> NDArray[Any]:
+        """The ids of all the episodes, be they chosen or not, damaged or not."""
+        if self.is_merged:
+            return self._start_merge().ids
+        if self.metadata:
+            return self.metadata.episode_list.ids
+        table = replace(self, options={**self.options, "episodes": None}).open_or_skip([])
+        return np.array(sorted([*table.episodes.ids.tolist(), *table.skipped_episodes]), table.episodes.ids.dtype)
+
+    def _start_merge(self) -> MergeFormat:
+        keys = {name: self.options[name] for name in FORMAT_OPTIONS if name in self.options}
+        if keys.get("sort_by"):
+            keys["order_key"] = None
+        return MergeFormat(discovery.Source(self.location), OpenOptions(**keys), detect_format)
+
+    @cached_property
     def text_ids(self) -> frozenset[str]:
         """The ids of the episodes, if they are text and not numbers."""
         try:
-            ids = [] if self.metadata else self.episode_ids.tolist()
+            ids = [] if self.metadata or self.is_merged else self.episode_ids.tolist()
         except DatasetError:  # The command itself will meet this damage, and tell of it.
             ids = []
         return frozenset(id_ for id_ in ids if isinstance(id_, str))
@@ -97,7 +121,7 @@ class Source:
     def detect_cameras(self) -> Self:
         """Take the binary columns that hold images as cameras, unless the user named some. It loads three episodes."""
         try:
-            if self.options.get("cameras") or self.metadata:
+            if self.options.get("cameras") or self.metadata or self.is_merged:
                 return self
             cells = list_columns(self.kinds, "cells")
             if not cells:
@@ -157,7 +181,5 @@ def list_measurements(table: Table) -> list[str]:
 
 def label_dimensions(table: Table, column: str, shape: tuple[int, ...]) -> list[str]:
     """The names that the dataset gives to the values of a cell, or else their positions."""
-    metadata = get_metadata(table)
-    names = metadata.features.get(column, {}).get("names") if metadata else None
     width = math.prod(shape)
-    return list(flatten_dimension_names(names, width) or map(str, range(width)))
+    return list(get_dimension_names(table, column, width) or map(str, range(width)))

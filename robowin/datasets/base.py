@@ -113,6 +113,9 @@ def _wrap_for_transfer(samples: list[Any]) -> list[Any]:
 class AnchoredDataset(BatchedDataset):
     """A dataset whose sample `i` is `fields` read around anchor `i`."""
 
+    # The frames that pass `filter_anchors`, whether or not a window fits around them. None means all.
+    kept_frames: Anchors | None = None
+
     def __init__(self, table: Table, fields: Sequence[Field], anchors: Anchors) -> None:
         self.table = table
         self.anchors = anchors
@@ -163,7 +166,8 @@ class AnchoredDataset(BatchedDataset):
         check_count("skip_first", skip_first, least=0)
         check_count("skip_last", skip_last, least=0)
         lengths = self.table.episodes.lengths
-        episodes, positions = self.anchors.locate(np.arange(len(self)))
+        every_frame = Anchors.scheduled(lengths)
+        episodes, positions = every_frame.locate(np.arange(len(every_frame)))
         kept = (positions >= skip_first) & (positions < lengths[episodes] - skip_last)
         if keep is not None:
             mask = np.asarray(keep(self.table) if callable(keep) else keep)
@@ -171,8 +175,9 @@ class AnchoredDataset(BatchedDataset):
                 raise ValueError(
                     f"keep must be {len(self.table)} bools, one a frame, not {mask.dtype} of shape {mask.shape}."
                 )
-            first_frames = lengths.cumsum() - lengths
-            kept &= mask[first_frames[episodes] + positions]
+            kept &= mask
         filtered = copy.copy(self)
-        filtered.anchors = self.anchors.filter(kept)
+        filtered.anchors = self.anchors.filter_by_frame(kept, lengths)
+        earlier = every_frame if self.kept_frames is None else self.kept_frames
+        filtered.kept_frames = earlier.filter_by_frame(kept, lengths)
         return filtered

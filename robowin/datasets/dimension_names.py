@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from robowin.datasets.base import AnchoredDataset, BatchedDataset
-from robowin.formats.lerobot.metadata import get_metadata
+from robowin.formats.merge import get_features
 from robowin.tables.columns import flatten_dimension_names
 from robowin.transforms import rng
 from robowin.transforms.base import Batch, flatten_steps
@@ -81,8 +81,7 @@ def restore_order(key: str, values: Any, order: list[int]) -> Any:
 
 def _trace_declared(dataset: AnchoredDataset) -> dict[str, Dimensions]:
     """Follow each column's declared names to the key that the dataset's steps leave it at."""
-    metadata = get_metadata(dataset.table)
-    features = metadata.features if metadata else {}
+    features = get_features(dataset.table)
     declared = {
         name: flatten_dimension_names(features[name].get("names"), features[name]["shape"][0])
         for name, kind in dataset.table.kinds.items()

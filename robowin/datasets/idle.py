@@ -17,6 +17,8 @@ ROWS_AT_ONCE = 65_536
 DEFAULT_THRESHOLD = 1e-3
 # RoboMIND keeps its commands under `master`.
 ACTION_NAMES = re.compile(r"actions?([._/].*)?|master/.*")
+# RoboMIND calls the robot the puppet.
+STATE_NAMES = re.compile(r"(obs\w*[./])?(state\b|robot_state|qpos|joint_pos|eef_pos|gripper_|robot\d_)|puppet/")
 # A step of this many times a dimension's median step is no jitter.
 JITTER_MEDIANS = 10
 

@@ -33,6 +33,7 @@ class OpenOptions:
     subset: str | None = None
     episodes: Sequence[Any] | None = None
     where: pc.Expression | None = None
+    fps: float | None = None
     columns: Sequence[str] | None = None
     cameras: Sequence[str] = ()
     camera_options: CameraOptions = field(default_factory=CameraOptions)

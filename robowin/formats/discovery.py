@@ -180,11 +180,6 @@ def _choose_table_files(listing: Listing) -> Sequence[str]:
         return listing.names
     folder = listing.folder
     visible = drop_hidden(listing.names)
-    if INFO_NAME in visible:
-        raise DatasetError(
-            f"{folder.path} is a LeRobot dataset, which cannot be one of a list. Open it alone. "
-            "To train on several, join them in a Mixture."
-        )
     if nested := _describe_nested_datasets(folder, visible):
         raise DatasetError(nested)
     if wanted := [name for name in visible if name.lower().endswith(DATA_SUFFIXES)]:
@@ -203,5 +198,5 @@ def _describe_nested_datasets(folder: Folder, names: Sequence[str]) -> str | Non
         return f"{folder.path} is not itself a dataset, but holds a LeRobot dataset. Name {folder.path}/{roots[0]}."
     return (
         f"{folder.path} holds {len(roots)} LeRobot datasets: {abridge(list(map(repr, roots)))}. "
-        "Name one of them. To train on several, open each and join them in a Mixture."
+        "Name one of them, or list several to merge them."
     )

@@ -12,6 +12,7 @@ from robowin.formats.discovery import Source
 from robowin.formats.hdf5.format import Hdf5Format
 from robowin.formats.lerobot.format import LeRobotFormat
 from robowin.formats.memory import MemoryFormat
+from robowin.formats.merge import MergeFormat, is_merged
 from robowin.formats.parquet import ParquetFormat
 from robowin.formats.rlds.format import RldsFormat
 from robowin.formats.zarr import ZarrFormat
@@ -34,7 +35,7 @@ FORMATS: list[type[Format]] = [
 
 
 def open_table(
-    source: Location | Iterable[Location] | pa.Table | Mapping[str, Any],
+    source: Location | Iterable[Location | Table] | pa.Table | Mapping[str, Any],
     *,
     group_key: str | None = GROUP_KEY,
     order_key: str | None = ORDER_KEY,
@@ -55,7 +56,8 @@ def open_table(
 
     Args:
         source: A LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`, data
-            frame or Hugging Face dataset; or a dict of arrays.
+            frame or Hugging Face dataset; or a dict of arrays. A list of datasets of any formats, or of open tables,
+            is merged, with its episodes numbered from 0.
         group_key: The column of episode ids, integers or strings. With None, each file is an episode.
         order_key: The column of frame numbers, which must rise by one. With None, rows keep their order.
         episodes: The ids of the episodes to keep.
@@ -83,17 +85,27 @@ def open_table(
         subset=subset,
         episodes=None if episodes is None else _as_list("episodes", episodes),
         where=as_expression(where),
+        fps=fps,
         columns=None if columns is None else _as_list("columns", columns),
         cameras=_as_list("cameras", cameras),
         camera_options=CameraOptions(image_size, cache),
         on_damage=on_damage,
         swap_red_blue=swap_red_blue,
     )
-    named = Source(source, storage_options)
-    format = next(format for format in FORMATS if format.detect(named))
-    _refuse_other_options(format, options)
-    table = open_episodes(format(named, options))
+    table = open_episodes(_start_opening(Source(source, storage_options), options))
     return table if fps is None else replace(table, fps=fps)
+
+
+def detect_format(source: Source) -> type[Format]:
+    return next(format for format in FORMATS if format.detect(source))
+
+
+def _start_opening(source: Source, options: OpenOptions) -> Format:
+    if is_merged(source, detect_format, file_formats=(Hdf5Format, ParquetFormat)):
+        return MergeFormat(source, options, detect_format)
+    format = detect_format(source)
+    _refuse_other_options(format, options)
+    return format(source, options)
 
 
 def _refuse_other_options(format: type[Format], options: OpenOptions) -> None:

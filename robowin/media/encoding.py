@@ -36,6 +36,7 @@ _ENCODERS = {
     "h264": _Encoder("libx264", {"bf": "0"}, 23, 51),
     "hevc": _Encoder("libx265", {"x265-params": "bframes=0:open-gop=0:cutree=0:log-level=none"}, 23, 51),
 }
+CODECS = tuple(_ENCODERS)
 # Both AV1 encoders can crash the process on smaller pictures, and x265 refuses them.
 MIN_SIDE = 64
 _MAX_AV1_FPS = 240

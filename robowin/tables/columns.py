@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,10 @@ NO_ROWS: Ints = np.empty(0, np.int64)
 
 MAX_HEAP_BYTES = 32 << 20
 _ZEROS_BYTES = 1 << 20
+
+_USUAL_NAMES = {"actions": "action", "observations/qpos": "observation.state"}
+_OBSERVATIONS_PREFIX = re.compile(r"^(obs|observations?)/")
+_IMAGES_PREFIX = re.compile(r"^(images|rgb_images)/")
 
 
 class Column(Protocol):
@@ -71,6 +76,23 @@ def select_names(argument: str, names: Iterable[str], columns: Collection[str]) 
     if unknown := [name for name in chosen if name not in columns]:
         raise ValueError(Message(Option(argument), f" names unknown columns {unknown}. Choose from {list(columns)}."))
     return chosen
+
+
+def flatten_names(kinds: Mapping[str, Kind]) -> dict[str, str]:
+    """Map each column to its name in LeRobot. Nested names, as in HDF5, become the ones that policies look for."""
+    is_nested = any("/" in name for name in kinds)
+    return {name: _flatten_name(name, kind == "camera") if is_nested else name for name, kind in kinds.items()}
+
+
+def _flatten_name(name: str, is_camera: bool) -> str:
+    if name in _USUAL_NAMES:
+        return _USUAL_NAMES[name]
+    inner, is_observation = _OBSERVATIONS_PREFIX.subn("", name)
+    if is_camera:
+        name = f"observation/images/{_IMAGES_PREFIX.sub('', inner)}"
+    elif is_observation:
+        name = f"observation/{inner}"
+    return name.replace("/", ".")
 
 
 def flatten_dimension_names(names: Any, width: int) -> tuple[str, ...]:

@@ -185,9 +185,14 @@ def as_table(source: FrameTable, user: str) -> Table:
     return source.snapshot()
 
 
-def choose_episodes(ids: NDArray[Any], episodes: Iterable[int | str]) -> Mask:
-    """Mark those of `ids` that the argument `episodes` names. It may name no others."""
-    argument = Option("episodes")
+def get_base_storage(table: Table) -> Storage:
+    """The storage that the table's rows come from, beneath any view of its columns as cameras."""
+    return get_base_storage(table.storage.table) if isinstance(table.storage, _CameraView) else table.storage
+
+
+def choose_episodes(ids: NDArray[Any], episodes: Iterable[int | str], name: str = "episodes") -> Mask:
+    """Mark those of `ids` that the argument `episodes`, which messages call `name`, lists. It may list no others."""
+    argument = Option(name)
     if isinstance(episodes, str) or not isinstance(episodes, Iterable):
         raise ValueError(Message(argument, f" must be a list, not {episodes!r}. For one, write [{episodes!r}]."))
     given: list[Any] = [id_.item() if hasattr(id_, "item") else id_ for id_ in episodes]

@@ -20,11 +20,13 @@ from PIL import Image
 
 from robowin.errors import Message, Option
 from robowin.formats.lerobot.info import Feature
+from robowin.formats.lerobot.source_columns import FILE_VERSION, SOURCE_COLUMNS_NAME
 from robowin.media.camera import Camera
 from robowin.media.encoding import encode_image
 from robowin.media.images import FORMATS, BgrEncoded
 from robowin.tables.arrow_types import IMAGE
 from robowin.tables.columns import Column
+from robowin.tables.merged import format_task
 from robowin.types import Ints
 from robowin.windows import DEFAULT_TOLERANCE_S, Episodes
 from robowin.writing.features import LEAVE_COLUMN_OUT, describe_camera, describe_column
@@ -41,9 +43,12 @@ LANGUAGE_TYPES = {
 }
 
 FILES_IN_A_CHUNK = 1000
+ROWS_IN_A_GROUP = 1 << 17
 BYTES_AT_ONCE = 32 << 20
 
 ReportProgress = Callable[[int], object]
+# Gives the seconds that were cut from the start of each row's episode.
+MeasureCut = Callable[[Ints], NDArray[np.float64]]
 
 
 @dataclass(frozen=True)
@@ -85,17 +90,17 @@ def plan_text(name: str, column: Column, rows: Ints) -> ColumnPlan:
     return ColumnPlan(describe_column("string"), lambda rows: pa.array(map(_to_text, column.cells(rows)), pa.string()))
 
 
-def plan_language(name: str, column: Column, rows: Ints) -> ColumnPlan:
-    """Plan one of LeRobot's language columns, whose cells are lists of utterances."""
+def plan_language(name: str, column: Column, rows: Ints, measure_cut: MeasureCut) -> ColumnPlan:
+    """Plan one of LeRobot's language columns, whose cells are lists of utterances. Their times follow a cut."""
     keys = [field.name for field in LANGUAGE_TYPES[name].value_type]
     if not all(_is_language_cell(cell, keys) for cell in _iter_cells(column, rows)):
         cause = f"LeRobot keeps the name {name!r} for lists of dicts with the keys {keys}, and this column holds"
         raise ValueError(Message(cause, " something else. Give it another name with ", Option("rename"), "."))
 
     def read(rows: Ints) -> pa.Array:
-        return pa.array(
-            [cell and list(map(_encode_tool_calls, cell)) for cell in column.cells(rows)], LANGUAGE_TYPES[name]
-        )
+        pairs = zip(column.cells(rows), measure_cut(rows).tolist(), strict=True)
+        cells = [cell and [_encode_utterance(utterance, cut) for utterance in cell] for cell, cut in pairs]
+        return pa.array(cells, LANGUAGE_TYPES[name])
 
     return ColumnPlan(describe_column("language"), read)
 
@@ -148,11 +153,13 @@ class IndexColumns:
         renumbered = np.array([numbers[texts[old]] if old in texts else old for old in used.tolist()])
         return _plan_scalars(used.dtype.name, lambda rows: renumbered[used.searchsorted(np.ravel(column.take(rows)))])
 
-    def equals(self, name: str, column: Column) -> bool:
+    def equals(self, name: str, column: Column, measure_cut: MeasureCut) -> bool:
         """Whether `column` holds the values of the index column `name`, to the tolerance of a timestamp."""
         rows = self._episodes.rows()
         given = column.take(rows)
         generated = self.columns[name].read(rows).to_numpy()
+        if name == "timestamp":
+            generated = generated + measure_cut(rows)
         is_scalar = isinstance(given, np.ndarray) and given.size == len(rows)
         return is_scalar and np.allclose(np.ravel(given), generated, rtol=2**-23, atol=DEFAULT_TOLERANCE_S)
 
@@ -168,11 +175,7 @@ class IndexColumns:
 
 def read_task_texts(column: Column, rows: Ints) -> Iterable[str]:
     """Yield a column's cells as tasks. LeRobot needs text, even where a table has only numbers."""
-    for cell in _iter_cells(column, rows):
-        if isinstance(cell, bytes):
-            yield cell.decode(errors="replace")
-        else:
-            yield "" if cell is None else str(cell)
+    return map(format_task, _iter_cells(column, rows))
 
 
 class EpisodeRows(NamedTuple):
@@ -243,6 +246,18 @@ def write_data(
                     break
 
 
+def write_source_columns(columns: Mapping[str, ColumnPlan], rows: Ints, folder: Path) -> None:
+    """Write the source's own bookkeeping, beside the data files."""
+    tables = (
+        pa.table({name: plan.read(rows[start : start + ROWS_IN_A_GROUP]) for name, plan in columns.items()})
+        for start in range(0, len(rows), ROWS_IN_A_GROUP)
+    )
+    first = next(tables)
+    with pq.ParquetWriter(folder / SOURCE_COLUMNS_NAME, first.schema.with_metadata(FILE_VERSION)) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
 def _iter_cells(column: Column, rows: Ints) -> Iterator[Any]:
     for start in range(0, len(rows), CELLS_AT_ONCE):
         yield from column.cells(rows[start : start + CELLS_AT_ONCE])
@@ -286,7 +301,9 @@ def _is_language_cell(cell: Any, keys: list[str]) -> bool:
     )
 
 
-def _encode_tool_calls(utterance: dict[str, Any]) -> dict[str, Any]:
+def _encode_utterance(utterance: dict[str, Any], cut_s: float) -> dict[str, Any]:
+    if cut_s and utterance.get("timestamp") is not None:
+        utterance = {**utterance, "timestamp": max(utterance["timestamp"] - cut_s, 0.0)}
     calls = utterance.get("tool_calls")
     return {**utterance, "tool_calls": calls and list(map(_to_text, calls))}
 

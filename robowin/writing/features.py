@@ -11,14 +11,12 @@ import numpy as np
 from robowin.errors import Message, Option
 from robowin.formats.lerobot.info import Feature, get_feature_info
 from robowin.media.camera import Camera
+from robowin.tables.columns import flatten_names
 from robowin.tables.table import Table
 
 LEAVE_COLUMN_OUT = Message("Leave it out with ", Option("columns"), ".")
 
 _RENAME = Option("rename")
-_USUAL_NAMES = {"actions": "action", "observations/qpos": "observation.state"}
-_OBSERVATIONS_PREFIX = re.compile(r"^(obs|observations?)/")
-_IMAGES_PREFIX = re.compile(r"^(images|rgb_images)/")
 # The keys of a feature's `info` that tell how it is encoded.
 _ENCODING_KEYS = re.compile(r"(video|audio)\..*|has_audio|is_depth_map|depth_unit")
 
@@ -35,11 +33,10 @@ def choose_names(table: Table, columns: Sequence[str], rename: Mapping[str, str]
         rename = {"task": "source_task", **rename}
     # A choice of columns does not cost a frame its task.
     tasks = [old for old, new in rename.items() if new == "task"] or table.kinds.keys() & {"task"}
-    is_nested = any("/" in name for name in table.kinds)
+    defaults = flatten_names(table.kinds)
     names = {}
     for old in (*columns, *tasks):
-        default = _flatten_name(old, table.kinds[old] == "camera") if is_nested else old
-        new = rename.get(old, default)
+        new = rename.get(old, defaults[old])
         if not isinstance(new, str) or not new.strip(". ") or re.search(r"[/\\\0]", new):
             cause = f"LeRobot cannot call column {old!r} {new!r}. "
             raise ValueError(Message(cause, "Give it a plain name with ", _RENAME, "."))
@@ -98,14 +95,3 @@ def is_resized(source: Feature, new: Feature) -> bool:
     if new["dtype"] not in ("video", "image") or not isinstance(source.get("shape"), list | tuple):
         return False
     return new["shape"][:2] not in (list(source["shape"][:2]), list(source["shape"][-2:]))
-
-
-def _flatten_name(name: str, is_camera: bool) -> str:
-    if name in _USUAL_NAMES:
-        return _USUAL_NAMES[name]
-    inner, is_observation = _OBSERVATIONS_PREFIX.subn("", name)
-    if is_camera:
-        name = f"observation/images/{_IMAGES_PREFIX.sub('', inner)}"
-    elif is_observation:
-        name = f"observation/{inner}"
-    return name.replace("/", ".")

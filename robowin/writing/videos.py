@@ -13,10 +13,11 @@ import numpy as np
 from robowin.errors import Message, Option
 from robowin.formats.lerobot.depth import ConvertUnit, Dequantize
 from robowin.formats.lerobot.info import Feature
-from robowin.media.camera import Camera
-from robowin.media.encoding import Encoding, VideoEncoder, choose_pixel_format
+from robowin.media.camera import AdjustedSource, Camera
+from robowin.media.encoding import CODECS, Encoding, VideoEncoder, choose_pixel_format
 from robowin.media.remux import Segment, can_copy, remux
 from robowin.media.video_source import VideoSource
+from robowin.tables.merged import MergedFrames
 from robowin.windows import Episodes
 from robowin.writing.columns import ColumnPlan, FileSeries, ReportProgress, list_episode_rows, plan_images
 from robowin.writing.features import LEAVE_COLUMN_OUT, describe_camera
@@ -62,7 +63,7 @@ class CameraPlanner:
         if dtype != np.uint8 and channels != 1:
             cause = f"Camera {name!r} has {channels} channels of {dtype}, and LeRobot's colour has eight bits. "
             raise ValueError(Message(cause, LEAVE_COLUMN_OUT))
-        video = None if self.format == "image" else self._plan_video(name, uncached)
+        video = None if self.format == "image" else self._plan_parts(name, uncached)
         return video or plan_images(uncached, **_describe_depth_unit(camera))
 
     def check_used(self, features: Iterable[Feature]) -> None:
@@ -75,9 +76,33 @@ class CameraPlanner:
             given = Option("cameras", self.format)
             raise ValueError(Message(given, " is given, but no column can be written as that. Leave it out."))
 
+    def _plan_parts(self, name: str, camera: Camera) -> VideoPlan | None:
+        """Plan a camera that may be merged from several: the videos that can be are copied, and the rest encoded."""
+        parts = _split_merged(camera, self.episodes)
+        is_encoded = self.encoding is not None and _is_colour(camera)
+        has_video = any(isinstance(own.source, VideoSource) for own, _ in parts)
+        if is_encoded or not has_video or not isinstance(camera.source, MergedFrames):
+            return self._plan_video(name, camera)
+        copies = [replace(self, episodes=episodes)._plan_copy(name, own) for own, episodes in parts]
+        if not (copied := [plan for plan in copies if plan]) or (camera.is_depth and None in copies):
+            return self._plan_encoding(camera) if _is_colour(camera) else None
+        codec = copied[0].feature["info"]["video.codec"]
+        encoding = Encoding(codec) if codec in CODECS else None
+        plans = [
+            plan or replace(self, episodes=episodes, encoding=encoding)._plan_encoding(own)
+            for plan, (own, episodes) in zip(copies, parts, strict=True)
+        ]
+        if len(codecs := dict.fromkeys(plan.feature["info"]["video.codec"] for plan in plans)) > 1:
+            cause = (
+                f"The videos of {name!r} stay in {' and '.join(codecs)}, in separate files. LeRobot reads those, but "
+                "its own merge cannot join them. "
+            )
+            warnings.warn(Message(cause, "For one codec at some loss, pass ", Option("encoding"), "."), stacklevel=2)
+        return VideoPlan(copied[0].feature, partial(_write_in_turn, plans))
+
     def _plan_video(self, name: str, camera: Camera) -> VideoPlan | None:
         """Plan to copy or encode the camera. Return None if it is better stored as images."""
-        is_colour = camera.layout.shape[0] == 3 and not camera.is_depth
+        is_colour = _is_colour(camera)
         if is_colour and self.encoding:
             _, height, width = camera.layout.shape
             if (codec := self.encoding.fit_to(height, width, self.rate).codec) != self.encoding.codec:
@@ -140,6 +165,25 @@ class CameraPlanner:
 def simplify_fps(rate: Fraction) -> float:
     """Give a frame rate for `info.json`: an int if it is whole."""
     return rate.numerator if rate.denominator == 1 else float(rate)
+
+
+def _is_colour(camera: Camera) -> bool:
+    return camera.layout.shape[0] == 3 and not camera.is_depth
+
+
+def _split_merged(camera: Camera, episodes: Episodes) -> list[tuple[Camera, Episodes]]:
+    """Split a merged camera into those of the datasets that have some of `episodes`, each with its share."""
+    frames = camera.source
+    if not isinstance(frames, MergedFrames):
+        return [(camera, episodes)]
+    shares = [(source, part.select(episodes)) for source, part in zip(frames.sources, frames.parts, strict=True)]
+    cameras = [(Camera(source, camera.adjustments, None, camera.is_depth), own) for source, own in shares if len(own)]
+    return [split for each in cameras for split in _split_merged(*each)]
+
+
+def _write_in_turn(plans: Iterable[VideoPlan], series: FileSeries, report_progress: ReportProgress) -> Iterator[int]:
+    for plan in plans:
+        yield from plan.write(series, report_progress)
 
 
 def _encode_videos(
@@ -241,4 +285,9 @@ def _describe_depth_unit(camera: Camera) -> dict[str, str]:
             return {"depth_unit": step.unit}
         if isinstance(step, ConvertUnit) and step.stored:
             return {"depth_unit": step.stored}
+    if isinstance(camera.source, MergedFrames):  # Depths that are stored in different ways are merged once converted.
+        steps = [step for own in camera.source.sources if isinstance(own, AdjustedSource) for step in own.adjustments]
+        units = {step.unit for step in steps if isinstance(step, Dequantize | ConvertUnit)}
+        if len(units) == 1:
+            return {"depth_unit": units.pop()}
     return {}

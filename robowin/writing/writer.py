@@ -10,20 +10,23 @@ from fractions import Fraction
 from functools import cache
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from robowin.checks import check_flag
-from robowin.errors import DatasetError, Message, Option
+from robowin.errors import DatasetError, Message, Option, abridge
+from robowin.formats.lerobot.columns import SOURCE_COLUMNS
 from robowin.formats.lerobot.depth import get_stored_unit
 from robowin.formats.lerobot.format import open_lerobot
 from robowin.formats.lerobot.info import Feature, Info, get_declared_dtype
 from robowin.formats.lerobot.metadata import get_metadata
 from robowin.formats.lerobot.modality import MODALITY_NAME
+from robowin.formats.merge import get_features
 from robowin.io.files import stage_folder
 from robowin.io.locations import INFO_NAME, check_target, open_folder
 from robowin.media.camera import Camera, CameraOptions
@@ -31,10 +34,10 @@ from robowin.media.encoding import Encoding
 from robowin.stats.compute import compute_stats
 from robowin.stats.values import Statistics
 from robowin.tables.columns import Column, is_dense, select_names
-from robowin.tables.table import FrameTable, Table, as_table, find_image_columns, with_cameras
+from robowin.tables.table import FrameTable, find_image_columns, with_cameras
 from robowin.types import Ints
 from robowin.windows import check_fps
-from robowin.writing.carryover import Carryover, Changes
+from robowin.writing.carryover import Changes, make_carryover
 from robowin.writing.columns import (
     LANGUAGE_TYPES,
     ColumnPlan,
@@ -47,10 +50,15 @@ from robowin.writing.columns import (
     plan_text,
     read_task_texts,
     write_data,
+    write_source_columns,
 )
 from robowin.writing.episode_stats import measure_episodes
 from robowin.writing.features import check_distinct, choose_names, select_inherited_entries, set_dimension_names
+from robowin.writing.selection import Selection, select_frames
 from robowin.writing.videos import CameraFormat, CameraPlanner, VideoPlan, simplify_fps
+
+if TYPE_CHECKING:
+    from robowin.datasets.base import AnchoredDataset
 
 MEGABYTE = 1 << 20
 EPISODES_NAME = "meta/episodes/chunk-000/file-000.parquet"
@@ -69,7 +77,7 @@ NO_CACHE = CameraOptions(cache=False)
 
 
 def write_lerobot(
-    table: FrameTable,
+    table: "FrameTable | AnchoredDataset",
     target: str | os.PathLike[str],
     *,
     fps: float | None = None,
@@ -77,7 +85,9 @@ def write_lerobot(
     rename: Mapping[str, str] | None = None,
     cameras: CameraFormat = "auto",
     encoding: Encoding | None = None,
-    task: str = "",
+    task: str | Mapping[str, str] = "",
+    drop_episodes: Iterable[int | str] = (),
+    trim_idle: bool = False,
     robot_type: str | None = None,
     dimension_names: Mapping[str, Sequence[str]] | None = None,
     data_file_mb: float = 100,
@@ -90,25 +100,28 @@ def write_lerobot(
     source are carried over where they still hold. A warning names whatever is left behind.
 
     Args:
-        table: A table, a split or a replay buffer.
+        table: A table, a split, a replay buffer, or a dataset of windows. A dataset gives its stored frames, without
+            transforms, and without those that `filter_anchors` left out.
         target: A local folder, new or empty. It appears whole or not at all.
         fps: The frame rate, by default the table's.
-        columns: The columns to write, by default all.
+        columns: The columns to write, by default all that the table or dataset has.
         rename: New names by old ones.
         cameras: With "auto", videos are copied without loss, images keep their bytes, and raw frames are encoded
             as video. "video" also encodes the images, and "image" stores every frame losslessly.
         encoding: How to encode every colour camera, in place of copying it.
-        task: The task of every frame, in place of the table's own.
+        task: The task of every frame, in place of the table's own; or new texts by old ones, for some tasks only.
+        drop_episodes: The ids of episodes to leave out.
+        trim_idle: Whether to cut off the frames before the robot starts to move, and after it has stopped.
         robot_type: The robot, by default the source's.
         dimension_names: By new column name, the name of each value.
         data_file_mb: A data file ends with the episode that takes it past this size.
         video_file_mb: The same for a video file.
         progress: Whether to show a progress bar on a terminal.
     """
-    table = as_table(table, "write_lerobot")
-    if not len(table):
-        raise ValueError("There is nothing to write: the table has no frames.")
-    if not isinstance(task, str) or not isinstance(robot_type, str | None):
+    selection = select_frames(table, drop_episodes, trim_idle)
+    table = selection.table
+    texts = [*task, *task.values()] if isinstance(task, Mapping) else [task]
+    if not all(isinstance(text, str) for text in texts) or not isinstance(robot_type, str | None):
         raise TypeError(f"task and robot_type must be text, not {task!r} and {robot_type!r}.")
     check_flag("progress", progress)
     unread = list(table.storage.unread)
@@ -116,25 +129,29 @@ def write_lerobot(
     target = Path(target).expanduser().resolve()
     rate = _to_frame_rate(table.fps if fps is None else fps)
     planner = CameraPlanner(table.episodes, rate, cameras, encoding)
-    chosen = select_names("columns", table.kinds if columns is None else columns, table.kinds)
-    if not (source := get_metadata(table)):
+    chosen = select_names("columns", selection.columns if columns is None else columns, table.kinds)
+    if not get_metadata(table):
         table = with_cameras(table, find_image_columns(table, chosen))
     names = choose_names(table, chosen, rename or {})
-    if task and (renamed_to_task := [old for old, new in names.items() if new == "task" != old]):
+    if (
+        task
+        and isinstance(task, str)
+        and (renamed_to_task := [old for old, new in names.items() if new == "task" != old])
+    ):
         cause = f" and the renamed column {renamed_to_task[0]!r} would be the task. "
         raise ValueError(Message("Both ", Option("task"), cause, "Leave out one of them."))
     if not (0 < data_file_mb < math.inf and 0 < video_file_mb < math.inf):
         sizes = Message(Option("data_file_mb"), " and ", Option("video_file_mb"))
         raise ValueError(Message(sizes, f" must be finite and above 0, not {data_file_mb} and {video_file_mb}."))
     with stage_folder(target) as folder:
-        writer = _DatasetWriter(table, names, planner, task)
+        writer = _DatasetWriter(replace(selection, table=table), names, rename or {}, planner, task)
         set_dimension_names(writer.features, dimension_names or {})
         info = Info("v3.0", simplify_fps(rate), writer.features)
         info.data_files_size_in_mb = data_file_mb  # type: ignore[assignment]
         info.video_files_size_in_mb = video_file_mb  # type: ignore[assignment]
-        if source:
-            info.robot_type = source.robot_type
-            info.tools = source.info.tools
+        if writer.carryover:
+            info.robot_type = writer.carryover.find_robot_type() if robot_type is None else None
+            info.tools = writer.carryover.find_tools()
         if robot_type is not None:
             info.robot_type = robot_type
         with tqdm(total=writer.num_steps, desc="Writing", unit="frame", disable=not progress or None) as bar:
@@ -150,33 +167,58 @@ def write_json(path: Path, content: Any) -> None:
 
 
 class _DatasetWriter:
-    """Plans and writes the columns `names` of `table`, each under its new name. A `task` replaces the table's."""
+    """Plans and writes the selected frames of the columns `names`, each under its new name.
 
-    def __init__(self, table: Table, names: Mapping[str, str], planner: CameraPlanner, task: str) -> None:
+    `rename` and `task` are those of `write_lerobot`.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        names: Mapping[str, str],
+        rename: Mapping[str, str],
+        planner: CameraPlanner,
+        task: str | Mapping[str, str],
+    ) -> None:
+        table = selection.table
+        self._selection = selection
         self._table = table
         self._camera_planner = planner
         self._rate = planner.rate
         self._rows = table.episodes.rows()
         self._source = get_metadata(table)
-        self._carryover = self._source and Carryover(self._source, table.episodes)
-        opened = table.open(old for old, new in names.items() if not (task and new == "task"))
+        self.carryover = make_carryover(table)
+        self._new_texts = task if isinstance(task, Mapping) else {}
+        only_task = task if isinstance(task, str) else ""
+        opened = table.open(old for old, new in names.items() if not (only_task and new == "task"))
         names = {old: names[old] for old in opened}
-        known_tasks = self._source.tasks.values() if self._source and names.get("task") == "task" else ()
-        tasks = self._read_tasks({new: opened[old] for old, new in names.items()}, task)
-        self._index_columns = IndexColumns(table.episodes, self._rate, tasks, known_tasks)
+        known_tasks = self.carryover.tasks.values() if self.carryover and names.get("task") == "task" else ()
+        tasks = self._read_tasks({new: opened[old] for old, new in names.items()}, only_task)
+        if self._new_texts:
+            tasks = self._replace_texts(list(tasks))
+        known_texts = [self._new_texts.get(text, text) for text in known_tasks]
+        self._index_columns = IndexColumns(table.episodes, self._rate, tasks, known_texts)
         generated = self._index_columns.columns
-        kept = {old: new for old, new in names.items() if not self._is_replaced(old, new, opened[old])}
+        kept = {old: new for old, new in names.items() if not self._is_replaced(old, new, opened[old], names)}
         kept = {old: f"source_{new}" if new in generated else new for old, new in kept.items()}
         check_distinct(kept)
+        self._annotations = self.carryover.find_annotation_columns() if self.carryover else set()
+        plans = {new: self._plan_column(old, new, opened[old]) for old, new in kept.items()}
+        # A name like ours is a feature all the same if the user chose it, here or in a table of their own.
+        is_ours = {new: rename.get(old) != new and (old != new or bool(self.carryover)) for old, new in kept.items()}
+        self._source_plans = {
+            name: plan
+            for name, plan in plans.items()
+            if name in SOURCE_COLUMNS and is_ours[name] and isinstance(plan, ColumnPlan)
+        }
+        self._plans = {name: plan for name, plan in plans.items() if name not in self._source_plans} | generated
         self._names = kept | {name: name for name in generated}
-        self._annotations = self._carryover.find_annotation_columns() if self._carryover else set()
-        self._plans = {new: self._plan_column(old, new, opened[old]) for old, new in kept.items()} | generated
         planner.check_used(self.features.values())
 
     @property
     def left_behind(self) -> list[str]:
         """After `write`, descriptions of what a LeRobot source holds and the written dataset does not."""
-        return self._carryover.left_behind if self._carryover else []
+        return self.carryover.left_behind if self.carryover else []
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -198,13 +240,15 @@ class _DatasetWriter:
                 series = FileSeries(folder, str(info.video_path), info.video_files_size_in_mb * MEGABYTE, name)
                 listing |= self._write_videos(column, series, report_progress)
         entries = {}
-        if self._carryover:
+        if self.carryover:
             changes = Changes(self._names, self.features, dict(enumerate(self._index_columns.tasks)), info.fps)
-            listing |= self._carryover.collect_episode_columns(changes)
-            entries = self._carryover.collect_info_entries()
-            self._carryover.copy_files(folder, changes)
+            listing |= self.carryover.collect_episode_columns(changes)
+            entries = self.carryover.collect_info_entries()
+            self.carryover.copy_files(folder, changes)
         self._write_meta(folder, info, pa.table(listing), entries)
-        if self._carryover and (modality := self._carryover.rewrite_modality(self._names)) is not None:
+        if self._source_plans:
+            write_source_columns(self._source_plans, self._rows, folder)
+        if self.carryover and (modality := self.carryover.rewrite_modality(self._names)) is not None:
             write_json(folder / MODALITY_NAME, modality)
 
     def _read_tasks(self, columns: Mapping[str, Column], task: str) -> Iterable[str]:
@@ -214,27 +258,39 @@ class _DatasetWriter:
             return read_task_texts(columns["task_index"], self._rows)
         return repeat(task, len(self._rows))
 
-    def _is_replaced(self, old: str, new: str, column: Column) -> bool:
+    def _replace_texts(self, tasks: list[str]) -> list[str]:
+        known = dict.fromkeys(tasks)
+        if unknown := [text for text in self._new_texts if text not in known]:
+            choices = abridge(list(map(repr, known)))
+            raise ValueError(f"No frame that is written has the task {unknown[0]!r}. The tasks are {choices}.")
+        return [self._new_texts.get(text, text) for text in tasks]
+
+    def _measure_cut(self, rows: Ints) -> NDArray[np.float64]:
+        return self._selection.count_cut_frames(rows) / float(self._rate)
+
+    def _is_replaced(self, old: str, new: str, column: Column, names: Mapping[str, str]) -> bool:
         """Whether the index columns say all that the column does, so that numbering afresh loses nothing."""
         if new not in self._index_columns.columns:
             return new == "task"
         numbering = {self._table.group_key, self._table.order_key}
         if self._source:
             numbering |= {"index", "task_index"}
-        return old in numbering or self._index_columns.equals(new, column)
+        # What an earlier conversion kept of its own source goes back further.
+        is_kept_already = bool(self.carryover) and f"source_{new}" in names
+        return old in numbering or is_kept_already or self._index_columns.equals(new, column, self._measure_cut)
 
     def _plan_column(self, old: str, new: str, column: Column) -> ColumnPlan | VideoPlan:
-        declared = self._source.features.get(old, {}) if self._source else {}
+        declared = get_features(self._table).get(old, {})
         if isinstance(column, Camera):
             plan = self._camera_planner.plan(new, column)
         elif new in LANGUAGE_TYPES:
-            plan = plan_language(new, column, self._rows)
-        elif self._source and old in self._annotations and _has_whole_numbers(column, self._rows):
-            plan = self._plan_annotation(column, self._source.tasks)
+            plan = plan_language(new, column, self._rows, self._measure_cut)
+        elif self.carryover and old in self._annotations and _has_whole_numbers(column, self._rows):
+            plan = self._plan_annotation(self.carryover.number_annotation(column), self.carryover.tasks)
         elif self._is_ragged(old, column) and (dtype := get_declared_dtype(declared)) is not None:
             plan = plan_ragged(column, dtype, declared["shape"])
         elif is_dense(column):
-            plan = plan_numbers(new, column, self._rows)
+            plan = plan_numbers(new, self._selection.keep_markers(new, column), self._rows)
         else:
             plan = plan_text(new, column, self._rows)
         plan.feature.update(select_inherited_entries(declared, plan.feature))
@@ -242,16 +298,18 @@ class _DatasetWriter:
 
     def _is_ragged(self, name: str, column: Column) -> bool:
         """Whether the source declares an open side, and the cells do vary."""
-        declared = self._source.features.get(name, {}) if self._source else {}
+        declared = get_features(self._table).get(name, {})
         return -1 in declared.get("shape", ()) and not is_dense(column)
 
     def _plan_annotation(self, column: Column, texts: Mapping[int, str]) -> ColumnPlan:
         """Plan a column of task numbers so that it keeps its texts. One that repeats the tasks follows them."""
-        tasks = self._table.open(["task_index"])["task_index"]
-        if np.array_equal(np.ravel(column.take(self._rows)), np.ravel(tasks.take(self._rows))):
+        annotations = map(texts.get, np.ravel(column.take(self._rows)).tolist())
+        if list(annotations) == list(read_task_texts(self._table.open(["task"])["task"], self._rows)):
             plan = self._index_columns.columns["task_index"]
             return replace(plan, feature=dict(plan.feature))
-        return self._index_columns.renumber(column, texts)
+        return self._index_columns.renumber(
+            column, {old: self._new_texts.get(text, text) for old, text in texts.items()}
+        )
 
     def _list_episodes(self) -> dict[str, Any]:
         episodes = self._table.episodes

@@ -11,7 +11,7 @@ from robowin.errors import SKIP_EPISODES, Message, Option, Problem, Remedy
 from tests.support.commands import contents, run
 from tests.support.lerobot_folders import data_name, write_folder
 
-COMMANDS = ["demo", "info", "check", "show", "stats", "convert", "cache", "bench", "train"]
+COMMANDS = ["demo", "info", "check", "episodes", "show", "stats", "convert", "cache", "bench", "train"]
 HOSTILE = "\x1b[2J\x9b\u202e[bold]$\\nope{$\r\nend"
 
 
@@ -26,7 +26,7 @@ def test_help_lists_every_command_and_imports_nothing_slow():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["info data", "check data", "stats data", "convert data copy"])
+@pytest.mark.parametrize("command", ["info data", "check data", "episodes data", "stats data", "convert data copy"])
 def test_a_command_that_makes_no_tensor_does_not_wait_for_torch(tmp_path, command):
     write_folder(tmp_path / "data")
     line = [sys.executable, "-X", "importtime", "-m", "robowin", *command.split()]

@@ -14,7 +14,7 @@ import robowin
 from robowin.cli.simulation import simulate
 from tests.support.commands import contents, run
 from tests.support.frame_tables import every, frames, saved, with_cells
-from tests.support.lerobot_folders import ACTION, CAMERA, STATE, TASKS, data_name, video_name, write_folder
+from tests.support.lerobot_folders import ACTION, CAMERA, STATE, TASKS, data_name, edited_info, video_name, write_folder
 from tests.support.video_files import encode_frame, numbered_frame, shown_numbers
 
 
@@ -247,3 +247,12 @@ def test_images_that_make_no_camera_stay_cells(tmp_path, odd):
 
 def test_a_file_named_like_an_argument_keeps_its_name():
     assert all(name in run("info", name).err for name in ("image_size_224.parquet", "sort_by.parquet"))
+
+
+def test_show_gives_each_joint_a_panel_with_the_action_over_the_state(root, tmp_path):
+    texts = drawn(root)
+    assert (texts.count("x"), texts.count("y")) == (1, 1)
+    with edited_info(other := write_folder(tmp_path / "other", camera=None)) as info:
+        info["features"][ACTION]["names"] = ["x_speed", "y_speed"]
+    texts = drawn(other)
+    assert texts.index("y") < texts.index(STATE) < texts.index("x_speed") < texts.index(ACTION)

@@ -94,8 +94,7 @@ def test_a_folder_of_datasets(tmp_path):
     write_folder(tmp_path / "more/plates", camera=None)
     assert_named(tmp_path, "'cups', 'more/plates'")
     assert "'cups', 'more/plates'" in describe_contents(LocalFolder(str(tmp_path)))
-    with pytest.raises(DatasetError, match="Open it alone"):
-        open_table([tmp_path / "cups", tmp_path / "more/plates"])
+    assert len(open_table([tmp_path / "cups", tmp_path / "more/plates"]).episodes) == 6
 
 
 @pytest.mark.parametrize("format", CONTENTS)

@@ -28,6 +28,8 @@ DERIVABLE: dict[str, Kind] = {
 }
 # These say which frame a row is, so every table has them whatever `columns` names.
 BOOKKEEPING = ("timestamp", "episode_index", *DERIVABLE)
+# What a written dataset remembers of its source's bookkeeping.
+SOURCE_COLUMNS = tuple(f"source_{name}" for name in BOOKKEEPING)
 ID_FEATURES: dict[str, Feature] = {
     name: {"dtype": "int64", "shape": (1,)} for name in ("episode_index", "frame_index", "index", "task_index")
 }

@@ -167,7 +167,7 @@ class FileCheck:
             for name in find_unread(metadata.features, self._stored_kinds)
         }
         refuse_unread("columns", columns or (), self.unread)
-        every = merge_kinds(metadata.features, self._stored_kinds)
+        every = merge_kinds(metadata.features, self._stored_kinds) | metadata.source_kinds
         known = {name: kind for name, kind in every.items() if name not in self.unread}
         self._known = known
         undeclared = [name for name in (windowed if columns is None else columns) if name not in every]
@@ -190,7 +190,7 @@ class FileCheck:
     @cached_property
     def stored(self) -> dict[str, Kind]:
         """The columns that come from the data files, be they served or only the source of another."""
-        derived = DERIVABLE.keys() - self._stored_kinds.keys()
+        derived = {*DERIVABLE, *self.metadata.source_kinds} - self._stored_kinds.keys()
         needed = {*self.kinds, *(column.source for column in self.modality.values())} - self.videos.keys() - derived
         return {name: kind for name, kind in self._known.items() if name in needed}
 

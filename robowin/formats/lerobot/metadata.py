@@ -25,8 +25,10 @@ from robowin.formats.lerobot.info import (
     read_json_lines,
 )
 from robowin.formats.lerobot.lance_folder import LanceFolder
+from robowin.formats.lerobot.source_columns import SOURCE_COLUMNS_NAME, read_source_kinds
 from robowin.io.files import Folder, SourceFile
 from robowin.io.locations import INFO_NAME
+from robowin.tables.columns import Kind
 from robowin.tables.table import Table, choose_episodes
 from robowin.types import Ints
 
@@ -52,6 +54,7 @@ class Metadata:
     task_files: list[SourceFile]
     stats_files: list[SourceFile]
     stray_episode_names: list[str]
+    source_column_files: list[SourceFile]
 
     @property
     def version(self) -> str:
@@ -98,6 +101,12 @@ class Metadata:
         return self.episode_list.to_table()
 
     @cached_property
+    def source_kinds(self) -> dict[str, Kind]:
+        """The columns in which a dataset that robowin wrote keeps its source's bookkeeping."""
+        files = self.source_column_files
+        return read_source_kinds(files[0], self.episode_list.bounds.item(-1)) if files else {}
+
+    @cached_property
     def stored_tasks(self) -> dict[int, str]:
         return read_tasks(self.task_files) if self.task_files else {}
 
@@ -136,7 +145,8 @@ def read_metadata(folder: Folder) -> Metadata:
     if not episodes:
         cause = "the list of episodes (episodes.jsonl, or Parquet files under episodes/) is missing"
         raise make_metadata_error(f"{folder.path}/meta", cause, RESTORE_REMEDY)
-    return Metadata(folder, info, info_file, episodes, tasks, stats, strays)
+    source_columns, _ = _pin_first_match(folder, names, (re.escape(SOURCE_COLUMNS_NAME),))
+    return Metadata(folder, info, info_file, episodes, tasks, stats, strays, source_columns)
 
 
 def get_metadata(table: Table) -> Metadata | None:

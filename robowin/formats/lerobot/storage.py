@@ -22,6 +22,7 @@ from robowin.formats.lerobot.file_index import VideoFiles
 from robowin.formats.lerobot.info import CORRECT_REMEDY, get_declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
 from robowin.formats.lerobot.modality import ModalityColumn, slice_column
+from robowin.formats.lerobot.source_columns import load_source_columns
 from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFolder, SourceFile
 from robowin.media.camera import Camera, CameraOptions
@@ -207,6 +208,10 @@ class LeRobotStorage:
 
     def _derive_column(self, name: str) -> Column:
         episode_list = self.metadata.episode_list
+        if name in self.metadata.source_kinds:
+            file = self.metadata.source_column_files[0]
+            firsts = episode_list.bounds[self._chosen]
+            return load_source_columns(file, {name: self.kinds[name]}, firsts, self.episodes.lengths)[name]
         if name == "frame_index":
             return RisingColumn(self.episodes, self.episodes.first_steps, 1)
         if name == "index":
