@@ -244,6 +244,9 @@ class ZarrStorage(EpisodeStorage):
                 columns[name] = self._open_pictures(name, array)
             elif array is not None:
                 _check_stored(array)
+                # Flags and rewards are often zero for a whole chunk, and vectors of floats seldom are.
+                if array.dtype.kind == "f" and array.row_bytes > array.dtype.itemsize:
+                    _warn_of_absent_chunks(array)
                 self._prefetch(array)
         try:
             columns |= super().open([name for name in names if name not in columns])
@@ -253,7 +256,7 @@ class ZarrStorage(EpisodeStorage):
 
     def _prefetch(self, array: ZarrArray) -> None:
         """Ask for a column's chunks together, so that those of a remote store do not arrive one by one."""
-        if array.store.is_remote or not array.store.version:
+        if array.store.is_remote or array.store.downloads:
             extents = ((episode.start, episode.start + episode.length) for episode in self.stored_episodes)
             array.prefetch(sorted({number for extent in extents for number in array.find_chunks(*extent)}))
 
@@ -262,16 +265,10 @@ class ZarrStorage(EpisodeStorage):
         if height * width > MAX_PIXELS:
             cause = f"The pictures of {array.path} are {width}x{height}, past the limit of {MAX_PIXELS:,} pixels. "
             raise DatasetError(Message(cause, LEAVE_OUT))
-        stored, expected = array.count_files()
-        if stored < expected and array.fill is not None:
-            warnings.warn(
-                f"{array.path} lacks {expected - stored} of its {expected} chunk files, whose pixels read as "
-                f"{array.fill}. Unless those pictures are blank, the copy is incomplete.",
-                stacklevel=5,
-            )
+        _warn_of_absent_chunks(array)
         starts = np.array([episode.start for episode in self.stored_episodes], np.int64)
         source = ChunkSource(name, array, self.episodes, starts, self.store_identity)
-        if not (array.store.is_remote or array.store.version):  # The Hub's files are downloaded before they are read.
+        if array.store.downloads:
             array.pin_chunks(source.list_chunks())
         options = self.camera_options
         if (resize := options.resize(name)) and source.layout.shape[0] == 1:
@@ -342,6 +339,17 @@ def _check_stored(array: ZarrArray, remedy: str = LEAVE_OUT) -> None:
             f"{array.path} claims the shape {list(array.shape)}, and has no chunks for {absent_bytes:,} bytes of it."
         )
         raise DatasetError(Message(cause, " " if remedy else "", remedy))
+
+
+def _warn_of_absent_chunks(array: ZarrArray) -> None:
+    """Writers leave out a chunk that holds only the fill value, and nothing tells that from a lost file."""
+    stored, expected = array.count_files()
+    if stored < expected and array.fill is not None:
+        warnings.warn(
+            f"{array.path} lacks {expected - stored} of its {expected} chunk files, which read as {array.fill}. "
+            "Unless that is what was recorded, the copy is incomplete.",
+            stacklevel=4,
+        )
 
 
 def _find_videos(folder: Folder, names: Sequence[str], root: str, taken: Mapping[str, Any]) -> Videos:

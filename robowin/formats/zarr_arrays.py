@@ -52,6 +52,11 @@ class Store:
         elif isinstance(folder, LocalFolder):
             self.version = hash_texts(file.identity for file in self.pin(self.names))
 
+    @property
+    def downloads(self) -> bool:
+        """Whether pinning a file downloads it, as from the Hub. Many are then best pinned together."""
+        return not self.is_remote and self.version is None
+
     def __contains__(self, name: str) -> bool:
         position = bisect_left(self.names, name)
         return position < len(self.names) and self.names[position] == name

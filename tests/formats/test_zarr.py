@@ -116,6 +116,7 @@ def test_encoded_images_in_an_array_of_bytes(tmp_path):
 
 
 @pytest.mark.parametrize(("version", "settings"), [(2, {}), (3, {}), (3, {"shards": (12, 2)})])
+@pytest.mark.filterwarnings("ignore:.* chunk files, which read as")
 @pytest.mark.parametrize("fill", [0.0, 7.0, np.nan])
 def test_chunks_that_were_not_written_hold_the_fill_value(tmp_path, version, settings, fill):
     action = make_columns()["action"]

@@ -197,6 +197,16 @@ def test_an_array_that_an_interrupted_writer_left_shorter_or_longer(buffer, rows
     assert_skipped(buffer, skipped)
 
 
+def test_an_absent_chunk_of_vectors_is_not_silent_and_one_of_rewards_is(tmp_path, recwarn):
+    path = write_buffer(tmp_path / "a", make_columns() | {"reward": np.arange(30.0) // 29})
+    assert not (path / "data/reward/0").exists()
+    assert read_all(path)["reward"].sum() == 1
+    assert not recwarn.list
+    (path / "data/action/1.0").unlink()
+    with pytest.warns(UserWarning, match="action lacks 1 of its 8 chunk files"):
+        read_all(path)
+
+
 def test_an_absent_chunk_of_pictures_is_never_silent(buffer):
     (buffer / "data/img/0.0.0.0").unlink()
     with pytest.warns(UserWarning, match="lacks 1 of its 8 chunk files"):
