@@ -49,6 +49,8 @@ def test_examples_run_as_typed(page, after_the_demo, tmp_path, monkeypatch):
     if page.name == "lightning.md":
         pytest.importorskip("lightning")
         pytest.importorskip("accelerate")
+    if page.name == "zarr.md":
+        pytest.importorskip("zarr", minversion="3")
     if page != README:
         shutil.copytree(after_the_demo, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

@@ -109,6 +109,22 @@ def test_numbers_and_text(tmp_path, version):
         assert read_column(table, name) == texts.tolist()
 
 
+def test_lossy_filters_and_checksums(tmp_path):
+    filters = {
+        "scaled": numcodecs.FixedScaleOffset(3, 10, "f8", "i2"),
+        "quantized": numcodecs.Quantize(1, "f8", "f4"),
+        "rounded": numcodecs.BitRound(5),
+        "adler": numcodecs.Adler32(),
+        "fletcher": numcodecs.Fletcher32(),
+        "packed": numcodecs.PackBits(),
+    }
+    state = make_columns()["state"] / 7
+    columns = {name: state % 1 > 0.5 if name == "packed" else state for name in filters}
+    path = write_buffer(tmp_path / "a", columns, **{name: {"filters": [codec]} for name, codec in filters.items()})
+    for name in filters:
+        assert np.array_equal(read_column(open_table(path), name), zarr.open_group(path)[f"data/{name}"][:])
+
+
 def test_encoded_images_in_an_array_of_bytes(tmp_path):
     images = np.array([encode_frame(numbered_frame(row)) for row in range(FRAMES)], object)
     path = write_buffer(tmp_path / "a", {"png": images}, png={"dtype": zarr.dtype.VariableLengthBytes()})
@@ -142,7 +158,9 @@ def test_the_last_of_a_zip_members_versions_counts(buffer, tmp_path):
     assert_whole(open_table(tmp_path / "a.zip"))
 
 
-@pytest.mark.parametrize(("name", "rows"), [("jpegxl", 1), ("jpegxl", 3), ("jpeg2k", 1), ("png", 1), ("jpeg", 1)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("jpegxl", 1), ("jpegxl", 3), ("jpeg2k", 1), ("png", 1), ("jpeg", 1), ("webp", 1)]
+)
 def test_image_codecs(tmp_path, name, rows):
     imagecodecs = pytest.importorskip("imagecodecs")
     path = write_buffer(tmp_path / "a", rows=rows)
