@@ -85,15 +85,16 @@ def time_epochs(python, scratch):
     print("tf.data:", {name: [round(rate) for rate in rates] for name, rates in peer.items()})
     make_loader = robowin.Loader  # Imports torch before the clock starts.
     make_dataset = robowin.WindowDataset
-    start = time.perf_counter()
-    table = robowin.open_table(scratch / "frames")
-    dataset = make_dataset(table, columns=COLUMNS, return_uint8=True)
-    loader = make_loader(dataset, BATCH, shuffle=True)
-    for epoch in range(4):
-        rate = sum(len(batch["action"]) for batch in loader) / (time.perf_counter() - start)
-        ratios = ", ".join(f"{rate / max(rates):.1f}x {name}" for name, rates in peer.items())
-        print(f"epoch {epoch}: {rate:,.0f} samples/s, {ratios}")
+    open_table = robowin.open_table
+    for cache, epochs in (("auto", 4), (False, 1)):
         start = time.perf_counter()
+        dataset = make_dataset(open_table(scratch / "frames", cache=cache), columns=COLUMNS, return_uint8=True)
+        loader = make_loader(dataset, BATCH, shuffle=True)
+        for epoch in range(epochs):
+            rate = sum(len(batch["action"]) for batch in loader) / (time.perf_counter() - start)
+            ratios = ", ".join(f"{rate / max(rates):.1f}x {name}" for name, rates in peer.items())
+            print(f"cache={cache}, epoch {epoch}: {rate:,.0f} samples/s, {ratios}")
+            start = time.perf_counter()
 
 
 def measure_open(folder):

@@ -122,7 +122,7 @@ def _open(data: bytes) -> Image.Image:
 
 def _decode(image: Image.Image, data: bytes) -> NDArray[Any]:
     if image.format in ("JPEG", "MPO") and image.mode == "RGB":
-        pixels = _decode_color_jpeg(data, *image.size)
+        pixels = decode_color_jpeg(data, *image.size)
     elif channels := _count_ffmpeg_channels(image, data):
         pixels = _decode_with_ffmpeg(str(image.format), data)[:channels]
     else:
@@ -132,7 +132,7 @@ def _decode(image: Image.Image, data: bytes) -> NDArray[Any]:
     return upright.astype(upright.dtype.newbyteorder("="), copy=False)
 
 
-def _decode_color_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
+def decode_color_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
     """Decode as Pillow does, but in one call and into reused memory, four bytes to a pixel."""
     memory = empty((4 * width * height + 2,), np.uint8)
     canvas = Image.frombuffer("RGBX", (width, height), memory, "raw", "RGBX", 0, 1)

@@ -15,6 +15,7 @@ from robowin.formats.rlds.features import read_features
 from robowin.formats.rlds.index import END_FAULT, FAULT, LENGTH, scan_shard
 from robowin.formats.rlds.records import INT64_LIST, MalformedRecord, compute_checksum, decode_numbers
 from robowin.io.files import LocalFile
+from robowin.media.images import decode_image
 from tests.support import rlds
 from tests.support.rlds import episode_of, group, image, sequence, tensor, text, write_rlds
 
@@ -117,6 +118,19 @@ def test_an_image_gets_its_declared_channels_and_dtype(tmp_path, stored, declare
     np.testing.assert_array_equal(read(folder)[2, :, 1, 1], declared, strict=True)
     (cell,) = open_table(folder).open(["x"])["x"].cells(np.array([0]))
     np.testing.assert_array_equal(cell[:, 0, 0], declared)
+
+
+def test_jpegs_among_other_images(tmp_path):
+    pixels = draw((32, 48, 3), "uint8")
+    cells = [rlds.encode_image(each, "JPEG") for each in pixels[:2]]
+    cells += [rlds.encode_image(pixels[2]), rlds.encode_image(pixels[3][..., :1], "JPEG")]
+    faulty = {"cannot be decoded": cells[0][:-400], "while the rest": rlds.encode_image(pixels[4][:16], "JPEG")}
+    camera = open_table(write_steps(tmp_path, image((32, 48, 3)), [*cells, *faulty.values()])).open(["x"])["x"]
+    for frame, cell in zip(camera.take(np.arange(4)), cells, strict=True):
+        assert (frame == decode_image(cell)).all()
+    for row, cause in enumerate(faulty, start=4):
+        with pytest.raises(DatasetError, match=cause):
+            camera.take(np.array([row]))
 
 
 @pytest.mark.parametrize("side", [8, 64])
