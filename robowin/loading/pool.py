@@ -119,20 +119,19 @@ class PoolOrder:
 
     def _cut_runs(self, data: Any, rng: np.random.RandomState) -> Runs:
         """The runs of any nesting of datasets."""
-        if isinstance(data, AnchoredDataset):
+        if isinstance(data, AnchoredDataset) and len(data) == len(data.anchors):
             return _cut_episodes(data, self._choose_run_length(data), rng)
         if isinstance(data, ConcatDataset):
             parts: list[Any] = data.datasets
             return _concatenate_runs([self._cut_runs(part, rng) for part in parts if len(part)])
         if isinstance(data, Mixture) and data.counts.tolist() == [len(part.dataset) for part in data.parts]:
             return _concatenate_runs([self._cut_runs(part.dataset, rng) for part in data.parts])
-        return _concatenate_runs(
-            [
-                _intersect_runs(self._cut_runs(dataset, rng), places, own)
-                for dataset, places, own in route_indices(data, np.arange(len(data)))
-            ],
-            has_indices=True,
-        )
+        pieces = []
+        for dataset, places, own in route_indices(data, np.arange(len(data))):
+            runs = _cut_episodes(dataset, self._choose_run_length(dataset), rng)
+            # A subclass may have a length of its own.
+            pieces.append(_intersect_runs(runs, places, own % len(dataset.anchors)))
+        return _concatenate_runs(pieces, has_indices=True)
 
 
 @dataclass(frozen=True, eq=False)
