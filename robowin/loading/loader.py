@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from typing_extensions import Self
 from robowin.checks import FixedArguments, check_callable, check_count, check_flag
 from robowin.datasets.mixture import Mixture
 from robowin.loading.device import DeviceSteps, Transfer, check_device, open_transfer
-from robowin.loading.lookahead import Epoch, Lookahead
+from robowin.loading.lookahead import Epoch, Lookahead, close_at_exit, close_loops
 from robowin.loading.pool import PoolOrder
 from robowin.loading.processes import ProcessWorkers, WorkerSetup
 from robowin.loading.sampler import Sampler, Shuffle, check_shuffle, make_order
@@ -138,7 +138,7 @@ class Loader(FixedArguments):
         return self._order.steps(self._get_batching())
 
     def __iter__(self) -> Iterator[Any]:
-        loop = self._run_epoch(self._progress.begin_loop())
+        loop = close_at_exit(self._run_epoch(self._progress.begin_loop()))
         self._loops.add(loop)
         return loop
 
@@ -206,8 +206,7 @@ class Loader(FixedArguments):
 
     def close(self) -> None:
         """End any unfinished loop and stop the workers, as dropping the loader does. A later loop starts new ones."""
-        for loop in list(self._loops):
-            _close_unless_running(loop)
+        close_loops(self._loops)
         self._processes.stop()
 
     def _run_epoch(self, position: Position) -> Generator[Any, None, None]:
@@ -272,7 +271,7 @@ class Loader(FixedArguments):
         weight = len(self.dataset) if self.shuffle or self.sampler is not None else 0
         epoch = Epoch(select_epoch(self.dataset, position.epoch), requests)
         followed = self._lookahead.follow(epoch, peek_next_epoch, count_undelivered, weight)
-        stack.callback(_close_unless_running, followed)
+        stack.callback(close_loops, [followed])
         return followed
 
     def _get_batching(self) -> Batching:
@@ -345,12 +344,6 @@ class _BatchSampler:
             )
 
 
-def _close_unless_running(generator: Generator[Any, None, None]) -> None:
-    """Close `generator`, unless another thread is inside it, such as one that is stuck in a user's sampler."""
-    with suppress(ValueError):
-        generator.close()
-
-
 def _check_even_batches(even_batches: bool, drop_last: bool, sampler: Any) -> None:
     check_flag("even_batches", even_batches)
     if not even_batches and drop_last:
@@ -385,7 +378,7 @@ def _choose_order(
         return BatchSourceOrder(data, sampler)
     if not isinstance(sampler, Iterable):
         raise ValueError(f"sampler must be an iterable of indices, not {sampler!r}.")
-    return SamplerOrder(sampler, seed)
+    return SamplerOrder(sampler, seed, counts_epochs=isinstance(sampler, Sampler))
 
 
 def _check_data(data: Any, sampler: Any) -> None:

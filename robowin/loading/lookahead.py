@@ -1,12 +1,13 @@
 """Using an order that is known in advance: frame caches learn what is read next, and remote bytes are prefetched."""
 
+import atexit
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
@@ -31,6 +32,9 @@ PREFETCH_SAMPLES = 256
 # The loader that each cache serves first.
 _hosts: weakref.WeakKeyDictionary[MemoryCache, weakref.ref["Lookahead"]] = weakref.WeakKeyDictionary()
 _hosts_lock = threading.Lock()
+_open_loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+Item = TypeVar("Item")
 
 
 class Epoch(NamedTuple):
@@ -55,6 +59,7 @@ class Lookahead:
         self._frames_per_sample = max(map(_count_frames_per_sample, datasets), default=1)
         self._schedules: dict[MemoryCache, Schedule] = {}
         self._weight = 0
+        self._is_guest = False
         self._running_loops = 0
         self._last_guest: weakref.ref[Lookahead] | None = None
         self._current_plan: _Plan | None = None
@@ -82,8 +87,13 @@ class Lookahead:
             count_unfinished: Given how many requests were yielded, says how many of them may not have been read yet.
             weight: How much this loader has to gain from a cache.
         """
-        plan = self._current_plan = _Plan(epoch, next_epoch)
-        is_guest = self._join_caches(weight)
+        return close_at_exit(self._run_plan(_Plan(epoch, next_epoch), count_unfinished, weight))
+
+    def _run_plan(
+        self, plan: "_Plan", count_unfinished: Callable[[int], int], weight: int
+    ) -> Generator[BatchRequest, None, None]:
+        self._current_plan = plan
+        self._join_caches(weight)
         self._running_loops += 1
         try:
             while plan.read_ahead(1):
@@ -91,51 +101,64 @@ class Lookahead:
                     plan.prefetch()
                 if self._current_plan is plan:
                     plan.finish(count_unfinished(plan.num_yielded))
-                    self._update_schedules(plan, is_guest)
+                    self._update_schedules(plan)
                 yield plan.pop()
         finally:
             self._running_loops -= 1
             if self._current_plan is plan:
                 self._current_plan = None
-                if is_guest:
+                if self._is_guest:
                     _close_all(self._schedules)
 
-    def _join_caches(self, weight: int) -> bool:
-        """Become the host of the caches, or else return True to be their guest."""
+    def _join_caches(self, weight: int) -> None:
+        """Become the host of the caches, or else their guest."""
         self._weight = weight
         self._last_guest = None
         with _hosts_lock:
             hosts = {_hosts[cache]() for cache in self._caches if cache in _hosts}
             others = [host for host in hosts if host is not None and host is not self]
-            if any(host._outranks(self) for host in others):
+            self._is_guest = any(host._outranks(self) for host in others)
+            if self._is_guest:
                 for host in others:
                     host._last_guest = weakref.ref(self)
-                return True
+                return
             for host in others:
-                _close_all(host._schedules)
+                host._step_down()
             _hosts.update(dict.fromkeys(self._caches, weakref.ref(self)))
-            return False
 
     def _outranks(self, other: "Lookahead") -> bool:
-        """A host that has not run since the other's last loop is no longer in use."""
-        is_idle = self._last_guest is not None and self._last_guest() is other
-        return self._running_loops > 0 or (self._weight > other._weight and not is_idle)
+        """Whether this host keeps the caches as `other` starts a loop."""
+        if self._running_loops:
+            return self._weight >= other._weight
+        # A host that has not run since the other's last loop is no longer in use, unless that is only validation.
+        is_idle = other._weight > 0 and self._last_guest is not None and self._last_guest() is other
+        return self._weight > other._weight and not is_idle
 
-    def _update_schedules(self, plan: "_Plan", is_guest: bool) -> None:
+    def _step_down(self) -> None:
+        """Withdraw the schedules. An unfinished loop goes on as a guest, with a shorter plan."""
+        self._is_guest = True
+        _close_all(self._schedules)
+        if plan := self._current_plan:
+            plan.is_published = False
+
+    def _update_schedules(self, plan: "_Plan") -> None:
         if plan.is_published and not plan.is_half_used:
-            for schedule in self._schedules.values():
+            for schedule in list(self._schedules.values()):  # Another loader's thread may withdraw them.
                 schedule.advance(plan.now)
         elif plan.is_published or self._find_full_cache(plan.num_yielded):
-            self._publish(plan, is_guest)
+            self._publish(plan)
 
     def _find_full_cache(self, turn: int) -> bool:
         """Look at one cache for each batch, as a mixture may have hundreds."""
         return bool(self._caches) and self._caches[turn % len(self._caches)].is_full
 
-    def _publish(self, plan: "_Plan", is_guest: bool) -> None:
+    def _publish(self, plan: "_Plan") -> None:
         max_reads = MAX_PLANNED_READS
-        if is_guest:
+        if self._is_guest:
             max_reads = min(int(GUEST_SHARE * sum(cache.num_slots for cache in self._caches)), max_reads)
+        if not plan.is_published:
+            for cache in self._caches:
+                cache.free_abandoned_slots()
         reads = plan.list_reads(max_reads // self._frames_per_sample)
         for cache in self._caches:
             if cache not in self._schedules and (opened := cache.open_schedule()):
@@ -276,6 +299,19 @@ def plan_cameras(data: Any, indices: Ints) -> Iterator[tuple[Camera, Ints, Ints]
                 yield camera, places, rows
 
 
+def close_at_exit(loop: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """Return `loop`, which is closed as Python exits. Left to the collector, it would clean up with no globals."""
+    _open_loops.add(loop)
+    return loop
+
+
+def close_loops(loops: Iterable[Generator[Any, None, None]]) -> None:
+    """Close each of `loops`, unless another thread is inside it, such as one that is stuck in a user's sampler."""
+    for loop in list(loops):
+        with suppress(ValueError):
+            loop.close()
+
+
 def _count_frames_per_sample(dataset: AnchoredDataset) -> int:
     return max(sum(rows.shape[1] for _, rows in dataset.camera_rows([])), 1)
 
@@ -283,3 +319,6 @@ def _count_frames_per_sample(dataset: AnchoredDataset) -> int:
 def _close_all(schedules: dict[MemoryCache, Schedule]) -> None:
     while schedules:
         schedules.popitem()[1].close()
+
+
+atexit.register(close_loops, _open_loops)

@@ -171,14 +171,14 @@ class BatchSourceOrder:
 
 
 class SamplerOrder:
-    """A user's indices, as given: they are this rank's share already."""
+    """A user's indices, as given: they are this rank's share already. `counts_epochs` is `EpochRelay`'s."""
 
     name = "sampler"
 
-    def __init__(self, sampler: Any, seed: int) -> None:
+    def __init__(self, sampler: Any, seed: int, counts_epochs: bool = False) -> None:
         self._sampler = sampler
         self._seed = seed
-        self._relay = EpochRelay(sampler)
+        self._relay = EpochRelay(sampler, counts_epochs)
         self._loops = 0
 
     def steps(self, batching: Batching) -> int:
@@ -230,15 +230,23 @@ class SamplerOrder:
 
 
 class EpochRelay:
-    """Passes the epoch to a sampler or stream that has `set_epoch`, unless its owner just did."""
+    """Passes the epoch to a sampler or stream that has `set_epoch`, unless its owner just did.
 
-    def __init__(self, target: Any) -> None:
+    A target that `counts_epochs` moves to its next epoch by itself as a loop ends, which is not its owner's doing.
+    """
+
+    def __init__(self, target: Any, counts_epochs: bool = False) -> None:
         self._target = target
+        self._counts_epochs = counts_epochs
         self._last_seen = 0
+        self._next_epoch: int | None = None
 
     def begin(self, epoch: int) -> Iterator[Any]:
-        if hasattr(self._target, "set_epoch") and self._read_epoch() == self._last_seen:
+        seen = self._read_epoch()
+        is_out_of_step = self._counts_epochs and seen == self._last_seen + 1 and self._next_epoch not in (None, epoch)
+        if hasattr(self._target, "set_epoch") and (seen == self._last_seen or is_out_of_step):
             self._target.set_epoch(epoch)
+        self._next_epoch = epoch + 1
         items = iter(self._target)  # LeRobot's sampler moves its `_epoch` on here, by itself.
         self._last_seen = self._read_epoch()
         return items

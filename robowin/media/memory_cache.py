@@ -19,6 +19,7 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from numpy.typing import DTypeLike, NDArray
 
 from robowin.io.shared_memory import SharedCounters, SharedFile, can_share_among_ranks
@@ -105,6 +106,7 @@ class _Tables(NamedTuple):
     slot_of_row: NDArray[np.uint32]
     tags: Ints
     claimed_at: NDArray[np.float64]
+    claimed_by: NDArray[np.uint32]
     next_uses: NextUses
     slots: Bytes
     slots_offset: int
@@ -146,6 +148,19 @@ class MemoryCache(FrameCache):
             return None
         with self._budget.counters.file.lock():
             return self._tables.next_uses.claim_schedule()
+
+    def free_abandoned_slots(self) -> None:
+        """Take back the slots that a killed process was writing. No other reader may ever reuse those."""
+        if (tables := self._tables) is None:
+            return
+        with self._budget.counters.file.lock():
+            used = slice(1, tables.header.item(USED_SLOTS) + 1)
+            tags = tables.tags[used]
+            writers = tables.claimed_by[used]
+            for writer in set(writers[tags & WRITING != 0].tolist()):
+                if not psutil.pid_exists(writer):
+                    tags[(writers == writer) & (tags & WRITING != 0)] &= ~STATE_MASK
+            tables.header[FREE_SLOTS] = np.count_nonzero(tags & STATE_MASK == 0)
 
     def fetch(self, rows: Ints, frames: NDArray[Any]) -> list[int]:
         if (tables := self._tables) is None:
@@ -205,6 +220,7 @@ class MemoryCache(FrameCache):
         with self._budget.counters.file.lock():
             rows, slots = self._choose_slots(tables, np.array(wanted + neighbors, np.int64), len(wanted), allowance)
             tables.claimed_at[slots] = time.monotonic()
+            tables.claimed_by[slots] = os.getpid()
             reuse_counts = (tables.tags[slots] & ~STATE_MASK) + REUSE_COUNT_UNIT
             claims = (reuse_counts & TAG_MASK) | WRITING | (rows + 1)
             tables.tags[slots] = claims
@@ -289,6 +305,7 @@ class MemoryCache(FrameCache):
             ((num_rows,), np.uint32),
             ((num_rows + 1,), np.int64),
             ((num_rows + 1,), np.float64),
+            ((num_rows + 1,), np.uint32),
             ((MAX_SCHEDULES, 3), np.int64),
             (entries, np.uint32),
             (entries, np.uint32),
@@ -307,9 +324,9 @@ class MemoryCache(FrameCache):
         arrays = [
             np.ndarray(shape, dtype, whole, offset) for (shape, dtype), offset in zip(parts, offsets, strict=False)
         ]
-        header, slot_of_row, tags, claimed_at, *schedules, slots = arrays
+        header, slot_of_row, tags, claimed_at, claimed_by, *schedules, slots = arrays
         header[SLOT_BYTES] = self.packing.nbytes
-        return _Tables(header, slot_of_row, tags, claimed_at, NextUses(*schedules), slots, offsets[-2])
+        return _Tables(header, slot_of_row, tags, claimed_at, claimed_by, NextUses(*schedules), slots, offsets[-2])
 
 
 def _look_up(tables: _Tables, rows: Ints) -> tuple[Mask, Mask]:

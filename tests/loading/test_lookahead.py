@@ -119,6 +119,24 @@ def test_a_validation_loader_leaves_the_training_frames_alone(root, shuffle):
     assert train.cache_info().misses - misses <= 2
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_validation_loop_that_began_first_and_is_left_open_gives_way(root, shuffle):
+    data = small_cache(root)
+    validation = iter(Loader(Subset(data, range(800)), 8, shuffle=shuffle, num_workers=0))
+    hit_rate(data, islice(validation, 20))
+    assert hit_rate(data, Loader(data, 8, shuffle=True, num_workers=0)) > 0.8
+    assert len(list(validation)) == 80
+
+
+def test_validating_twice_between_epochs_leaves_the_training_frames_alone(root):
+    data = small_cache(root, 3 * TENTH)
+    train = Loader(Subset(data, range(1200)), 8, shuffle=True, num_workers=0)
+    validation = Loader(Subset(data, range(1200, FRAMES)), 8, num_workers=0)
+    for loader in train, validation, validation:
+        hit_rate(data, loader)
+    assert hit_rate(data, islice(train, 20)) > 0.98
+
+
 def test_a_new_loader_takes_over_from_one_that_is_no_longer_used(root):
     data = small_cache(root)
     old = Loader(data, 8, shuffle=True, seed=1)
@@ -179,6 +197,16 @@ def test_a_killed_worker_spoils_and_blocks_nothing(root, die, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_slots_of_a_killed_worker_are_used_again(root):
+    data = small_cache(root, 50 * FRAME_BYTES)
+    worker = multiprocessing.get_context("fork").Process(target=die_amid_a_write, args=[data.cameras[CAMERA]])
+    worker.start()
+    worker.join()
+    assert data.cache_info().frames == 50
+    assert hit_rate(data, Loader(data, 1, sampler=range(200), num_workers=0)) > 0.9
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_many_workers_in_a_tiny_cache_give_right_frames(root):
     data = small_cache(root, 12 * FRAME_BYTES)
@@ -220,3 +248,26 @@ def test_two_ranks_have_the_hit_rate_of_one_process_and_leave_nothing(root, tmp_
         name for name in set(os.listdir("/dev/shm")) - shared_before if "robowin" in name
     ]
     assert "robowin-" not in Path("/proc/net/unix").read_text()
+
+
+UNFINISHED = """
+import sys, torch, robowin
+data = robowin.LeRobotDataset(sys.argv[1], cache=100_000)
+loaders = [
+    robowin.Loader(data, 8, shuffle=True, num_workers=0),
+    robowin.Loader(data, 8, num_workers=2),
+    robowin.Loader(data, 8, num_workers=1, workers="process"),
+    robowin.Sampler(data, shuffle="pool"),
+]
+# What a module holds outlasts the globals of others.
+loops = torch.loops = [iter(loader) for loader in loaders]
+for loop in loops * 3:
+    next(loop)
+sys.modules_in_use = list(sys.modules.values())
+"""
+
+
+@pytest.mark.slow
+def test_python_exits_silently_with_loops_unfinished(root):
+    done = subprocess.run([sys.executable, "-c", UNFINISHED, root], capture_output=True, text=True, timeout=90)
+    assert (done.returncode, done.stderr) == (0, "")

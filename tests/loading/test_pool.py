@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from robowin import LeRobotDataset, Loader, Mixture, Sampler
+from robowin import LeRobotDataset, Loader, Mixture, Sampler, WindowDataset
 from robowin.loading import pool
 from robowin.loading.pool import PoolOrder
 from robowin.loading.sampling import Batching
 from robowin.loading.state import Position
 from tests.support.lerobot_folders import CAMERA, write_folder
-from tests.support.loading import numbered_windows, plain
+from tests.support.loading import numbered_table, numbered_windows, plain
 
 
 def order_of(data, *, pool_size=None, seed=0, epoch=0, step=0, batch_size=32, drop_last=False, rank=0, world_size=1):
@@ -107,6 +107,17 @@ def test_nested_datasets_keep_neighbouring_frames_together(wrap):
     assert np.mean(np.abs(np.diff(frames)) < 16) > 0.75
 
 
+@pytest.mark.parametrize("length", [50, 250])
+def test_a_subclass_with_a_length_of_its_own_has_each_index_once(length):
+    class Resized(WindowDataset):
+        def __len__(self):
+            return length
+
+    data = Resized(numbered_table([60, 40]))
+    assert sorted(order_of(data).tolist()) == list(range(length))
+    assert sorted(order_of(ConcatDataset([data, data])).tolist()) == list(range(2 * length))
+
+
 @pytest.mark.parametrize(("gop", "offsets"), [(2, [0]), (30, [0]), (2, range(-3, 1))])
 def test_each_frame_is_decoded_about_once(tmp_path, gop, offsets, count_decoded):
     root = write_folder(tmp_path, lengths=[120] * 10, gop=gop, options={"sc_threshold": "0"})
@@ -136,6 +147,16 @@ def test_a_sampler_resumes_and_follows_set_epoch():
     resumed.set_epoch(4)
     assert seen + list(resumed) == order_of(data, epoch=4).tolist()
     assert list(resumed) == list(sampler) == order_of(data, epoch=5).tolist()
+
+
+def test_a_loader_sets_the_epoch_of_a_sampler_that_has_moved_on_by_itself():
+    data = numbered_windows([50, 21])
+    ours = Loader(data, 4, shuffle="pool")
+    through_sampler = Loader(data, 4, sampler=Sampler(data, shuffle="pool"))
+    for epoch in 0, 0, 5, 6, 2:
+        ours.set_epoch(epoch)
+        through_sampler.set_epoch(epoch)
+        assert plain(through_sampler) == plain(ours)
 
 
 def test_what_a_pool_cannot_do_is_refused():
