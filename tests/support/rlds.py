@@ -1,6 +1,6 @@
 """A small writer of RLDS datasets, without TensorFlow.
 
-TFDS reads what it writes to the same values: pass such a dataset to `python -m benchmarks.rlds equal` to check.
+To check it against TFDS, pass a dataset of its making to `python -m benchmarks.rlds equal`.
 """
 
 import io
