@@ -104,9 +104,10 @@ def remux(segments: Sequence[Segment], path: Path, rate: Fraction) -> None:
     with av.open(str(path), "w", options=options) as output:
         with open_stream(segments[0].file) as template:
             stream = add_stream_like(output, template)
+        time_base = 1 / rate
         for packet in _restamp_packets(segments):
             packet.stream = stream
-            packet.time_base = 1 / rate
+            packet.time_base = time_base
             packet.duration = 1
             output.mux(packet)
 

@@ -179,6 +179,13 @@ class VideoSource(FrameSource):
         video, frame = next(self._locate_rows([row]))
         return video.file, frame
 
+    def locate_run(self, row: int, length: int) -> tuple[int, Sequence[int]]:
+        """Return the file of `length` rows of one episode from `row` on, and the numbers of their frames there."""
+        video, _ = next(self._locate_rows([row]))
+        first_rows = self._clips_by_row.first_rows
+        first_row = first_rows.item(first_rows.searchsorted(row, "right") - 1)
+        return video.file, video.frames[first_row][row - first_row : row - first_row + length]
+
     def index(self, file: int) -> VideoIndex:
         """Return the file's index, with keyframes that a copy of its packets can rely on."""
         index = self._open(file).index

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from robowin.io.system import count_cores
 from robowin.media.camera import Camera
 from robowin.media.frames import to_float
 from robowin.stats.compute import QUANTILES, Tally
@@ -23,19 +25,46 @@ VALUES_AT_ONCE = 1 << 21
 CAMERA_FRAMES = 100
 MIN_FRAMES_PER_EPISODE = 2
 PIXELS_PER_FRAME = 4096
+POOLED_PIXELS = 1 << 18
+MAX_THREADS = 8
 
 
 def measure_episodes(name: str, column: Column, episodes: Episodes) -> dict[str, pa.Array]:
-    """Make the columns `stats/<name>/<statistic>` of `meta/episodes`, for a camera or finite numbers of one shape.
+    """Make the columns `stats/<name>/<statistic>` of `meta/episodes`, for finite numbers of one shape.
 
-    A camera's are `[C, 1, 1]`. Numbers give `[D]` for a last axis of D, as LeRobot cannot pool more axes.
+    They are `[D]` for a last axis of D, as LeRobot cannot pool more axes.
     """
-    if isinstance(column, Camera):
-        measured = _measure_camera(column, episodes)[..., None, None]
-    elif "image" in name:
+    if "image" in name:
         return {}  # LeRobot's tools refuse any shape but a camera's under such a name.
-    else:
-        measured = _measure_numbers(name, column, episodes)
+    return _make_columns(name, _measure_numbers(name, column, episodes), episodes)
+
+
+def measure_camera(name: str, camera: Camera, episodes: Episodes) -> tuple[dict[str, Any], dict[str, pa.Array]]:
+    """Measure random pixels of random frames, each decoded once, into statistics of shape `[C, 1, 1]`.
+
+    Return the camera's entry in `stats.json`, and its columns of `meta/episodes`.
+    """
+    count = max(math.ceil(CAMERA_FRAMES / len(episodes)), MIN_FRAMES_PER_EPISODE)
+    pixels_per_row = POOLED_PIXELS / episodes.num_frames
+
+    def measure(span: EpisodeRows) -> tuple[Floats, NDArray[Any]]:
+        rng = np.random.default_rng(span.start)
+        rows = span.start + np.sort(rng.choice(span.length, min(count, span.length), replace=False))
+        pixels = to_float(np.concatenate([_sample_pixels(camera.take(row)[0], rng) for row in rows[:, None]]))
+        # An episode weighs in the whole by its length. Its pixels repeat if it has too few.
+        pooled = np.resize(rng.permutation(len(pixels)), math.ceil(span.length * pixels_per_row))
+        return _summarize(pixels[None]), pixels[pooled]
+
+    with ThreadPoolExecutor(min(count_cores(), MAX_THREADS)) as pool:
+        summaries, samples = zip(*pool.map(measure, list_episode_rows(episodes)), strict=True)
+    measured = np.concatenate(summaries, axis=1)[..., None, None]
+    whole = dict(zip(STATISTICS, _summarize(np.concatenate(samples)[None])[:, 0, :, None, None], strict=True))
+    whole |= {"min": measured[0].min(axis=0), "max": measured[1].max(axis=0)}
+    entry = {statistic: values.tolist() for statistic, values in whole.items()}
+    return entry | {"count": [int(episodes.lengths.clip(max=count).sum())]}, _make_columns(name, measured, episodes)
+
+
+def _make_columns(name: str, measured: Floats, episodes: Episodes) -> dict[str, pa.Array]:
     # A camera's count is the episode's length too, as it is the episode's weight.
     values = dict(zip(STATISTICS, measured, strict=True)) | {"count": episodes.lengths[:, None]}
     return {f"stats/{name}/{statistic}": _to_lists(each) for statistic, each in values.items()}
@@ -72,18 +101,6 @@ def _measure_in_chunks(name: str, column: Column, span: EpisodeRows, cell: NDArr
             tally.add(np.reshape(column.take(rows), (-1, cell.shape[-1])), len(rows))
         summary = tally.summary(QUANTILES, ddof=0)
     return np.stack([summary[statistic] for statistic in STATISTICS])
-
-
-def _measure_camera(camera: Camera, episodes: Episodes) -> Floats:
-    """Measure random pixels of random frames, into `[statistics, episodes, C]`."""
-    rng = np.random.default_rng(0)
-    count = max(math.ceil(CAMERA_FRAMES / len(episodes)), MIN_FRAMES_PER_EPISODE)
-    measured = []
-    for start, length in list_episode_rows(episodes):
-        rows = start + np.sort(rng.choice(length, min(count, length), replace=False))
-        pixels = [_sample_pixels(camera.take(row)[0], rng) for row in rows[:, None]]
-        measured.append(_summarize(to_float(np.concatenate(pixels))[None]))
-    return np.concatenate(measured, axis=1)
 
 
 def _sample_pixels(frame: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:

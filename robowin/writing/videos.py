@@ -215,13 +215,14 @@ def _find_copyable_segments(source: VideoSource, episodes: Episodes) -> list[Seg
     """Find each episode's frames. Return None if one skips or repeats frames, or its file cannot be copied."""
     segments = []
     for start, length in list_episode_rows(episodes):
-        file, first = source.locate(start)
+        file, frames = source.locate_run(start, length)
+        first = int(frames[0])
         # LeRobot reads depth with PyAV alone, and there it seeks one frame early.
         margin = int(source.is_depth)
         segment = Segment(source.files[file], source.index(file), range(first, first + length), margin)
         if not can_copy(segment.index.format):
             return None
-        if any(source.locate(start + step)[1] != frame for step, frame in enumerate(segment.frames)):
+        if list(frames) != list(segment.frames):
             return None
         segments.append(segment)
     return segments

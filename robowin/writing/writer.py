@@ -32,7 +32,6 @@ from robowin.io.locations import INFO_NAME, check_target, open_folder
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.encoding import Encoding
 from robowin.stats.compute import compute_stats
-from robowin.stats.values import Statistics
 from robowin.tables.columns import Column, is_dense, select_names
 from robowin.tables.table import FrameTable, find_image_columns, with_cameras
 from robowin.types import Ints
@@ -52,7 +51,7 @@ from robowin.writing.columns import (
     write_data,
     write_source_columns,
 )
-from robowin.writing.episode_stats import measure_episodes
+from robowin.writing.episode_stats import measure_camera, measure_episodes
 from robowin.writing.features import check_distinct, choose_names, select_inherited_entries, set_dimension_names
 from robowin.writing.selection import Selection, select_frames
 from robowin.writing.videos import CameraFormat, CameraPlanner, VideoPlan, simplify_fps
@@ -72,7 +71,6 @@ _PANDAS_TASK_INDEX = {
     ],
 }
 
-CAMERA_SAMPLES = 100
 NO_CACHE = CameraOptions(cache=False)
 
 
@@ -365,21 +363,26 @@ def _to_frame_rate(fps: float | None) -> Fraction:
 def _write_stats(folder: Path, features: Mapping[str, Feature]) -> None:
     """Write the statistics. They are measured on what was written, which also proves that it can be read."""
     open_written = cache(lambda unit: open_lerobot(open_folder(folder), cameras=NO_CACHE, depth_output_unit=unit))
-    stats = Statistics()
+    stats: dict[str, Any] = {}
     by_episode: dict[str, pa.Array] = {}
     for name, feature in features.items():
         if feature["dtype"] in ("string", "language") or {-1, None} & set(feature["shape"]):
             continue
         try:
             table = open_written(get_stored_unit(feature) or "mm")
-            stats |= compute_stats(table, columns=[name], camera_samples=CAMERA_SAMPLES)
-            by_episode |= measure_episodes(name, table.open([name])[name], table.episodes)
+            column = table.open([name])[name]
+            if isinstance(column, Camera):
+                stats[name], own = measure_camera(name, column, table.episodes)
+            else:
+                stats |= compute_stats(table, columns=[name]).to_lerobot()
+                own = measure_episodes(name, column, table.episodes)
+            by_episode |= own
         except DatasetError as error:
             if error.damage:
                 raise
             warnings.warn(f"stats.json leaves out {name!r}. {error}", stacklevel=3)
     _add_episode_columns(folder, by_episode)
-    write_json(folder / "meta/stats.json", stats.to_lerobot())
+    write_json(folder / "meta/stats.json", stats)
 
 
 def _add_episode_columns(folder: Path, columns: Mapping[str, pa.Array]) -> None:
