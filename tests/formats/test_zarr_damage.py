@@ -238,9 +238,9 @@ def test_a_store_that_changes_after_opening(buffer):
 
 def test_what_is_not_one_replay_buffer(buffer, tmp_path):
     other = shutil.copytree(buffer, tmp_path / "b.zarr")
-    for source in (tmp_path, [buffer, other]):
-        with pytest.raises(DatasetError, match="Mixture"):
-            open_table(source)
+    with pytest.raises(DatasetError, match="holds 2 Zarr replay buffers"):
+        open_table(tmp_path)
+    assert shown_numbers(read_all([buffer, other])["img"][:, 0]) == 2 * list(range(30))
     archive = zip_folder(buffer, tmp_path / "a.zip")
     archive.write_bytes(archive.read_bytes()[:-100])
     with pytest.raises(DatasetError, match="cut short"):
