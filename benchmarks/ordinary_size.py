@@ -5,7 +5,7 @@
 DATASET is a LeRobot v3.0 dataset of one data file and one AV1 video, such as two minutes of a robot. It is repeated
 into SCRATCH. Every reader runs in a fresh process, on shuffled batches of 32 with uint8 frames.
 
-Where an epoch is short, the second half of one warms the cache and the whole of the next is timed. Otherwise a stretch
+Where an epoch is short, the last quarter of one warms the cache and the whole of the next is timed. Otherwise a stretch
 in the middle of the first epoch is timed, in which no frame is left from an earlier one.
 """
 
@@ -26,10 +26,12 @@ import robowin
 from benchmarks.repeat import repeat
 
 BATCH_SIZE = 32
+ACTIONS = 16
 WORKERS = 2
 PEER_WORKERS = (2, 3)
 MIN_FRAMES = 18_000
 MEMORY_READINGS = 8
+WARM_UP_FROM = 0.75
 
 
 class Work(NamedTuple):
@@ -46,9 +48,10 @@ WORK = {
     "one-camera": Work("av1", cameras=1, frames=1, cached_share=1 / 10),
     "eight-frames": Work("av1", cameras=1, frames=8, cached_share=1 / 10, whole_epoch=False),
     "long-gops": Work("h264", cameras=1, frames=1, cached_share=1 / 10),
+    "long-gops-fivefold": Work("h264", cameras=1, frames=1, cached_share=1 / 10, scale=5, whole_epoch=False),
     "tenfold": Work("av1", cameras=2, frames=1, cached_share=1 / 40, scale=10, whole_epoch=False),
 }
-READERS = ["uncached", "loader-true", "loader-pool", "stock-true", "stock-pool"]
+READERS = ["uncached", "loader-true", "loader-pool", "stock-true", "stock-pool", "train-true", "train-pool"]
 
 
 class Result(NamedTuple):
@@ -70,7 +73,7 @@ def prepare(work: Work, source: Path, scratch: Path) -> Path:
 def describe(work: Work, path: Path) -> tuple[dict[str, list[float]], int]:
     """The windows to read, and the bytes that all decoded frames take in the cache."""
     dataset = robowin.LeRobotDataset(path, cache=False)
-    windows = {"action": [step / dataset.fps for step in range(16)]}
+    windows = {"action": [step / dataset.fps for step in range(ACTIONS)]}
     if work.frames > 1:
         windows |= {name: [step / dataset.fps for step in range(1 - work.frames, 1)] for name in dataset.cameras}
     return windows, len(dataset) * sum(camera.cache.packing.nbytes for camera in dataset.cameras.values())
@@ -91,28 +94,49 @@ def time_lerobot(path: Path, windows: dict, workers: int, seconds: float) -> Res
 
 def time_robowin(work: Work, path: Path, windows: dict, reader: str, cache: int, seconds: float) -> Result:
     is_cached = reader != "uncached"
-    dataset = robowin.LeRobotDataset(path, delta_timestamps=windows, return_uint8=True, cache=is_cached and cache)
-    shuffle = "pool" if reader.endswith("pool") else True
-    if reader.startswith("stock"):
-        order = robowin.Sampler(dataset, shuffle=shuffle)
-        loader = DataLoader(dataset, BATCH_SIZE, sampler=order, num_workers=WORKERS, persistent_workers=True)
-        halfway = {"index": len(dataset) // 2}
+    whole_epoch = work.whole_epoch and is_cached
+    start = WARM_UP_FROM if whole_epoch else 0
+    if reader.startswith("train"):
+        dataset, loader = open_trainers_loader(path, reader, cache, start)
     else:
-        order = loader = robowin.Loader(dataset, BATCH_SIZE, shuffle=shuffle)
-        halfway = {"step": len(loader) // 2}
-    if work.whole_epoch and is_cached:
-        order.load_state_dict(order.state_dict() | halfway)
-        read(iter(loader), math.inf)
+        dataset, loader = open_loader(path, windows, reader, cache if is_cached else 0, start)
+    batches = iter(loader)
+    if whole_epoch:
+        read(batches, math.inf)
         batches = iter(loader)
         seconds = math.inf
     else:
-        batches = iter(loader)
         read(batches, seconds if is_cached else seconds / 4)
     before = dataset.cache_info()
     rate, cpu_ms, memory_gb = read(batches, seconds)
     after = dataset.cache_info()
     hit_rate = (after.hits - before.hits) / (after.hits + after.misses - before.hits - before.misses)
     return Result(rate, cpu_ms, hit_rate, memory_gb, hash_samples(dataset))
+
+
+def open_loader(path: Path, windows: dict, reader: str, cache: int, start: float):
+    """A dataset, and a `Loader` or stock `DataLoader` that begins at the share `start` of its first epoch."""
+    dataset = robowin.LeRobotDataset(path, delta_timestamps=windows, return_uint8=True, cache=cache)
+    shuffle = "pool" if reader.endswith("pool") else True
+    if reader.startswith("stock"):
+        sampler = robowin.Sampler(dataset, shuffle=shuffle)
+        sampler.load_state_dict(sampler.state_dict() | {"index": int(start * len(dataset))})
+        return dataset, DataLoader(dataset, BATCH_SIZE, sampler=sampler, num_workers=WORKERS, persistent_workers=True)
+    loader = robowin.Loader(dataset, BATCH_SIZE, shuffle=shuffle)
+    loader.load_state_dict(loader.state_dict() | {"step": int(start * len(loader))})
+    return dataset, loader
+
+
+def open_trainers_loader(path: Path, reader: str, cache: int, start: float):
+    """The same for `robowin train` with ACT, which reads one frame a sample. No policy runs."""
+    from tests.support.trainer_loaders import build_loaders
+
+    policy = ["--policy.type=act", f"--policy.chunk_size={ACTIONS}", f"--policy.n_action_steps={ACTIONS}"]
+    reading = [f"--batch_size={BATCH_SIZE}", f"--num_workers={WORKERS}", f"--cache={cache}"]
+    shuffle = "--shuffle=pool" if reader.endswith("pool") else "--shuffle=uniform"
+    step = int(start * len(robowin.open_table(path)) / BATCH_SIZE)
+    dataset, loader, _ = build_loaders(path, *policy, *reading, shuffle, step=step)
+    return dataset, loader
 
 
 def read(batches, seconds: float, round_size: int = WORKERS) -> tuple[float, float, list[float]]:
@@ -166,6 +190,8 @@ def compare(name: str, source: Path, scratch: Path, readers: list[str], seconds:
         peer = max(peers.values())
         print("  lerobot    ", ", ".join(f"{each.rate:.1f}/s on {count} workers" for count, each in peers.items()))
     for reader in (reader for reader in readers if reader != "lerobot"):
+        if reader.startswith("train") and work.frames > 1:
+            continue
         ours = in_fresh_process(time_robowin, work, path, windows, reader, cache, seconds)
         assert peer is None or ours.digest == peer.digest, "The samples differ from LeRobot's."
         ratio = f"{ours.rate / peer.rate:5.1f}x" if peer else ""
