@@ -203,7 +203,9 @@ class Motion:
         """Find for each dimension the frame that its largest step leads to, that step, and the largest honest one."""
         steps = np.nan_to_num(np.abs(np.diff(values, axis=0, prepend=values[:1])))
         steps = np.minimum(steps, np.abs(steps - self._full_turns))
-        honest = max(len(steps) - 1 - MAX_JUMP_STEPS, len(steps) // 2)
+        # In a short episode, a brief motion takes few steps too. A spike takes two.
+        suspects = min(max(len(steps) // 10, 2), MAX_JUMP_STEPS)
+        honest = max(len(steps) - 1 - suspects, len(steps) // 2)
         return steps.argmax(axis=0), steps.max(axis=0), np.partition(steps, honest, axis=0)[honest]
 
     @cached_property
