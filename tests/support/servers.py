@@ -159,7 +159,7 @@ class Hub:
             return self._page(request, entries) if entries else _refusal(404)
         if kind == "paths-info":
             return _json([entry for entry in _tree(files, "", True) if entry["path"] in request.form.getlist("paths")])
-        return _json({"id": self.ID, "sha": commit})
+        return _json({"id": self.ID, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
 
     @Request.application
     def cdn(self, request):
