@@ -16,6 +16,9 @@ from robowin.io.system import after_fork
 
 T = TypeVar("T")
 
+# An object on S3 that is larger than this is read in many requests, which share a signature for this long.
+MIN_PRESIGNED_BYTES = 1 << 20
+PRESIGNED_S = 600
 # What filesystems call a version, the most telling first.
 VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "CRC", "Last-Modified", "mtime", "modify", "created")
 
@@ -175,6 +178,8 @@ class S3Store(RemoteStore):
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         if _KEYS_IN_URI.match(uri):
             raise ValueError('An s3:// URI cannot hold keys. Pass storage_options={"key": ..., "secret": ...}.')
+        # By path: a presigned URL, or None if it failed, and the `time.monotonic()` until which that holds.
+        self._urls: dict[str, tuple[str | None, float]] = {}
         # Left on, the retries of botocore, of s3fs and of robowin would multiply.
         config = {"max_pool_connections": MAX_REQUESTS, "retries": {"total_max_attempts": 1}}
         try:
@@ -194,7 +199,26 @@ class S3Store(RemoteStore):
     def _read(self, client: Any, path: str, stat: Stat, start: int, stop: int) -> bytes | None:
         from fsspec.asyn import sync
 
-        return sync(client.loop, _get_object, client, path, stat, f"bytes={start}-{stop - 1}")
+        return sync(client.loop, self._read_range, client, path, stat, f"bytes={start}-{stop - 1}")
+
+    async def _read_range(self, client: Any, path: str, stat: Stat, byte_range: str) -> bytes | None:
+        """Read through a presigned URL, since building and signing a request is most of its CPU time.
+
+        Whatever goes wrong there is left to an ordinary request, which knows about regions, credentials and errors.
+        """
+        url, expires_at = self._urls.get(path, (None, -math.inf))
+        if url and time.monotonic() < expires_at:
+            if (data := await _get_presigned(client, url, stat, byte_range)) is not None:
+                return data
+            self._urls[path] = (None, expires_at)
+        data = await _get_object(client, path, stat, byte_range)
+        needs_headers = client.req_kw or client.s3_additional_kwargs
+        if stat.size > MIN_PRESIGNED_BYTES and time.monotonic() >= expires_at and not needs_headers:
+            self._urls[path] = (await client._url(path, expires=2 * PRESIGNED_S), time.monotonic() + PRESIGNED_S)
+        return data
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_urls": {}}
 
     def _attempt(self, name: str, request: Callable[[Any, str], T]) -> T:
         """After a refusal, the next attempt has a new client, since a client reads its credentials only once."""
@@ -324,6 +348,18 @@ def _list_folder(client: Any, folder: str) -> dict[str, Stat]:
     except FileNotFoundError:
         return {}
     return {posixpath.basename(info["name"]): Stat.from_info(info) for info in found if info["type"] == "file"}
+
+
+async def _get_presigned(client: Any, url: str, stat: Stat, byte_range: str) -> bytes | None:
+    """Read `byte_range` of the version `stat` on the client's own connections. Return None on any other answer."""
+    from botocore.awsrequest import AWSPreparedRequest
+
+    request = AWSPreparedRequest("GET", url, {"Range": byte_range}, None, stream_output=True)
+    response = await client._s3._endpoint.http_session.send(request)
+    if response.status_code == 206 and response.headers.get("etag") == stat.version:
+        return await response.content
+    response.raw.close()
+    return None
 
 
 async def _get_object(client: Any, path: str, stat: Stat, byte_range: str) -> bytes | None:

@@ -227,6 +227,15 @@ def test_a_pool_fetches_each_byte_about_once_in_one_request_a_run(s3, noisy_root
         assert len(s3.fetched(".mp4")) < 1.5 * 2400 / 16
 
 
+def test_a_presigned_url_that_is_refused_is_tried_once(s3, tmp_path):
+    file = noise_file(s3, tmp_path)
+    s3.fails = lambda request: "Authorization" not in request.headers
+    s3.failure_status = 403
+    for offset in (0, 10 * BLOCK_BYTES, 40 * BLOCK_BYTES):
+        assert file.read(offset, 10) == NOISE[offset : offset + 10]
+    assert len(s3.fetched()) == 4
+
+
 def test_datasets_share_the_blocks_of_one_object(s3, root):
     uri = put(s3, root)
     first = LeRobotDataset(uri, storage_options=s3.options, **WINDOWS)
