@@ -29,7 +29,8 @@ class BatchedDataset(Dataset[Any], ABC):
     def __init_subclass__(cls) -> None:
         """Route batched reads through a subclass's own `__getitem__` or `__getitems__`, so that it is not bypassed."""
         super().__init_subclass__()
-        if not reads_batches(cls):
+        # The answer is about to change, so it must not be cached.
+        if not reads_batches.__wrapped__(cls):
             cls.__getitems__ = _read_one_by_one  # type: ignore[method-assign, assignment]
         if "get_batch" not in vars(_find_owner(cls, "__getitems__", "get_batch")):
             cls.get_batch = _collate_samples  # type: ignore[method-assign, assignment]

@@ -5,7 +5,7 @@ The result differs from that of augmenting the floats only by rounding to whole 
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def insert_cast(transform: Step) -> Step | None:
     return Compose([*steps[:count], ToFloat(), *steps[count:]]) if count else None
 
 
-def _can_precede_cast(step: Any) -> bool:
+def _can_precede_cast(step: Any) -> TypeGuard[Augmentation]:
     # A user's subclass may do anything with the floats that it expects.
     return isinstance(step, Augmentation) and type(step).__module__ == Augmentation.__module__ and step.can_precede_cast
 

@@ -130,8 +130,11 @@ class Format(ABC):
             return error.damage
 
 
-def open_episodes(dataset: Format) -> Table:
-    """Make the table of a dataset of any format, with its `episodes`, `on_damage` and `where` applied."""
+def open_episodes(dataset: Format, stacklevel: int = 4) -> Table:
+    """Make the table of a dataset of any format, with its `episodes`, `on_damage` and `where` applied.
+
+    `stacklevel` makes the warning of skipped episodes name the user's line.
+    """
     options = dataset.options
     ids = dataset.ids
     if options.episodes is not None:
@@ -139,7 +142,7 @@ def open_episodes(dataset: Format) -> Table:
     damage = dataset.index(ids)
     if options.on_damage == "skip":
         table = _open_undamaged(dataset, ids, damage)
-        warn_of_skipped(table.damage, stacklevel=4)
+        warn_of_skipped(table.damage, stacklevel)
     else:
         refuse_damage(ids, damage)
         table = dataset.open(ids)

@@ -10,7 +10,7 @@ from robowin import History, ReplayBuffer, Resize, WindowDataset, WindowStream, 
 from tests.support.video_files import encode_frame, numbered_frame
 
 KEYS = {"episode_index": [0, 0], "frame_index": [0, 1]}
-COLOUR = np.zeros((12, 16, 3), np.uint8)
+COLOUR = np.zeros((24, 32, 3), np.uint8)
 
 
 @pytest.fixture(params=["dict", "lists", "parquet", "history", "stream", "replay"])
@@ -46,12 +46,13 @@ def read(request, tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2, 0)])
 def test_float_pictures_are_resized_beside_other_cameras(read, dtype, axes):
-    picture = np.random.default_rng(0).integers(256, size=(3, 12, 16)).astype(np.float32)
-    poses = np.ones((2, 4, 4), np.float32)
-    sample = read({"wrist": picture.transpose(axes).astype(dtype), "top": COLOUR, "poses": poses}, (6, 8))
+    picture = np.random.default_rng(0).integers(256, size=(3, 24, 32)).astype(np.float32)
+    matrices = {"poses": np.ones((2, 4, 4), np.float32), "keypoints": np.ones((8, 21, 3), np.float32)}
+    sample = read({"wrist": picture.transpose(axes).astype(dtype), "top": COLOUR, **matrices}, (6, 8))
     torch.testing.assert_close(sample["wrist"], Resize(6, 8)(torch.from_numpy(picture))[None])
     assert sample["top"].shape == (1, 3, 6, 8)
     assert sample["poses"].shape == (1, 2, 4, 4)
+    assert sample["keypoints"].shape == (1, 8, 21, 3)
 
 
 def test_without_an_image_size_they_stay_numbers(read):
@@ -85,7 +86,7 @@ def test_what_image_size_names_is_a_camera(read):
         ({"state": np.zeros(3), "task": "fold"}, (6, 8)),
         ({"state": np.zeros(3), "task": "fold"}, {"task": (6, 8)}),
         ({"state": np.zeros(3), "top": COLOUR}, {"state": (6, 8)}),
-        ({"stack": np.zeros((2, 12, 16, 3)), "top": COLOUR}, (6, 8)),
+        ({"stack": np.zeros((2, 24, 32, 3)), "top": COLOUR}, (6, 8)),
     ],
 )
 def test_an_image_size_that_cannot_apply_is_refused(read, frame, image_size):

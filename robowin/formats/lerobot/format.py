@@ -137,7 +137,9 @@ def open_lerobot(
         tolerance_s=tolerance_s,
         depth_output_unit=depth_output_unit,
     )
-    return open_episodes(LeRobotFormat(Source(folder), options, windowed=windowed, may_decode_bytes=False))
+    return open_episodes(
+        LeRobotFormat(Source(folder), options, windowed=windowed, may_decode_bytes=False), stacklevel=5
+    )
 
 
 def list_readable_features(metadata: Metadata) -> list[str]:

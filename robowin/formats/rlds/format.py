@@ -84,7 +84,7 @@ class RldsFormat(Format):
             ShardIndex(file, len(shard.ids), self._stored_features) for shard, file in zip(present, files, strict=True)
         ]
         found = dict(zip(present, zip(indexes, _read_summaries(indexes), strict=True), strict=True))
-        problems = []
+        problems: list[Problem] = []
         for shard, numbers in chosen.items():
             if shard in found:
                 index, summary = found[shard]
