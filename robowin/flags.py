@@ -4,6 +4,7 @@
 """
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -39,6 +40,14 @@ def parse_shuffle(text: str) -> bool | Literal["pool"]:
     if text.lower() not in ("true", "pool"):
         raise ValueError(f"give true or pool, not {text!r}.")
     return "pool" if text.lower() == "pool" else True
+
+
+def find_camera(name: str, cameras: Sequence[str], flag: str) -> str:
+    """Find the one of `cameras` that is called `name`, or whose name ends in it."""
+    matches = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
+    if len(matches) != 1:
+        raise ValueError(f"{flag} names {name!r}, which matches {len(matches)} cameras. Choose from {cameras}.")
+    return matches[0]
 
 
 def format_flag(flag: str, option: Option, separator: str = " ") -> str:

@@ -140,6 +140,9 @@ class WindowReader:
         """Count the threads for decoding cameras side by side: more than one only where cores would idle."""
         if threading.current_thread() is not threading.main_thread():
             return 1
+        # Ctrl-C could not end a thread that waits out an outage.
+        if any(camera.source.is_remote for camera in self.cameras.values()):
+            return 1
         if all(camera.cache.holds(rows) for camera in self.cameras.values()):
             return 1
         worker = get_worker_info()

@@ -27,7 +27,7 @@ from robowin.media.camera import Camera, looks_like_depth
 from robowin.media.frames import MAX_PIXELS
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY
-from robowin.tables.pictures import MIN_SIDE, MIN_UNNAMED_SIDE, is_camera, is_picture
+from robowin.tables.pictures import LABEL_PATH, MIN_SIDE, MIN_UNNAMED_SIDE, is_camera, is_picture
 from robowin.tables.table import Table
 from robowin.types import Ints
 
@@ -271,11 +271,9 @@ class ZarrStorage(EpisodeStorage):
         if array.store.downloads:
             array.pin_chunks(source.list_chunks())
         options = self.camera_options
-        if (resize := options.resize(name)) and source.layout.shape[0] == 1:
-            from robowin.formats.hdf5.storage import LABEL_PATH
-
-            if LABEL_PATH.search(name):  # A blend of two labels would be a third.
-                return options.camera(name, source, adjustments=[replace(resize, depth=True)])
+        # A blend of two labels would be a third.
+        if (resize := options.resize(name)) and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
+            return options.camera(name, source, adjustments=[replace(resize, depth=True)])
         return options.camera(name, source, is_depth=looks_like_depth(name, lambda: source.layout.shape))
 
     def _open_videos(self, name: str) -> Camera:

@@ -15,7 +15,7 @@ from PIL import Image
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Sampler, SequentialSampler, Subset
 
 from robowin.datasets.base import BatchedDataset
-from robowin.flags import parse_cache, parse_image_size
+from robowin.flags import find_camera, parse_cache, parse_image_size
 from robowin.loading.lookahead import list_datasets
 from robowin.loading.sampler import CHUNK_SIZE, IndexFeed
 from robowin.loading.sampling import Batching, BatchRequest, SamplerOrder, chunks
@@ -77,14 +77,8 @@ def list_unwanted_cameras(cameras: Sequence[str]) -> list[str]:
     text = os.environ.get(CAMERAS_VARIABLE)
     if not text:
         return []
-    wanted = []
-    for name in [] if text == "none" else map(str.strip, text.split(",")):
-        matches = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
-        if len(matches) != 1:
-            raise ValueError(
-                f"{CAMERAS_VARIABLE} names {name!r}, which matches {len(matches)} cameras. Choose from {cameras}."
-            )
-        wanted += matches
+    names = [] if text == "none" else text.split(",")
+    wanted = [find_camera(name.strip(), cameras, CAMERAS_VARIABLE) for name in names]
     return [camera for camera in cameras if camera not in wanted]
 
 

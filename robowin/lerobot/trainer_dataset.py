@@ -17,6 +17,7 @@ from lerobot.utils.feature_utils import dataset_to_policy_features
 from robowin.datasets.base import AnchoredDataset
 from robowin.datasets.reader import Field
 from robowin.errors import abridge
+from robowin.flags import find_camera
 from robowin.formats.lerobot.format import list_readable_features
 from robowin.lerobot.dataset import ImageTransform, LeRobotDataset, RelativeIndices
 from robowin.lerobot.items import add_image_transforms, list_ragged_names, make_item_fields
@@ -209,15 +210,7 @@ def _choose_columns(meta: LeRobotDatasetMetadata, options: ReadingOptions) -> li
     if options.cameras is None:
         return options.columns
     others = [name for name in options.columns or list_readable_features(meta.metadata) if name not in meta.camera_keys]
-    return others + [_find_camera(camera, meta.camera_keys) for camera in options.cameras]
-
-
-def _find_camera(camera: str, cameras: list[str]) -> str:
-    """Find the one of `cameras` whose name is `camera`, or ends in it."""
-    matches = [camera] if camera in cameras else [name for name in cameras if name.endswith(f".{camera}")]
-    if len(matches) != 1:
-        raise ValueError(f"--cameras names {camera!r}, which matches {len(matches)} cameras. Choose from {cameras}.")
-    return matches[0]
+    return others + [find_camera(camera, meta.camera_keys, "--cameras") for camera in options.cameras]
 
 
 def _check_action(config: Any, stored: LeRobotDatasetMetadata, served: LeRobotDatasetMetadata) -> None:

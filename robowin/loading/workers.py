@@ -28,7 +28,7 @@ Collate = Callable[[list[Any]], Any]
 WorkerKind = Literal["thread", "process"]
 
 # A thread cannot be interrupted. One that is stuck, say on a silent stream, is left to end by itself.
-STOP_TIMEOUT_S = 5.0
+STOP_TIMEOUT_S = 3.0
 
 _END = object()
 

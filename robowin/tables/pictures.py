@@ -12,6 +12,7 @@ from robowin.media.camera import CameraOptions
 from robowin.media.frames import PICTURE_CHANNELS
 
 CAMERA_NAME = re.compile(r"image|rgb|depth", re.IGNORECASE)
+LABEL_PATH = re.compile(r"segmentation|mask|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
 CALIBRATION_NAME = re.compile(r"intrinsic|extrinsic|cam2world|matrix", re.IGNORECASE)
 # Anything smaller is more likely a matrix, such as a pose or a camera's intrinsics.
 MIN_SIDE = 5

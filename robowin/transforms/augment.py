@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torchvision.transforms.v2 import functional
 from typing_extensions import Self
 
 from robowin.checks import check_count, check_flag
@@ -122,6 +121,8 @@ class RandomCrop(Augmentation):
             for crop, out in zip(crops, result, strict=True):
                 opencv_kernels.enlarge(crop.numpy(), out)
             return torch.from_numpy(result)
+        from torchvision.transforms.v2 import functional  # It takes seconds to import.
+
         return stack_lazily(
             (functional.resize(crop, list(self.resize_to), antialias=True) for crop in crops), len(crops)
         )

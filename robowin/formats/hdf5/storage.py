@@ -26,7 +26,7 @@ from robowin.tables.column_builder import BATCH_BYTES, Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, get_rows
 from robowin.tables.keys import make_key_columns
-from robowin.tables.pictures import is_camera, is_picture, sized_by_name
+from robowin.tables.pictures import LABEL_PATH, is_camera, is_picture, sized_by_name
 from robowin.windows import Episodes
 
 KINDS: Mapping[Form, Kind] = {"numbers": "numeric", "pixels": "camera", "encoded": "camera"}
@@ -37,7 +37,6 @@ FRAME_COLUMNS = ("timestamp", "index", "task_index", "episode_index", "frame_ind
 BGR_ROBOTS = re.compile(r"h5_(franka_[13]rgb|franka_fr3_dual|ur_1rgb)")
 
 SPANS_AT_ONCE = 16
-LABEL_PATH = re.compile(r"segmentation|mask|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from robowin.formats.lerobot.info import make_metadata_error, read_json_lines
-from robowin.formats.lerobot.metadata import Metadata, StoredStats, _as_arrays, _pool_episodes
+from robowin.formats.lerobot.metadata import Metadata, StoredStats, as_arrays, pool_episodes
 from robowin.formats.parquet import read_small
 from robowin.io.files import SourceFile
 
@@ -21,7 +21,7 @@ def read_episode_stats(metadata: Metadata) -> dict[int, StoredStats]:
     for file in files:
         entries = read_json_lines(file) if file.path.endswith(".jsonl") else _read_columns(file)
         try:
-            found |= {int(entry["episode_index"]): _as_arrays(entry["stats"]) for entry in entries}
+            found |= {int(entry["episode_index"]): as_arrays(entry["stats"]) for entry in entries}
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise make_metadata_error(file.path, f"the statistics are malformed ({error!r})") from None
     return {episode: found[episode] for episode in metadata.episode_list.ids.tolist() if found.get(episode)}
@@ -33,7 +33,7 @@ def pool_stats(parts: Sequence[StoredStats], lengths: Sequence[int]) -> StoredSt
     entries = [
         {"episode_index": number, "stats": {name: part[name] for name in shared}} for number, part in enumerate(parts)
     ]
-    return _pool_episodes(entries, dict(enumerate(lengths)))
+    return pool_episodes(entries, dict(enumerate(lengths)))
 
 
 def _read_columns(file: SourceFile) -> list[dict[str, Any]]:

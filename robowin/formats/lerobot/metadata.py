@@ -280,13 +280,13 @@ def read_stats(file: SourceFile, lengths: dict[int, int]) -> StoredStats:
     """Read the statistics by feature and then by name. Those of single episodes are pooled over those in `lengths`."""
     content = read_json_lines(file) if file.path.endswith(".jsonl") else read_json(file)
     try:
-        return _pool_episodes(content, lengths) if isinstance(content, list) else _as_arrays(content)
+        return pool_episodes(content, lengths) if isinstance(content, list) else as_arrays(content)
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise make_metadata_error(file.path, f"the statistics are malformed ({error!r})") from None
 
 
-def _as_arrays(stats: dict[str, Any]) -> dict[str, Any]:
-    return {name: _as_arrays(value) if isinstance(value, dict) else _as_array(value) for name, value in stats.items()}
+def as_arrays(stats: dict[str, Any]) -> dict[str, Any]:
+    return {name: as_arrays(value) if isinstance(value, dict) else _as_array(value) for name, value in stats.items()}
 
 
 def _as_array(value: Any) -> NDArray[Any]:
@@ -297,7 +297,7 @@ def _as_array(value: Any) -> NDArray[Any]:
     return array
 
 
-def _pool_episodes(entries: list[dict[str, Any]], lengths: dict[int, int]) -> StoredStats:
+def pool_episodes(entries: list[dict[str, Any]], lengths: dict[int, int]) -> StoredStats:
     by_episode = {int(entry["episode_index"]): entry["stats"] for entry in entries}
     by_feature: dict[str, list[dict[str, Any]]] = {}
     for episode in sorted(by_episode.keys() & lengths.keys()):
