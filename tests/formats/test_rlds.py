@@ -146,8 +146,7 @@ def test_finding_the_dataset(folder, tmp_path):
     other = write_robot(tmp_path / "made/2.0.0")
     with pytest.raises(DatasetError, match=r"2 RLDS datasets: '1\.0\.0', '2\.0\.0'"):
         open_table(folder.parent)
-    with pytest.raises(DatasetError, match="Mixture"):
-        open_table([folder, other])
+    assert len(open_table([folder, other])) == 2 * 28
     pq.write_table(pa.table({"episode_index": [0], "frame_index": [0]}), folder.parent / "a.parquet")
     assert len(open_table(folder.parent)) == 1
 

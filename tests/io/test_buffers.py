@@ -62,6 +62,8 @@ def test_freeing_a_batchs_memory_runs_no_python_code_that_could_swallow_ctrl_c(m
 
 def test_a_burst_of_large_arrays_leaves_only_the_idle_limit(monkeypatch):
     monkeypatch.setattr(buffers, "MAX_IDLE_BYTES", 50 << 20)
+    for queue in buffers._HeapBuffer.released:  # Buffers of earlier tests were sized against the real limit.
+        queue.clear()
     burst = [buffers.empty((20 << 20,), np.uint8) for _ in range(6)]
     memories = [weakref.ref(find_memory(array)) for array in burst]
     burst.clear()
