@@ -6,7 +6,7 @@ DATASET is a LeRobot v3.0 dataset of one data file and one AV1 video, such as tw
 into SCRATCH. Every reader runs in a fresh process, on shuffled batches of 32 with uint8 frames.
 
 Where an epoch is short, the last quarter of one warms the cache and the whole of the next is timed. Otherwise a stretch
-in the middle of the first epoch is timed, in which no frame is left from an earlier one.
+of the first epoch is timed, once the cache has filled. No frame is then left from an earlier epoch.
 """
 
 import argparse
@@ -32,6 +32,7 @@ PEER_WORKERS = (2, 3)
 MIN_FRAMES = 18_000
 MEMORY_READINGS = 8
 WARM_UP_FROM = 0.75
+FULL_SHARE = 0.99
 
 
 class Work(NamedTuple):
@@ -106,6 +107,8 @@ def time_robowin(work: Work, path: Path, windows: dict, reader: str, cache: int,
         batches = iter(loader)
         seconds = math.inf
     else:
+        while is_cached and dataset.cache_info().size_bytes < FULL_SHARE * cache:
+            next(batches)
         read(batches, seconds if is_cached else seconds / 4)
     before = dataset.cache_info()
     rate, cpu_ms, memory_gb = read(batches, seconds)
