@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from lerobot.datasets import LeRobotDataset as Peer
 from torch.utils.data import ConcatDataset, DataLoader
-from torchvision.transforms import v2
 
 import robowin
 from benchmarks.lerobot_reader import give_the_same
@@ -45,11 +44,11 @@ def report(name, ours, peer, compared=None):
     print(f"{name:48}{first:10,.0f}{second:10,.0f}{peer_rate:10,.0f}{ratios}", flush=True)
 
 
-def pair(root, ours=None, theirs=None, **options):
-    """Our dataset and LeRobot's, with the image transforms `ours` and `theirs`."""
+def pair(root, **options):
+    """Our dataset and LeRobot's."""
     return (
-        robowin.LeRobotDataset(root, return_uint8=True, image_transforms=ours, **options),
-        Peer("a/b", root, return_uint8=True, image_transforms=theirs),
+        robowin.LeRobotDataset(root, return_uint8=True, **options),
+        Peer("a/b", root, return_uint8=True),
     )
 
 
@@ -63,14 +62,6 @@ def depth(root):
     writer.save_episode(parallel_encoding=False)
     writer.finalize()
     report("320x240 depth video", *pair(root))
-
-
-def augmentation(source):
-    # Random draws cannot be compared, so one adjustment by a fixed amount is.
-    fixed = robowin.ColorJitter(saturation=(1.25, 1.25)), v2.ColorJitter(saturation=(1.25, 1.25))
-    for name, amounts in ("colour jitter", (0.2, 0.2, 0.2)), ("the same with hue", (0.2, 0.2, 0.2, 0.05)):
-        timed = pair(source, robowin.ColorJitter(*amounts), v2.ColorJitter(*amounts))
-        report(name, *timed, lambda: pair(source, *fixed))
 
 
 class PlainHdf5:
@@ -128,7 +119,6 @@ def mixture(source):
 def main(source, scratch):
     print(f"{'':48}{'first':>10}{'second':>10}{'peer':>10}")
     depth(scratch / "depth")
-    augmentation(source)
     raw_hdf5(scratch / "hdf5")
     many_files(scratch / "many")
     report("one dataset", *pair(source))
