@@ -1,12 +1,14 @@
-"""robowin beside LeRobot with torchcodec, on data that is several times the cache. It makes the README's table.
+"""robowin beside LeRobot with torchcodec, on data that is several times the cache, and on data that fits.
 
     python -m benchmarks.ordinary_size DATASET SCRATCH [--only NAME...] [--readers NAME...]
 
-DATASET is a LeRobot v3.0 dataset of one data file and one AV1 video, such as two minutes of a robot. It is repeated
-into SCRATCH. Every reader runs in a fresh process, on shuffled batches of 32 with uint8 frames.
+With no options it makes the README's table. DATASET is a LeRobot v3.0 dataset of one data file and one AV1 video, such
+as two minutes of a robot. It is repeated into SCRATCH. Every reader runs in a fresh process, on shuffled batches of 32
+with uint8 frames.
 
 Where an epoch is short, the last quarter of one warms the cache and the whole of the next is timed. Otherwise a stretch
-of the first epoch is timed, once the cache has filled. No frame is then left from an earlier epoch.
+of the first epoch is timed, once the cache has filled. No frame is then left from an earlier epoch. Data that fits is
+timed after two epochs.
 """
 
 import argparse
@@ -15,12 +17,14 @@ import multiprocessing
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import xxhash
 from torch.utils.data import DataLoader
+from torchvision.transforms import v2
 
 import robowin
 from benchmarks.repeat import repeat
@@ -33,6 +37,7 @@ MIN_FRAMES = 18_000
 MEMORY_READINGS = 8
 WARM_UP_FROM = 0.75
 FULL_SHARE = 0.99
+JITTER = (0.2, 0.2, 0.2, 0.05)
 
 
 class Work(NamedTuple):
@@ -42,6 +47,11 @@ class Work(NamedTuple):
     cached_share: float
     scale: int = 1
     whole_epoch: bool = True
+    transform: str = ""
+
+    @property
+    def fits(self) -> bool:
+        return self.cached_share == 1
 
 
 WORK = {
@@ -51,7 +61,14 @@ WORK = {
     "long-gops": Work("h264", cameras=1, frames=1, cached_share=1 / 10),
     "long-gops-fivefold": Work("h264", cameras=1, frames=1, cached_share=1 / 10, scale=5, whole_epoch=False),
     "tenfold": Work("av1", cameras=2, frames=1, cached_share=1 / 40, scale=10, whole_epoch=False),
+    "a-fortieth": Work("av1", cameras=2, frames=1, cached_share=1 / 40),
+    "augmented": Work("av1", cameras=1, frames=1, cached_share=1 / 10, transform="augment"),
+    "fits": Work("av1", cameras=1, frames=1, cached_share=1),
+    "fits-augmented": Work("av1", cameras=1, frames=1, cached_share=1, transform="augment"),
+    "fits-jittered": Work("av1", cameras=1, frames=1, cached_share=1, transform="jitter"),
 }
+HEADLINE_WORK = ["two-cameras", "eight-frames", "long-gops", "augmented", "fits", "fits-augmented"]
+HEADLINE_READERS = ["lerobot", "loader-true", "loader-pool"]
 READERS = ["uncached", "loader-true", "loader-pool", "stock-true", "stock-pool", "train-true", "train-pool"]
 
 
@@ -67,7 +84,7 @@ def prepare(work: Work, source: Path, scratch: Path) -> Path:
     table = robowin.open_table(source, image_size=(360, 640), cache=False)
     if work.codec == "h264" and not (source := scratch / "h264").exists():
         robowin.write_lerobot(table, source, encoding=robowin.Encoding("h264", keyframe_every=250))
-    times = math.ceil(MIN_FRAMES / len(table)) * work.scale
+    times = 1 if work.fits else math.ceil(MIN_FRAMES / len(table)) * work.scale
     return repeat(source, scratch / f"{work.codec}-{work.cameras}-cameras-{times}-times", times, work.cameras)
 
 
@@ -80,13 +97,16 @@ def describe(work: Work, path: Path) -> tuple[dict[str, list[float]], int]:
     return windows, len(dataset) * sum(camera.cache.packing.nbytes for camera in dataset.cameras.values())
 
 
-def time_lerobot(path: Path, windows: dict, workers: int, seconds: float) -> Result:
+def time_lerobot(work: Work, path: Path, windows: dict, workers: int, seconds: float) -> Result:
     from lerobot.datasets import LeRobotDataset
+    from lerobot.transforms import ImageTransforms, ImageTransformsConfig
 
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    dataset = LeRobotDataset("local/data", path, delta_timestamps=windows, return_uint8=True)
+    transforms = {"augment": ImageTransforms(ImageTransformsConfig(enable=True)), "jitter": v2.ColorJitter(*JITTER)}
+    transform = transforms.get(work.transform)
+    dataset = LeRobotDataset("a/b", path, delta_timestamps=windows, return_uint8=True, image_transforms=transform)
     assert dataset._video_backend == "torchcodec"
-    batches = iter(DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers))
+    batches = read_epochs(DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers, persistent_workers=True))
     # Workers deliver in rounds, so only whole rounds are counted.
     read(batches, seconds / 4, workers)
     rate, cpu_ms, _ = read(batches, seconds, workers)
@@ -96,14 +116,17 @@ def time_lerobot(path: Path, windows: dict, workers: int, seconds: float) -> Res
 def time_robowin(work: Work, path: Path, windows: dict, reader: str, cache: int, seconds: float) -> Result:
     is_cached = reader != "uncached"
     whole_epoch = work.whole_epoch and is_cached
-    start = WARM_UP_FROM if whole_epoch else 0
+    start = WARM_UP_FROM if whole_epoch and not work.fits else 0
     if reader.startswith("train"):
         dataset, loader = open_trainers_loader(path, reader, cache, start)
     else:
-        dataset, loader = open_loader(path, windows, reader, cache if is_cached else 0, start)
-    batches = iter(loader)
-    if whole_epoch:
-        read(batches, math.inf)
+        dataset, loader = open_loader(work, path, windows, reader, cache if is_cached else 0, start)
+    batches = read_epochs(loader)
+    if work.fits and is_cached:
+        for _ in range(2):
+            read(loader, math.inf)
+    elif whole_epoch:
+        read(loader, math.inf)
         batches = iter(loader)
         seconds = math.inf
     else:
@@ -117,9 +140,15 @@ def time_robowin(work: Work, path: Path, windows: dict, reader: str, cache: int,
     return Result(rate, cpu_ms, hit_rate, memory_gb, hash_samples(dataset))
 
 
-def open_loader(path: Path, windows: dict, reader: str, cache: int, start: float):
+def read_epochs(loader):
+    return chain.from_iterable(loader for _ in count())
+
+
+def open_loader(work: Work, path: Path, windows: dict, reader: str, cache: int, start: float):
     """A dataset, and a `Loader` or stock `DataLoader` that begins at the share `start` of its first epoch."""
-    dataset = robowin.LeRobotDataset(path, delta_timestamps=windows, return_uint8=True, cache=cache)
+    transform = {"augment": robowin.Augment(), "jitter": robowin.ColorJitter(*JITTER)}.get(work.transform)
+    options = {"delta_timestamps": windows, "return_uint8": True, "image_transforms": transform}
+    dataset = robowin.LeRobotDataset(path, cache=cache, **options)
     shuffle = "pool" if reader.endswith("pool") else True
     if reader.startswith("stock"):
         sampler = robowin.Sampler(dataset, shuffle=shuffle)
@@ -148,11 +177,11 @@ def read(batches, seconds: float, round_size: int = WORKERS) -> tuple[float, flo
     cpu_before = measure_cpu_s()
     samples = 0
     memory_gb = []
-    for count, batch in enumerate(batches, start=1):
+    for number, batch in enumerate(batches, start=1):
         samples += len(batch["index"])
-        if count % 16 == 0:
+        if number % 16 == 0:
             memory_gb.append(psutil.Process().memory_info().rss / 1e9)
-        if count % round_size == 0 and time.perf_counter() - started > seconds:
+        if number % round_size == 0 and time.perf_counter() - started > seconds:
             break
     rate = samples / (time.perf_counter() - started)
     return rate, (measure_cpu_s() - cpu_before) / samples * 1000, memory_gb[:: len(memory_gb) // MEMORY_READINGS or 1]
@@ -165,6 +194,8 @@ def measure_cpu_s() -> float:
 
 def hash_samples(dataset) -> str:
     """A digest of the tensors of some samples, of which ours come partly from the cache."""
+    # The draws differ, so the pictures are compared without them. The tests compare each transform's pixels.
+    dataset.set_image_transforms(None)
     digest = xxhash.xxh3_64()
     for index in range(0, len(dataset), len(dataset) // 12):
         for _, value in sorted(dataset[index].items()):
@@ -189,11 +220,11 @@ def compare(name: str, source: Path, scratch: Path, readers: list[str], seconds:
     print(f"{name}: {full_bytes / 1e9:.1f} GB decoded, {cache / 1e9:.2f} GB of cache", flush=True)
     peer = None
     if "lerobot" in readers:
-        peers = {count: in_fresh_process(time_lerobot, path, windows, count, seconds) for count in PEER_WORKERS}
+        peers = {n: in_fresh_process(time_lerobot, work, path, windows, n, seconds) for n in PEER_WORKERS}
         peer = max(peers.values())
-        print("  lerobot    ", ", ".join(f"{each.rate:.1f}/s on {count} workers" for count, each in peers.items()))
+        print("  lerobot    ", ", ".join(f"{each.rate:.1f}/s on {n} workers" for n, each in peers.items()), flush=True)
     for reader in (reader for reader in readers if reader != "lerobot"):
-        if reader.startswith("train") and work.frames > 1:
+        if reader.startswith("train") and (work.frames > 1 or work.transform):
             continue
         ours = in_fresh_process(time_robowin, work, path, windows, reader, cache, seconds)
         assert peer is None or ours.digest == peer.digest, "The samples differ from LeRobot's."
@@ -207,8 +238,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("--only", nargs="+", choices=list(WORK), default=list(WORK))
-    parser.add_argument("--readers", nargs="+", choices=["lerobot", *READERS], default=["lerobot", *READERS])
+    parser.add_argument("--only", nargs="+", choices=list(WORK), default=HEADLINE_WORK)
+    parser.add_argument("--readers", nargs="+", choices=["lerobot", *READERS], default=HEADLINE_READERS)
     parser.add_argument("--seconds", type=float, default=10.0, help="how long a stretch of an epoch is timed")
     given = parser.parse_args()
     for name in given.only:

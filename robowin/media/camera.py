@@ -22,6 +22,8 @@ from robowin.types import Ints
 # Short GOPs get their slots together, which spares trips through the cache's lock. Long ones get theirs one at a
 # time, so that other readers do not wait for frames whose decoding has not begun.
 ROWS_PER_RESERVATION = 128
+# A camera's first read leaves out the rest of a longer GOP, since keeping it would delay the first batch by seconds.
+MAX_FIRST_NEIGHBORS = 64
 
 # A frozen dataclass from one frame [C, H, W] to another. Its repr is part of the cache's key.
 Adjustment = Callable[[NDArray[Any]], NDArray[Any]]
@@ -97,7 +99,7 @@ class Camera:
         allowance = self.cache.measure_allowance()
         left_to_others = []
         misses = 0
-        for bundle in _bundle_jobs(jobs):
+        for bundle in _bundle_jobs(jobs, is_first_read=not self.cache.count_reads()):
             wanted = [row for job, _ in bundle for row in job.rows]
             expected = set(compress(wanted, self.cache.expects(np.array(wanted)).tolist()))
             left_to_others += [job for job, _ in bundle if expected.issuperset(job.rows)]
@@ -237,12 +239,14 @@ def _open_cache(place: Budget | Path | None, source: FrameSource) -> FrameCache:
     return DiskCache(source, place) if isinstance(place, Path) else MemoryCache(source, place)
 
 
-def _bundle_jobs(jobs: Iterable[DecodeJob]) -> Iterator[list[tuple[DecodeJob, list[int]]]]:
+def _bundle_jobs(jobs: Iterable[DecodeJob], is_first_read: bool) -> Iterator[list[tuple[DecodeJob, list[int]]]]:
     """The jobs with their neighbors, in lists that each cover about `ROWS_PER_RESERVATION` rows, or one long GOP."""
     bundle = []
     num_rows = 0
     for job in jobs:
         neighbors = job.list_neighbors()
+        if is_first_read and len(neighbors) > MAX_FIRST_NEIGHBORS:
+            neighbors = []
         bundle.append((job, neighbors))
         num_rows += len(job.rows) + len(neighbors)
         if num_rows >= ROWS_PER_RESERVATION:

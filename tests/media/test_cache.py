@@ -70,6 +70,16 @@ def test_a_group_of_pictures_is_decoded_once(video):
     assert (info.hits, info.misses, info.size_bytes) == (2, 1, 10 * FRAME_BYTES)
 
 
+def test_only_the_first_read_leaves_out_the_rest_of_a_long_gop(tmp_path):
+    frames = [numbered_frame(number) for number in range(100)]
+    path = write_video(tmp_path / "long.mp4", frames, gop=100, options={"sc_threshold": "0"})
+    camera = video_camera(path, 100, cache="auto")
+    assert shown_numbers(camera.take(np.array([14]))) == [14]
+    assert camera.cache_info().frames == 1
+    assert shown_numbers(camera.take(np.array([50]))) == [50]
+    assert camera.cache_info().frames == 100
+
+
 def test_changing_a_batch_does_not_change_the_cache(video):
     camera = video_camera(video, FRAMES, cache="auto")
     for _ in range(2):
