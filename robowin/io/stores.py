@@ -355,7 +355,8 @@ async def _get_presigned(client: Any, url: str, stat: Stat, byte_range: str) -> 
     from botocore.awsrequest import AWSPreparedRequest
 
     request = AWSPreparedRequest("GET", url, {"Range": byte_range}, None, stream_output=True)
-    response = await client._s3._endpoint.http_session.send(request)
+    # A forked worker inherits the URL, and its own client may not have connected yet.
+    response = await (await client.set_session())._endpoint.http_session.send(request)
     if response.status_code == 206 and response.headers.get("etag") == stat.version:
         return await response.content
     response.raw.close()
