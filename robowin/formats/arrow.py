@@ -27,6 +27,7 @@ from robowin.tables.damage import (
     is_among,
     name_episodes,
 )
+from robowin.tables.deferred import make_image_source
 from robowin.tables.filters import find_filtered_columns, find_matching_rows
 from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, make_key_columns, number_rows
 from robowin.tables.pictures import as_frame, check_resizes, is_camera, may_be_camera, sized_by_name
@@ -52,6 +53,9 @@ class ArrowRows(Protocol):
 
     def load(self, kinds: Mapping[str, Kind]) -> tuple[dict[str, Column], list[Problem]]:
         """Load these columns. Each problem has the file, the column and the rows of some unusable cells."""
+
+    def defer(self, kinds: Mapping[str, Kind], episodes: Episodes) -> dict[str, Column]:
+        """Open those of these columns that are better loaded as they are read."""
 
     def origin(self, row: int) -> tuple[str, str, int]: ...
 
@@ -205,11 +209,12 @@ class ArrowStorage:
         return f"{self.rows.identity} {self.keys}"
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
-        loaded, problems = self._load(names)
+        deferred = self.rows.defer(self._choose_stored_kinds(names), self.episodes)
+        loaded, problems = self._load([name for name in names if name not in deferred])
         if fatal := [problem for problem in problems if not has_complaint(problem, NULL, NULL_IMAGE, RAGGED)]:
             raise DatasetError(*(name_episodes(problem, self.episodes) for problem in fatal))
         columns = make_key_columns(self.episodes, *self.keys)
-        for name, column in loaded.items():
+        for name, column in (loaded | deferred).items():
             columns[name] = self._finish(name, column, [problem for problem in problems if problem.column == name])
         return {name: columns[name] for name in names}
 
@@ -229,8 +234,11 @@ class ArrowStorage:
         self.rows.verify(row)
 
     def _load(self, names: Sequence[str]) -> tuple[dict[str, Column], list[Problem]]:
+        return self.rows.load(self._choose_stored_kinds(names))
+
+    def _choose_stored_kinds(self, names: Sequence[str]) -> dict[str, Kind]:
         stored = [name for name in names if name not in self.keys]
-        return self.rows.load({name: "numeric" if name in self.pictures else self.kinds[name] for name in stored})
+        return {name: "numeric" if name in self.pictures else self.kinds[name] for name in stored}
 
     def _is_encoded(self, name: str) -> bool:
         return self.kinds[name] == "camera" and name not in self.pictures
@@ -249,8 +257,9 @@ class ArrowStorage:
             column = NullableColumn(column, cells, problems, self.episodes)
         if self.kinds[name] != "camera":
             return column
-        stored = column if is_encoded else RawFrames(column)
-        return ImageSource(name, stored, self.rows, self.episodes, is_encoded).camera(self.camera_options)
+        if is_encoded:
+            return make_image_source(name, column, self.rows, self.episodes).camera(self.camera_options)
+        return ImageSource(name, RawFrames(column), self.rows, self.episodes, encoded=False).camera(self.camera_options)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from robowin.tables.arrow_types import from_numpy, without_views
 from robowin.tables.column_builder import BATCH_ROWS, Piece, build_columns, view_as_dense
 from robowin.tables.columns import ArrayColumn, Column, Kind
 from robowin.types import Ints
-from robowin.windows import Rows, as_array, compact
+from robowin.windows import Episodes, Rows, as_array, compact
 
 PATH = "the table in memory"
 
@@ -67,6 +67,9 @@ class MemoryRows:
         columns, problems = build_columns(self._stream, num_rows, rest, {}, spills=False)
         columns.update({name: ArrayColumn(view) for name, view in views.items() if view is not None})
         return columns, [replace(problem, file=PATH) for problem in problems]
+
+    def defer(self, kinds: Mapping[str, Kind], episodes: Episodes) -> dict[str, Column]:
+        return {}
 
     def origin(self, row: int) -> tuple[str, str, int]:
         return PATH, self.identity, row

@@ -219,7 +219,11 @@ class ImageSource(FrameSource):
     @cached_property
     def layout(self) -> Layout:
         """That of most of a few frames, so that one bad frame spoils only the windows that hold it."""
-        votes = Counter(islice(self._sample_layouts(), LAYOUT_VOTES))
+        votes = Counter[Layout]()
+        for layout in islice(self._sample_layouts(), LAYOUT_VOTES):
+            votes[layout] += 1
+            if votes[layout] > LAYOUT_VOTES // 2:  # Each further vote may cost a whole row group.
+                break
         return votes.most_common(1)[0][0] if votes else Layout((3, 1, 1), np.dtype(np.uint8))
 
     def camera(self, options: CameraOptions) -> Camera:

@@ -67,6 +67,12 @@ def plain(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
+def get_image_bytes(array: pa.Array) -> pa.Array:
+    """Return the encoded images of a camera's cells, which are those themselves or structs of `bytes` and `path`."""
+    array = plain(array)
+    return plain(array.flatten()[array.type.get_field_index("bytes")]) if pa.types.is_struct(array.type) else array
+
+
 def without_views(frames: pa.Table) -> pa.Table:
     """Cast away the string and binary views of a table or batch, which Polars makes and Arrow cannot filter."""
     schema = pa.schema(map(_replace_views, frames.schema))

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from robowin.errors import Problem
 from robowin.io.shared_memory import SharedFile
 from robowin.tables import columns
-from robowin.tables.arrow_types import is_list, kind_of, plain
+from robowin.tables.arrow_types import get_image_bytes, is_list, kind_of, plain
 from robowin.tables.columns import ArrayColumn, Column, Kind, nest_like
 from robowin.tables.damage import NULL, NULL_IMAGE, RAGGED, describe_cells
 from robowin.types import Ints, Mask
@@ -103,9 +103,7 @@ class CellBuilder:
         self._count = self._bytes = 0
 
     def add(self, rows: Ints, array: pa.Array) -> None:
-        array = plain(array)
-        if self._is_camera and pa.types.is_struct(array.type):
-            array = array.flatten()[array.type.get_field_index("bytes")]
+        array = get_image_bytes(array) if self._is_camera else plain(array)
         if self._is_camera and array.null_count:
             self.complaints.append((rows[array.is_null().to_numpy(zero_copy_only=False)], NULL_IMAGE))
         self._places.values[rows] = np.arange(len(rows)) + (self._count + 1)

@@ -141,7 +141,7 @@ def allocate_column(shape: tuple[int, ...], dtype: DTypeLike) -> ArrayColumn:
     file = SharedFile.on_disk()
     # The blocks are claimed now, because writing through a map to a full disk kills the process.
     if hasattr(os, "posix_fallocate"):
-        with _explain_full_disk():
+        with explain_full_disk():
             os.posix_fallocate(file.descriptor, 0, size)
     else:
         for start in range(0, size, _ZEROS_BYTES):
@@ -151,12 +151,12 @@ def allocate_column(shape: tuple[int, ...], dtype: DTypeLike) -> ArrayColumn:
 
 def append(file: SharedFile, data: bytes | NDArray[np.uint8]) -> None:
     """Write `data` at the end of a column's file."""
-    with _explain_full_disk(), open(file.descriptor, "ab", closefd=False) as stream:
+    with explain_full_disk(), open(file.descriptor, "ab", closefd=False) as stream:
         stream.write(data)
 
 
 @contextmanager
-def _explain_full_disk() -> Iterator[None]:
+def explain_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:

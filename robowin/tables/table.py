@@ -17,9 +17,10 @@ from robowin.errors import Message, Option, Problem, abridge
 from robowin.io.files import SourceFile
 from robowin.io.system import after_fork, is_pickling_for_worker
 from robowin.media.camera import CameraOptions
-from robowin.media.images import ImageSource, are_like_images
+from robowin.media.images import are_like_images
 from robowin.tables.columns import Column, Kind, select_names
 from robowin.tables.damage import is_among
+from robowin.tables.deferred import make_image_source
 from robowin.types import Ints, Mask
 from robowin.windows import Episodes
 
@@ -269,7 +270,8 @@ class _CameraView:
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         columns = self.table.open(names)
         for name in set(names).intersection(self.names):
-            columns[name] = ImageSource(name, columns[name], self, self.table.episodes).camera(self.camera_options)
+            source = make_image_source(name, columns[name], self, self.table.episodes)
+            columns[name] = source.camera(self.camera_options)
         return columns
 
     def verify(self, row: int) -> None:

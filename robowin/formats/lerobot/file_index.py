@@ -25,7 +25,7 @@ from robowin.formats.lerobot.info import (
 )
 from robowin.formats.lerobot.lance_folder import LANCE_PATHS
 from robowin.formats.lerobot.metadata import Metadata
-from robowin.formats.parquet import open_parquet
+from robowin.formats.parquet import open_parquet, prefetch_columns
 from robowin.io.files import Folder, SourceFile
 from robowin.media.video_alignment import Clips
 from robowin.types import Ints, Mask
@@ -170,6 +170,7 @@ def _read_keys(file: SourceFile) -> tuple[pa.Schema, pa.Table]:
         if EPISODE_KEY not in schema.names:
             raise DatasetError(Problem(file.path, (), f"the file has no {EPISODE_KEY} column"))
         names = [name for name in (EPISODE_KEY, *ORDER_KEYS) if name in schema.names][:2]
+        prefetch_columns(file, map(parquet.metadata.row_group, range(parquet.num_row_groups)), names)
         return schema, parquet.read(names, use_threads=False).select(names)
 
 

@@ -106,6 +106,8 @@ class LeRobotFormat(Format):
             options.depth_output_unit,
             check.unread,
             check.modality,
+            # Skipping reads every image anyway, and a spawned worker would have to export a Lance table again.
+            defers_images=options.on_damage != "skip" and not self._metadata.is_lance,
         )
         if check.extras:
             storage = _drop_damaged_columns(storage, check.extras)

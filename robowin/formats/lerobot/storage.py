@@ -23,7 +23,7 @@ from robowin.formats.lerobot.info import CORRECT_REMEDY, get_declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
 from robowin.formats.lerobot.modality import ModalityColumn, slice_column
 from robowin.formats.lerobot.source_columns import load_source_columns
-from robowin.formats.parquet import load_columns
+from robowin.formats.parquet import defer_columns, load_columns
 from robowin.io.files import LocalFolder, SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.frames import FrameSource
@@ -32,6 +32,7 @@ from robowin.media.video_source import VideoSource
 from robowin.tables.column_builder import CellColumn, find_misfits
 from robowin.tables.columns import NO_ROWS, Column, Kind, is_dense
 from robowin.tables.damage import NULL_IMAGE, RAGGED, describe_cells, has_complaint, name_episodes
+from robowin.tables.deferred import make_image_source
 from robowin.tables.file_map import FileMap
 from robowin.tables.keys import RisingColumn
 from robowin.types import Ints, Mask
@@ -43,7 +44,8 @@ class LeRobotStorage:
     """The `Storage` of a LeRobot dataset.
 
     Each of `kinds` is `stored` in the data files, is one of the `videos`, is defined by GR00T's `modality`, or else is
-    derived from the metadata. `unread_features` describes, by name, the declared features that are left out.
+    derived from the metadata. `unread_features` describes, by name, the declared features that are left out. With
+    `defers_images`, those in the data files are loaded as they are read, and not when their column is opened.
     """
 
     metadata: Metadata
@@ -57,6 +59,7 @@ class LeRobotStorage:
     depth_output_unit: str
     unread_features: Mapping[str, str]
     modality: Mapping[str, ModalityColumn]
+    defers_images: bool
 
     @property
     def format_name(self) -> str:
@@ -105,7 +108,12 @@ class LeRobotStorage:
         return TextColumn.from_texts(source, self.metadata.tasks)
 
     def _open_sources(self, names: Sequence[str]) -> dict[str, Column]:
-        loaded, problems = self.load([source for name in names for source in self._list_sources(name)])
+        sources = [source for name in names for source in self._list_sources(name)]
+        deferrable = {name: self.stored[name] for name in sources if name in self.stored and self.defers_images}
+        # A null may stand for an image in a file of its own, or else is damage that opening reports.
+        deferred = defer_columns(self.file_map, deferrable, self.episodes, allows_null_images=False)
+        loaded, problems = self.load([source for source in sources if source not in deferred])
+        loaded |= deferred
         damage = [name_episodes(problem, self.episodes) for problem in problems]
         damage += [
             found for name in names if name in self.videos for found in self.videos[name].find_damage(self._chosen)
@@ -196,10 +204,10 @@ class LeRobotStorage:
             return self._derive_column(name)
         if self.stored[name] == "camera":
             cells = loaded[name]
-            origins = cells if isinstance(cells, ImageFiles) else self.file_map
-            is_remote = not isinstance(self.metadata.folder, LocalFolder)
-            fetch_ahead = cells.prefetch if isinstance(cells, ImageFiles) and is_remote else None
-            return self._make_camera(name, ImageSource(name, cells, origins, self.episodes, fetch_ahead=fetch_ahead))
+            if not isinstance(cells, ImageFiles):
+                return self._make_camera(name, make_image_source(name, cells, self.file_map, self.episodes))
+            fetch_ahead = None if isinstance(self.metadata.folder, LocalFolder) else cells.prefetch
+            return self._make_camera(name, ImageSource(name, cells, cells, self.episodes, fetch_ahead=fetch_ahead))
         if isinstance(loaded[name], RaggedColumn):
             return loaded[name]
         if self.stored[name] == "numeric" and (feature := self.metadata.features.get(name, ID_FEATURES.get(name))):
