@@ -38,7 +38,7 @@ from robowin.cli.options import (
     repeat_given,
 )
 from robowin.cli.text import escape
-from robowin.flags import format_flag, parse_cache, parse_image_size, parse_shuffle
+from robowin.flags import format_flag, parse_cache, parse_shuffle
 
 GROUP_KEY = "episode_index"
 ORDER_KEY = "frame_index"
@@ -359,7 +359,7 @@ def cache(
 
 @app.command()
 def bench(
-    path: Annotated[str, Argument(help="A LeRobot folder, Hub id or URI.")],
+    path: DataPath,
     columns: Columns = None,
     batch_size: int = 32,
     frames: Annotated[int, Option(help="Consecutive frames of each camera in a sample.")] = 1,
@@ -369,17 +369,21 @@ def bench(
     shuffle: Annotated[str, Option(metavar="true|pool", help="The order of robowin's samples.")] = "true",
     epochs: Annotated[int, Option(help="Passes over the data, the first included.")] = 2,
     seconds: Annotated[float, Option(help="The longest that a pass may take.")] = 8.0,
+    group_key: GroupKey = GROUP_KEY,
+    order_key: OrderKey = ORDER_KEY,
+    sort_by: SortBy = None,
+    subset: Subset = None,
+    image_columns: ImageColumns = None,
 ) -> None:
-    """Time the loading, beside LeRobot's if it is installed."""
+    """Time the loading, beside LeRobot's if it is installed and reads the dataset."""
     from robowin.cli.bench import bench
 
     report = bench(
-        path,
+        make_source(path, group_key, order_key, sort_by, image_columns, image_size=image_size, subset=subset),
         columns=parse_list(columns),
         batch_size=batch_size,
         frames=frames,
         actions=actions,
-        image_size=parse_value(parse_image_size, image_size, "--image-size"),
         cache=parse_value(parse_cache, cache, "--cache"),
         shuffle=parse_value(parse_shuffle, shuffle, "--shuffle") or True,
         epochs=epochs,

@@ -1,4 +1,4 @@
-"""`robowin bench`: the time and memory that loading takes, beside LeRobot's."""
+"""`robowin bench`: the time and memory that loading takes, beside LeRobot's where that reads the dataset."""
 
 import multiprocessing
 import os
@@ -22,6 +22,9 @@ from torch.utils.data import DataLoader, RandomSampler
 from tqdm import tqdm
 
 from robowin.checks import check_count
+from robowin.cli.source import Source, list_actions, list_columns
+from robowin.datasets.base import AnchoredDataset
+from robowin.datasets.window_dataset import WindowDataset
 from robowin.io.system import choose_num_workers
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.loading.loader import Loader
@@ -41,10 +44,14 @@ COMPARED_SAMPLES = 64
 
 @dataclass(frozen=True)
 class Workload:
-    """What to read in shuffled batches. `seconds` limits each pass, and `later_passes` follow the first."""
+    """What to read in shuffled batches. `seconds` limits each pass, and `later_passes` follow the first.
 
-    path: str | os.PathLike[str]
-    delta_timestamps: Mapping[str, list[float]]
+    A path is read as a `LeRobotDataset`, with `windows` in seconds. A `Source` is read as a `WindowDataset`, with
+    `windows` in frames.
+    """
+
+    path: str | os.PathLike[str] | Source
+    windows: Mapping[str, Sequence[Any]]
     batch_size: int = 32
     columns: tuple[str, ...] | None = None
     image_size: tuple[int, int] | None = None
@@ -126,33 +133,41 @@ class BenchReport:
 
 
 def bench(
-    path: str | os.PathLike[str],
+    source: Source,
     *,
     columns: Sequence[str] | None = None,
     batch_size: int = 32,
     frames: int = 1,
     actions: int = 100,
-    image_size: tuple[int, int] | None = None,
     cache: CacheOption = "auto",
     shuffle: Shuffle = True,
     epochs: int = 2,
     seconds: float = 8.0,
 ) -> BenchReport:
-    """Time shuffled batches of `frames` consecutive frames and `actions` actions from a LeRobot dataset."""
+    """Time shuffled batches of `frames` consecutive frames and `actions` actions."""
     for name, value in (("--batch-size", batch_size), ("--frames", frames), ("--actions", actions)):
         check_count(name, value)
     check_count("--epochs", epochs, least=2)
     if not seconds > 0:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
-    dataset = LeRobotDataset(path, columns=columns, image_size=image_size, cache=cache)
-    if not dataset.cameras and (frames > 1 or image_size):
+    table = source.open(columns=columns, cache=cache)
+    cameras = list_columns(table.kinds, "camera")
+    image_size = source.options.get("image_size")
+    if not cameras and (frames > 1 or image_size):
         raise ValueError("--frames and --image-size apply to cameras, and none is read. Leave them out.")
-    windows = make_delta_timestamps(dataset, frames, actions)
-    chosen = tuple(columns) if columns else None
-    workload = Workload(path, windows, batch_size, chosen, image_size, seconds, epochs - 1)
-    workers = choose_num_workers() if dataset.decodes else 0
+    windows = _make_frame_offsets(list_actions(table.kinds), cameras, frames, actions)
+    workload = Workload(
+        source, windows, batch_size, tuple(columns) if columns else None, image_size, seconds, epochs - 1
+    )
+    if source.metadata and not source.options.get("cameras"):
+        dataset = LeRobotDataset(source.location, columns=columns, image_size=image_size, cache=False)
+        workload = replace(workload, path=source.location, windows=make_delta_timestamps(dataset, frames, actions))
+    workers = choose_num_workers() if cameras else 0
     ours = [Reader("robowin", "Loader", None, cache, shuffle), Reader("robowin", "DataLoader", workers, cache, shuffle)]
     timings = [measure(workload, reader) for reader in tqdm(ours, "robowin", leave=False, disable=None)]
+    if isinstance(workload.path, Source):
+        reason = "decode --image-columns" if source.metadata else f"read {table.storage.format_name}"
+        return BenchReport(timings, None, f"it does not {reason}.")
     if not find_spec("lerobot"):
         return BenchReport(timings, None, "it is not installed.")
     if not isinstance(dataset.root, Path):
@@ -167,10 +182,14 @@ def bench(
 
 def make_delta_timestamps(dataset: LeRobotDataset, frames: int, actions: int) -> dict[str, list[float]]:
     """`delta_timestamps` for the last `frames` of each camera and the next `actions`."""
-    offsets = {name: range(actions) for name in dataset.features if name.startswith("action")}
-    if frames > 1:
-        offsets |= {name: range(1 - frames, 1) for name in dataset.cameras}
+    names = [name for name in dataset.features if name.startswith("action")]
+    offsets = _make_frame_offsets(names, dataset.cameras, frames, actions)
     return {name: [offset / dataset.fps for offset in own] for name, own in offsets.items()}
+
+
+def _make_frame_offsets(names: Iterable[str], cameras: Iterable[str], frames: int, actions: int) -> dict[str, range]:
+    """`frame_offsets` for the last `frames` of the `cameras`, and the next `actions` of the columns `names`."""
+    return dict.fromkeys(names, range(actions)) | dict.fromkeys(cameras if frames > 1 else (), range(1 - frames, 1))
 
 
 def time_best_peer(workload: Workload) -> Timing:
@@ -226,7 +245,7 @@ def _measure_here(workload: Workload, reader: Reader) -> Timing:
     )
 
 
-def _fill_caches(dataset: LeRobotDataset, sizes: Iterator[int]) -> None:
+def _fill_caches(dataset: AnchoredDataset, sizes: Iterator[int]) -> None:
     """Read on, untimed, until the caches in memory are as full as later epochs would find them."""
     caches = [camera.cache for camera in dataset.cameras.values() if isinstance(camera.cache, MemoryCache)]
     while not all(cache.is_full for cache in caches) and next(sizes, 0):
@@ -245,9 +264,17 @@ def _prepare_robowin(workload: Workload, reader: Reader) -> Callable[[], Any]:
     """Do robowin's imports, which are not timed, and return a function that opens the dataset."""
     # Arrow imports pandas, where that is installed, only on first use.
     pa.array([0])
+    path = workload.path
+    if isinstance(path, Source):
+        return lambda: WindowDataset(
+            path.open(columns=workload.columns, cache=reader.cache),
+            frame_offsets=workload.windows or None,
+            boundary="pad",
+            return_uint8=workload.return_uint8,
+        )
     return lambda: LeRobotDataset(
-        workload.path,
-        delta_timestamps=dict(workload.delta_timestamps),
+        path,
+        delta_timestamps=dict(workload.windows),
         return_uint8=workload.return_uint8,
         columns=workload.columns,
         image_size=workload.image_size,
@@ -264,8 +291,8 @@ def _prepare_lerobot(workload: Workload) -> Callable[[], Any]:
 
     return lambda: Peer(
         "local/bench",
-        Path(workload.path),
-        delta_timestamps=dict(workload.delta_timestamps),
+        Path(str(workload.path)),
+        delta_timestamps=dict(workload.windows),
         return_uint8=workload.return_uint8,
         image_transforms=workload.image_size and Resize(workload.image_size),
     )
@@ -295,7 +322,8 @@ def _read_endlessly(dataset: Any, reader: Reader, batch_size: int) -> Iterator[i
             multiprocessing_context=_choose_start_method(dataset, reader),
         )
         epochs = repeat(loader)
-    return (batch["episode_index"].numel() for batch in chain.from_iterable(epochs))
+    key = dataset.table.order_key if isinstance(dataset, WindowDataset) else "episode_index"
+    return (batch[key].numel() for batch in chain.from_iterable(epochs))
 
 
 def _time_pass(sizes: Iterator[int], limit_s: float) -> _Pass:

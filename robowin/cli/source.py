@@ -91,7 +91,7 @@ class Source:
 
     @cached_property
     def episode_ids(self) -> NDArray[Any]:
-        return self.open_or_skip([]).episodes.ids
+        return replace(self, options={**self.options, "image_size": None}).open_or_skip([]).episodes.ids
 
     @cached_property
     def all_episode_ids(self) -> NDArray[Any]:
@@ -127,7 +127,7 @@ class Source:
             if not cells:
                 return self
             ids = self.episode_ids
-            sample = self.open(columns=cells, episodes=ids[[0, len(ids) // 2, -1]])
+            sample = self.open(columns=cells, episodes=ids[[0, len(ids) // 2, -1]], image_size=None)
             cameras = find_image_columns(sample, cells)
         except DatasetError:  # The command itself will meet this damage, and tell of it.
             return self

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import robowin
+from robowin.cli import bench
 from robowin.cli.simulation import simulate
 from tests.support.commands import contents, run
 from tests.support.frame_tables import every, frames, saved, with_cells
@@ -256,3 +257,15 @@ def test_show_gives_each_joint_a_panel_with_the_action_over_the_state(root, tmp_
         info["features"][ACTION]["names"] = ["x_speed", "y_speed"]
     texts = drawn(other)
     assert texts.index("y") < texts.index(STATE) < texts.index("x_speed") < texts.index(ACTION)
+
+
+def test_bench_reads_any_table_and_has_no_peer_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "measure", bench._measure_here)
+    monkeypatch.setattr(bench, "choose_num_workers", lambda: 0)
+    table = frames(ids="abc", images=True).rename_columns({"episode_index": "take", "state": "action"})
+    path = saved(table, tmp_path / "a.parquet")
+    status, out, _ = run(
+        "bench", path, *["--group-key", "take", "--frames", "2", "--batch-size", "5", "--image-size", "8x8"]
+    )
+    assert status == 0 and len(re.findall(r"\d/s", out)) == 4
+    assert "Cache: 13 frames" in out and "it does not read Parquet" in out
