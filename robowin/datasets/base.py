@@ -23,6 +23,18 @@ from robowin.types import Ints
 from robowin.windows import Anchors
 
 
+class EpochIndex(int):
+    """An index that tells a mixture its `epoch`, which a `DataLoader` has no other way to pass to its workers."""
+
+    epoch: int
+
+    @classmethod
+    def at(cls, index: int, epoch: int) -> Self:
+        tagged = cls(index)
+        tagged.epoch = epoch
+        return tagged
+
+
 class BatchedDataset(Dataset[Any], ABC):
     """A map-style dataset whose every access is one `read` followed by `steps`."""
 
@@ -62,7 +74,7 @@ class BatchedDataset(Dataset[Any], ABC):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self._read_samples(range(len(self))[index])
-        return self._read_samples([operator.index(index)])[0]
+        return self._read_samples([index if isinstance(index, EpochIndex) else operator.index(index)])[0]
 
     def _read_samples(self, indices: Iterable[int]) -> list[Any]:
         return _wrap_for_transfer(run_as_samples(self.steps, self.read(check_indices(indices, len(self)))))
@@ -100,7 +112,10 @@ def _find_owner(kind: type, *methods: str) -> type:
 
 
 def _read_one_by_one(dataset: BatchedDataset, indices: Iterable[int]) -> list[Any]:
-    return _wrap_for_transfer(run_each([dataset.__getitem__], check_indices(indices, len(dataset)).tolist()))
+    given = list(indices)
+    checked = check_indices(given, len(dataset)).tolist()
+    kept = [one if isinstance(one, EpochIndex) else other for one, other in zip(given, checked, strict=True)]
+    return _wrap_for_transfer(run_each([dataset.__getitem__], kept))
 
 
 def _collate_samples(dataset: BatchedDataset, indices: Iterable[int]) -> Any:

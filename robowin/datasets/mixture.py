@@ -12,14 +12,14 @@ import numpy as np
 from typing_extensions import Self
 
 from robowin.checks import check_count
-from robowin.datasets.base import AnchoredDataset, BatchedDataset
+from robowin.datasets.base import AnchoredDataset, BatchedDataset, EpochIndex
 from robowin.datasets.dimension_names import find_orders, name_dimensions, restore_order
 from robowin.datasets.mixture_batch import BatchLayout
 from robowin.transforms import rng
 from robowin.transforms.base import Batch, Step, run_as_batch
 from robowin.transforms.normalize import Normalize
 from robowin.transforms.reshape import Rename
-from robowin.types import Ints
+from robowin.types import WIDTH_SUFFIX, Ints
 
 MAX_DEFAULT_LENGTH = 100_000_000
 
@@ -106,6 +106,7 @@ class Mixture(BatchedDataset):
             for part, example in zip(self.parts, examples, strict=True)
         ]
         self._orders = find_orders(named)
+        self._names = [{key: dimensions.names for key, dimensions in own.items()} for own in named]
         if same_times:
             _check_times(self.parts)
 
@@ -123,8 +124,34 @@ class Mixture(BatchedDataset):
     def decodes(self) -> bool:
         return any(part.dataset.decodes for part in self.parts)
 
+    @cached_property
+    def meta(self) -> Any:
+        """For a mixture of LeRobot datasets: the features, statistics and tasks from which LeRobot builds a policy."""
+        # The datasets' own metadata makes it, as this package knows nothing of LeRobot's classes.
+        metas = [getattr(part.dataset, "meta", None) for part in self.parts]
+        if others := [number for number, meta in enumerate(metas) if not hasattr(meta, "describe_mixture")]:
+            raise AttributeError(
+                f"Only a mixture of LeRobotDatasets has a meta, and datasets {others} are none. For statistics, use "
+                "compute_stats(mixture)."
+            )
+        return self.parts[0].dataset.meta.describe_mixture(self)  # type: ignore[attr-defined]
+
+    def get_width(self, key: str) -> int | None:
+        """Return the width to which the vectors of `key` are padded, or None if they are not."""
+        is_pad = self._layout.masks.get(key + WIDTH_SUFFIX)
+        return None if is_pad is None else is_pad.shape[1]
+
+    def list_dimension_names(self, key: str) -> dict[int, tuple[str, ...]]:
+        """List the names that the datasets have for the values of `key`, by dataset and in the dataset's own order."""
+        return {number: names[key] for number, names in enumerate(self._names) if key in names}
+
+    def reorder(self, batch: Batch, dataset_index: int) -> Batch:
+        """Put the vectors in a batch of one dataset, which has the shared keys, in the shared order."""
+        orders = self._orders[dataset_index]
+        return {key: values[..., orders[key]] if key in orders else values for key, values in batch.items()}
+
     def at_epoch(self, epoch: int) -> Self:
-        """Return this mixture in a later epoch, which `Loader` asks for by itself.
+        """Return this mixture in a later epoch, which `Loader` and `Sampler` ask for by themselves.
 
         Each dataset goes on from where the epoch before stopped, so all its samples come equally often.
         """
@@ -155,9 +182,7 @@ class Mixture(BatchedDataset):
             places = np.flatnonzero(numbers == number)
             with rng.only(places.tolist()):
                 batch = self.parts[number].read(within[places])
-            for key, order in self._orders[number].items():
-                batch = {**batch, key: batch[key][..., order]}
-            pieces.append((number, places, batch))
+            pieces.append((number, places, self.reorder(batch, number)))
         return self._layout.join(pieces, numbers)
 
     def inverse(self, sample: Mapping[str, Any], dataset_index: int) -> dict[str, Any]:
@@ -169,6 +194,11 @@ class Mixture(BatchedDataset):
                 trimmed[key] = restore_order(key, trimmed[key], order)
         own = Rename(part.rename).inverse(trimmed)
         return part.normalize.inverse(own) if part.normalize else own
+
+    def _read_samples(self, indices: Iterable[int]) -> list[Any]:
+        first = indices[0] if isinstance(indices, list) and indices else None
+        mixture = self.at_epoch(first.epoch) if isinstance(first, EpochIndex) else self
+        return super(Mixture, mixture)._read_samples(indices)
 
     def _read_examples(self) -> list[Batch]:
         return [part.read(np.zeros(1, np.int64)) for part in self.parts]

@@ -35,6 +35,7 @@ JITTER_MARGIN = 2.5
 # The share of its threshold within which a dimension is still near its place.
 ONSET_SHARE = 0.25
 MIN_IDLE_FRAMES = 5
+PAUSE_SECONDS = 1
 
 # A jump is this many times the steps that are usual, and this share of the dimension's usual travel.
 JUMP_STEPS = 4
@@ -112,6 +113,19 @@ class Motion:
         thresholds = self._find_thresholds()
         counts = [[_count_idle(own, thresholds), _count_idle(own[::-1], thresholds)] for own in self._iter_values()]
         return np.array(counts, np.int64)
+
+    def mark_idle(self, pause_frames: int) -> Mask:
+        """Mark each frame of an idle start or end, or after which nothing moves for the next `pause_frames`."""
+        thresholds = self._find_thresholds()
+        marks = []
+        for values in self._iter_values():
+            is_idle = np.zeros(len(values), bool)
+            is_idle[_find_pauses(values, thresholds, pause_frames)] = True
+            for order in (slice(None), slice(None, None, -1)):
+                if (count := _count_idle(values[order], thresholds)) >= MIN_IDLE_FRAMES:
+                    is_idle[order][:count] = True
+            marks.append(is_idle)
+        return np.concatenate(marks)
 
     def find_not_finite(self) -> Mask:
         """Mark the episodes that hold NaN or infinity."""
@@ -230,13 +244,34 @@ class Motion:
 
 def trim_idle(table: Table) -> Table:
     """Cut the idle start and end off each episode. One in which the robot never moves stays whole."""
+    episodes = table.episodes
+    idle = _measure_motion(table).count_idle_frames()
+    idle[(idle < MIN_IDLE_FRAMES) | (idle.sum(axis=1) >= episodes.lengths)[:, None]] = 0
+    return replace(table, episodes=episodes.trim(idle[:, 0], episodes.lengths - idle.sum(axis=1)))
+
+
+def mark_moving(table: Table) -> Mask:
+    """A `keep` for `filter_anchors` that leaves out idle starts and ends, and all but the last second of a pause."""
+    assert table.fps is not None
+    return ~_measure_motion(table).mark_idle(max(round(PAUSE_SECONDS * table.fps), MIN_IDLE_FRAMES))
+
+
+def _measure_motion(table: Table) -> Motion:
     motion = Motion(table)
     if not motion.columns:
         raise ValueError(f"Idle frames are found by the state or action, and neither is among {table.column_names}.")
-    episodes = table.episodes
-    idle = motion.count_idle_frames()
-    idle[(idle < MIN_IDLE_FRAMES) | (idle.sum(axis=1) >= episodes.lengths)[:, None]] = 0
-    return replace(table, episodes=episodes.trim(idle[:, 0], episodes.lengths - idle.sum(axis=1)))
+    return motion
+
+
+def _find_pauses(values: Floats, thresholds: Floats, span: int) -> Ints:
+    """Find the frames of `values [T, D]` from which no dimension moves off within the next `span` frames."""
+    frames = np.arange(len(values) - span)
+    # The furthest frame comes first, as it rules out nearly all.
+    for offset in range(span, 0, -1):
+        frames = frames[(np.abs(values[frames + offset] - values[frames]) <= thresholds).all(axis=1)]
+        if not len(frames):
+            break
+    return frames
 
 
 def _is_named(column: str) -> bool:

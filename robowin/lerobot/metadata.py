@@ -14,7 +14,7 @@ from robowin.checks import check_flag
 from robowin.formats.discovery import describe_contents
 from robowin.formats.lerobot.depth import MM_PER_METRE, check_unit, get_stored_unit, is_depth
 from robowin.formats.lerobot.file_index import EpisodePaths, resolve_paths
-from robowin.formats.lerobot.info import Info
+from robowin.formats.lerobot.info import Feature, Info
 from robowin.formats.lerobot.metadata import StoredStats, read_metadata
 from robowin.io.locations import INFO_NAME, Location, find_lerobot_folder, is_uri, open_folder
 from robowin.io.remote import redact
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     import datasets
     import pandas
 
+    from robowin.datasets.mixture import Mixture
+    from robowin.lerobot.mixture_metadata import MixtureMetadata
+
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
 
 
@@ -31,7 +34,44 @@ def _read_from_info(key: str) -> Any:
     return property(lambda meta: meta.info[key])
 
 
-class LeRobotDatasetMetadata:
+class FeatureViews:
+    """What LeRobot's metadata derives from its `features`."""
+
+    features: dict[str, Feature]
+
+    @property
+    def image_keys(self) -> list[str]:
+        return self._select_keys("image")
+
+    @property
+    def video_keys(self) -> list[str]:
+        return self._select_keys("video")
+
+    @property
+    def camera_keys(self) -> list[str]:
+        return self._select_keys("image", "video")
+
+    @property
+    def depth_keys(self) -> list[str]:
+        return [name for name, feature in self.features.items() if is_depth(feature)]
+
+    @property
+    def has_language_columns(self) -> bool:
+        return any(name in self.features for name in LANGUAGE_COLUMNS)
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return {name: feature.get("names") for name, feature in self.features.items()}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(feature["shape"]) for name, feature in self.features.items()}
+
+    def _select_keys(self, *dtypes: str) -> list[str]:
+        return [name for name, feature in self.features.items() if feature["dtype"] in dtypes]
+
+
+class LeRobotDatasetMetadata(FeatureViews):
     """What `meta/` says about a dataset of format v2.0, v2.1 or v3.0. No data or video file is touched.
 
     Totals are counted from the lists of episodes and tasks, since those in `info.json` are often stale.
@@ -167,6 +207,13 @@ class LeRobotDatasetMetadata:
     def get_chunk_settings(self) -> dict[str, int]:
         return {name: self.info[name] for name in ("chunks_size", "data_files_size_in_mb", "video_files_size_in_mb")}
 
+    @staticmethod
+    def describe_mixture(mixture: "Mixture") -> "MixtureMetadata":
+        """Make `mixture.meta`, for a mixture of datasets that have metadata like this."""
+        from robowin.lerobot.mixture_metadata import MixtureMetadata
+
+        return MixtureMetadata(mixture)
+
     def ensure_readable(self) -> None:
         """Do nothing, as the metadata is always readable."""
 
@@ -190,34 +237,6 @@ class LeRobotDatasetMetadata:
         return self.info.storage_format or "lerobot"
 
     @property
-    def image_keys(self) -> list[str]:
-        return self._select_keys("image")
-
-    @property
-    def video_keys(self) -> list[str]:
-        return self._select_keys("video")
-
-    @property
-    def camera_keys(self) -> list[str]:
-        return self._select_keys("image", "video")
-
-    @property
-    def depth_keys(self) -> list[str]:
-        return [name for name, feature in self.features.items() if is_depth(feature)]
-
-    @property
-    def has_language_columns(self) -> bool:
-        return any(name in self.features for name in LANGUAGE_COLUMNS)
-
-    @property
-    def names(self) -> dict[str, Any]:
-        return {name: feature.get("names") for name, feature in self.features.items()}
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(feature["shape"]) for name, feature in self.features.items()}
-
-    @property
     def url_root(self) -> str:
         return "/".join(filter(None, ("hf://datasets", self.repo_id, self.subfolder)))
 
@@ -229,9 +248,6 @@ class LeRobotDatasetMetadata:
         from lerobot.datasets.language import DEFAULT_TOOLS
 
         return copy.deepcopy(DEFAULT_TOOLS)
-
-    def _select_keys(self, *dtypes: str) -> list[str]:
-        return [name for name, feature in self.features.items() if feature["dtype"] in dtypes]
 
     def _find_episode_file(self, episode: int, camera: str | None) -> Path:
         if episode not in self.metadata.episode_list.ids:

@@ -13,8 +13,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 from lerobot.utils.feature_utils import dataset_to_policy_features
+from typing_extensions import Self
 
 from robowin.datasets.base import AnchoredDataset
+from robowin.datasets.motion import mark_moving
 from robowin.datasets.reader import Field
 from robowin.errors import abridge
 from robowin.flags import find_camera
@@ -22,7 +24,9 @@ from robowin.formats.lerobot.format import list_readable_features
 from robowin.lerobot.dataset import ImageTransform, LeRobotDataset, RelativeIndices
 from robowin.lerobot.items import add_image_transforms, list_ragged_names, make_item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
-from robowin.lerobot.trainer import ReadingOptions
+from robowin.lerobot.mixture_metadata import describe_camera, find_anchor_rows
+from robowin.lerobot.trainer_options import ReadingOptions
+from robowin.media.frame_cache import CacheOption
 from robowin.stats.compute import compute_stats
 from robowin.tables.table import Table
 from robowin.transforms.base import Batch, Step
@@ -74,12 +78,15 @@ class TrainerDataset(AnchoredDataset):
         self.repo_id = meta.repo_id
         self.root = meta.root
         self.revision = meta.revision
-        self.num_frames = len(table)
         self.num_episodes = len(table.episodes)
         self._numbers = numbering.renumber(table.episodes.ids)
         self._firsts = numbering.firsts[self._numbers]
         self.reader, self._steps = add_image_transforms(self.reader, image_transforms)
         self.absolute_to_relative_idx = RelativeIndices(self._firsts, table.episodes.lengths)
+
+    @property
+    def num_frames(self) -> int:
+        return len(self)
 
     @property
     def steps(self) -> Sequence[Step]:
@@ -95,41 +102,72 @@ class TrainerDataset(AnchoredDataset):
     @property
     def hf_dataset(self) -> Any:
         """Only `task_index`, by which the trainer shares out `max_eval_samples`."""
-        from robowin.lerobot.hf_dataset import to_hf_dataset
+        return datasets.Dataset(pa.table({"task_index": self.list_task_indices()}))
 
-        return to_hf_dataset(self.table, ["task_index"])
+    def list_task_indices(self) -> Ints:
+        """List the `task_index` of every sample."""
+        return np.ravel(self.table.open(["task_index"])["task_index"].take(find_anchor_rows(self)))
+
+    def skip_idle(self) -> Self:
+        """Return this dataset without the samples at which the robot stands still."""
+        moving = self.filter_anchors(keep=mark_moving)
+        if not len(moving):
+            raise ValueError("--skip-idle leaves no frames, as the robot never moves in the training episodes.")
+        logging.info("Skipping %d idle frames of the %d in %s", len(self) - len(moving), len(self), self.repo_id)
+        return moving
+
+    def drop_frames(self, first: int, last: int) -> Self:
+        """Return this dataset without the samples at the `first` and `last` frames of each episode."""
+        shorter = self.filter_anchors(skip_first=first, skip_last=last)
+        if not len(shorter):
+            raise ValueError(
+                f"The policy's drop_n_first_frames={first} and drop_n_last_frames={last} leave no frames of "
+                f"{self.repo_id}."
+            )
+        return shorter
 
 
 class TrainingSource:
-    """Stands in for the two names that LeRobot's factory reads with. Its datasets share one table and one cache."""
+    """Stands in for the two names that LeRobot's factory reads with. Its datasets share one table and one cache.
+
+    It reads only metadata until `open` is called.
+    """
 
     def __init__(self, config: Any, options: ReadingOptions, storage_options: dict[str, Any] | None) -> None:
-        location = {name: getattr(config.dataset, name) for name in LOCATION_FLAGS}
-        location["storage_options"] = storage_options
-        stored = LeRobotDatasetMetadata(**location)
-        episode_list = stored.metadata.episode_list
-        self._config = config
+        self.config = config
+        self._options = options
+        self._location = {name: getattr(config.dataset, name) for name in LOCATION_FLAGS}
+        self._location["storage_options"] = storage_options
+        self._stored = LeRobotDatasetMetadata(**self._location)
+        episode_list = self._stored.metadata.episode_list
         self._chosen = _choose_episodes(config.dataset, episode_list.ids.tolist())
+        self.num_frames = int(episode_list.lengths[np.isin(episode_list.ids, self._chosen)].clip(min=0).sum())
+
+    def open(self, cache: CacheOption) -> None:
+        """Open the chosen episodes and features as `opened`, and renumber its metadata."""
+        config = self.config
         opened = LeRobotDataset(
-            **location,
+            **self._location,
             episodes=self._chosen,
             tolerance_s=config.tolerance_s,
             depth_output_unit=config.dataset.depth_output_unit,
-            columns=_choose_columns(stored, options),
-            image_size=options.image_size,
-            cache=options.cache_option,
-            on_damage=options.on_damage,
+            columns=_choose_columns(self._stored, self._options),
+            image_size=self._options.image_size,
+            cache=cache,
+            on_damage=self._options.on_damage,
         )
-        self._opened = opened
+        self.opened = opened
+        episode_list = self._stored.metadata.episode_list
         is_undamaged = ~np.isin(episode_list.ids, opened.skipped_episodes)
         self._numbering = Numbering(episode_list.ids[is_undamaged], episode_list.lengths[is_undamaged].clip(min=0))
-        _check_action(config, stored, opened.meta)
+        _check_action(config, self._stored, opened.meta)
         _check_scores(config, self._numbering)
         _check_shapes(opened)
         _renumber_metadata(opened.meta, opened.meta.metadata.episodes.filter(is_undamaged), self._numbering)
-        _declare_camera_shapes(opened)
+        for name in opened.meta.camera_keys:
+            opened.features[name].update(describe_camera(opened.cameras[name]))
         opened.meta.stats = opened.meta.stats or {}
-        self._stored_cameras = stored.camera_keys
+        self._declared = set(opened.features)
 
     def update_policy_cameras(self, given: Collection[str]) -> None:
         """Make a policy's config state the cameras that it is trained on. `given` names the flags of this run.
@@ -138,17 +176,17 @@ class TrainingSource:
         """
         from lerobot.configs.types import FeatureType, PolicyFeature
 
-        inputs = self._config.trainable_config.input_features
+        inputs = self.config.trainable_config.input_features
         if not inputs:
             return
         is_chosen = "cameras" in given or "columns" in given
-        for name in self._stored_cameras:
-            key = self._config.rename_map.get(name, name)
-            if name not in self._opened.cameras:
+        for name in self._stored.camera_keys:
+            key = self.config.rename_map.get(name, name)
+            if name not in self.opened.cameras:
                 if is_chosen:
                     inputs.pop(key, None)
             elif key in inputs or "cameras" in given:
-                shape = self._opened.cameras[name].layout.shape
+                shape = self.opened.cameras[name].layout.shape
                 if key in inputs and tuple(inputs[key].shape) != shape and "image_size" not in given:
                     warnings.warn(
                         f"The policy states the shape {list(inputs[key].shape)} for {key!r}, and is trained on "
@@ -159,17 +197,17 @@ class TrainingSource:
 
     def renumber_config(self) -> Any:
         """Copy the config for the factory, with the trainer's episode numbers. Checkpoints keep the user's own."""
-        config = copy.copy(self._config)
+        config = copy.copy(self.config)
         config.dataset = copy.copy(config.dataset)
         # The order stays the user's, since the evaluation split takes the last episodes of the list.
-        kept = np.array(self._chosen)[np.isin(self._chosen, self._opened.table.episodes.ids)]
+        kept = np.array(self._chosen)[np.isin(self._chosen, self.opened.table.episodes.ids)]
         config.dataset.episodes = self._numbering.renumber(kept).tolist()
         config.dataset.exclude_episodes = None
         return config
 
     def metadata(self, repo_id: str, **_location: Any) -> LeRobotDatasetMetadata:
         """Stand in for `load_dataset_metadata`."""
-        return self._opened.meta
+        return self.opened.meta
 
     def dataset(
         self,
@@ -182,11 +220,14 @@ class TrainingSource:
         **_applied_on_opening: Any,
     ) -> TrainerDataset:
         """Stand in for `LeRobotDataset`. `episodes` are the trainer's numbers."""
-        meta = self._opened.meta
-        tolerance_s = self._config.tolerance_s
-        table = self._opened.table.select(self._numbering.ids[list(episodes)])
+        meta = self.opened.meta
+        tolerance_s = self.config.tolerance_s
+        table = self.opened.table.select(self._numbering.ids[list(episodes)])
         windows = parse_offsets(None, delta_timestamps, meta.fps, tolerance_s)
+        # A mixture takes out of the metadata the features that its datasets do not share.
+        left_out = self._declared - meta.features.keys()
         fields = make_item_fields(table, meta.features, windows, return_uint8)
+        fields = [field for field in fields if field.column not in left_out]
         return TrainerDataset(table, fields, meta, self._numbering, list(episodes), image_transforms)
 
 
@@ -249,16 +290,6 @@ def _renumber_metadata(meta: LeRobotDatasetMetadata, rows: pa.Table, numbering: 
     meta.info.total_frames = int(numbering.lengths.sum())
 
 
-def _declare_camera_shapes(dataset: LeRobotDataset) -> None:
-    """State each camera's served shape, and name its axes, in the metadata.
-
-    Policies size their layers by these entries, and tell the channel axis by a name that datasets often lack.
-    """
-    for name in dataset.meta.camera_keys:
-        channels, height, width = dataset.cameras[name].layout.shape
-        dataset.meta.features[name].update(shape=(height, width, channels), names=["height", "width", "channels"])
-
-
 def complete_stats(train: TrainerDataset, policy_config: Any) -> None:
     """Add what is lacking to `train.meta.stats`, from the training episodes alone.
 
@@ -266,8 +297,7 @@ def complete_stats(train: TrainerDataset, policy_config: Any) -> None:
     """
     stats = train.meta.stats
     assert stats is not None
-    modes = getattr(policy_config, "normalization_mapping", {})
-    lacking = _find_lacking_stats(train, stats, modes)
+    lacking = find_lacking_stats(train, stats, policy_config)
     if not lacking:
         return
     logging.info("Measuring %s on the training episodes, as the dataset has no usable statistics for them", lacking)
@@ -276,8 +306,9 @@ def complete_stats(train: TrainerDataset, policy_config: Any) -> None:
         stats[name] = arrays | _keep_usable(stats.get(name, {}), arrays["mean"].size)
 
 
-def _find_lacking_stats(train: TrainerDataset, stats: Mapping[str, Any], modes: Mapping[str, str]) -> list[str]:
+def find_lacking_stats(train: TrainerDataset, stats: Mapping[str, Any], policy_config: Any) -> list[str]:
     """List the features whose normalization mode needs a statistic that is absent or unusable."""
+    modes = getattr(policy_config, "normalization_mapping", {})
     lacking = []
     for name, feature in dataset_to_policy_features(train.meta.features).items():
         size = feature.shape[0] if name in train.cameras else int(np.prod(feature.shape))

@@ -8,24 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.lerobot.trainer import ReadingOptions
-from robowin.lerobot.trainer_dataset import TrainerDataset
+from robowin.datasets.base import BatchedDataset
+from robowin.lerobot.trainer_options import ReadingOptions
 from robowin.loading.pool import PoolOrder
 from robowin.loading.sampler import IndexFeed
 from robowin.loading.sampling import Batching, BatchRequest
 from robowin.loading.state import Position
+from robowin.loading.workers import select_epoch
 from robowin.transforms import rng
 from robowin.types import Ints
 
 
 @dataclass(frozen=True, eq=False)
 class SeededDataset:
-    """Reads `dataset` at pairs `(epoch, index)`, with augmentation that depends on those and `seed` alone.
+    """Reads `dataset` at pairs `(epoch, index)`, on which a mixture's samples and, with `seed`, augmentation depend.
 
     The epoch travels with the index, since a `DataLoader`'s workers outlast it.
     """
 
-    dataset: TrainerDataset
+    dataset: BatchedDataset
     seed: int
 
     def __len__(self) -> int:
@@ -36,8 +37,9 @@ class SeededDataset:
 
     def __getitems__(self, pairs: Sequence[tuple[int, int]]) -> list[Any]:
         indices = [index for _, index in pairs]
-        with rng.seeded((self.seed, pairs[0][0]), indices):
-            return self.dataset.__getitems__(indices)
+        epoch = pairs[0][0]
+        with rng.seeded((self.seed, epoch), indices):
+            return select_epoch(self.dataset, epoch).__getitems__(indices)
 
     def __getattr__(self, name: str) -> Any:
         # Pickle looks for special methods, and does so before there is a dataset.
@@ -53,28 +55,18 @@ class TrainerSampler:
     only of this rank's.
 
     Args:
-        dropped: How many frames at the start and at the end of each episode are no samples.
         batching: The batch size, and this rank among those that read different data.
     """
 
     def __init__(
-        self,
-        stock: Any,
-        data: TrainerDataset | SeededDataset,
-        dropped: tuple[int, int],
-        batching: Batching,
-        options: ReadingOptions,
+        self, stock: Any, data: BatchedDataset | SeededDataset, batching: Batching, options: ReadingOptions
     ) -> None:
         self._stock = stock
         self._batching = batching
         self._adds_epoch = isinstance(data, SeededDataset)
         dataset = data.dataset if isinstance(data, SeededDataset) else data
-        # The orders number the samples of `_used`.
-        self._used = dataset.filter_anchors(skip_first=dropped[0], skip_last=dropped[1]) if any(dropped) else dataset
-        lengths = dataset.table.episodes.lengths
-        self._episode_starts = lengths.cumsum() - lengths
-        self._pool = PoolOrder(self._used, stock.seed, options.pool_size) if options.shuffle == "pool" else None
-        self._feed = IndexFeed(self._used)
+        self._pool = PoolOrder(dataset, stock.seed, options.pool_size) if options.shuffle == "pool" else None
+        self._feed = IndexFeed(dataset)
 
     def __len__(self) -> int:
         return len(self._stock)
@@ -84,7 +76,7 @@ class TrainerSampler:
         epoch = state["epoch"]
         self._stock.load_state_dict({"epoch": epoch + 1, "start_index": 0})
         batches = self._run_uniform if self._pool is None else self._run_pool
-        indices = (index for batch in batches(epoch, state["start_index"]) for index in self._to_indices(batch))
+        indices = (index for batch in batches(epoch, state["start_index"]) for index in batch.tolist())
         return ((epoch, index) for index in indices) if self._adds_epoch else indices
 
     def set_epoch(self, epoch: int) -> None:
@@ -100,7 +92,7 @@ class TrainerSampler:
         """Yield every rank's batches in LeRobot's order."""
         size = self._batching.size
         order = self._shuffle(epoch)[start:]
-        own = self._feed.follow(self._deal(order), lambda: self._deal(self._shuffle(epoch + 1)), len(self))
+        own = self._feed.follow(self._deal(order), lambda: self._deal(self._shuffle(epoch + 1)), len(self), epoch)
         for number, first in enumerate(range(0, len(order), size)):
             if number % self._batching.world_size == self._batching.rank:
                 yield np.fromiter(islice(own, size), np.int64)
@@ -123,11 +115,7 @@ class TrainerSampler:
         size = self._batching.size
         world_size = self._batching.world_size
         requests = pool.requests(self._batching, Position(epoch, start // (size * world_size)))
-        own = self._feed.follow(requests, lambda: pool.peek(self._batching, epoch + 1), len(self))
+        own = self._feed.follow(requests, lambda: pool.peek(self._batching, epoch + 1), len(self), epoch)
         while batch := list(islice(own, size)):
             # With several ranks, accelerate needs whole batches, and would itself fill the last with repeats.
             yield from [np.resize(batch, size)] * world_size if world_size > 1 else [np.array(batch)]
-
-    def _to_indices(self, samples: Ints) -> list[int]:
-        episodes, positions = self._used.anchors.locate(samples)
-        return (self._episode_starts[episodes] + positions).tolist()

@@ -8,7 +8,6 @@ from typing import Any
 from robowin.io.remote import redact
 
 FLAG = "--dataset.storage_options"
-LOCATION_FLAGS = ("--dataset.repo_id", "--dataset.root")
 # Any other option may be a secret, whatever it is called.
 PUBLIC_OPTIONS = frozenset(
     {"account_name", "anon", "endpoint", "endpoint_url", "profile", "project", "region_name", "requester_pays"}
@@ -32,8 +31,6 @@ class StorageOptions:
         remaining = iter(flags)
         for flag in remaining:
             name, is_joined, value = flag.partition("=")
-            if name in LOCATION_FLAGS:
-                _check_location(name, value)
             if name == FLAG:
                 flag = f"{FLAG}={self._take_from_text(value if is_joined else next(remaining, ''))}"
             kept.append(flag)
@@ -49,8 +46,8 @@ class StorageOptions:
         """Wrap `DatasetConfig.__post_init__`, to take the options that a config file holds."""
 
         def take_options(config: Any) -> None:
-            _check_location("--dataset.repo_id", config.repo_id)
-            _check_location("--dataset.root", config.root)
+            check_location("--dataset.repo_id", config.repo_id)
+            check_location("--dataset.root", config.root)
             if config.storage_options:
                 self._configured |= config.storage_options
                 config.storage_options = _keep_public(config.storage_options)
@@ -86,7 +83,7 @@ def _keep_public(options: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _check_location(flag: str, location: Any) -> None:
+def check_location(flag: str, location: Any) -> None:
     if redact(str(location)) != str(location):
         raise ValueError(
             f"{flag} holds a password or signature, which LeRobot would log and save in every checkpoint. "

@@ -1,16 +1,20 @@
 """robowin's orders for a stock `DataLoader`, with a cache that knows what comes next."""
 
 from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch.utils.data
 
 from robowin.checks import FixedArguments, check_count
+from robowin.datasets.base import EpochIndex
+from robowin.datasets.mixture import Mixture
 from robowin.loading.lookahead import Epoch, Lookahead
 from robowin.loading.pool import PoolOrder
 from robowin.loading.sampling import Batching, BatchRequest, PlainOrder, find_rank
 from robowin.loading.state import Position, check_state, fingerprint
+from robowin.loading.workers import select_epoch
 
 Shuffle = bool | Literal["pool"]
 
@@ -23,7 +27,7 @@ class Sampler(FixedArguments, torch.utils.data.Sampler[int]):
     """The indices of `Loader(dataset, shuffle=shuffle, seed=seed)`, for `DataLoader(dataset, sampler=...)`.
 
     As it yields them it tells the dataset's frame cache what comes next, and prefetches remote bytes. Each loop over it
-    is one epoch, and the next loop is the next epoch unless `set_epoch` says otherwise.
+    is one epoch, and the next loop is the next epoch unless `set_epoch` says otherwise. A `Mixture` follows that epoch.
 
     Args:
         dataset: What the `DataLoader` reads, or the robowin dataset inside a wrapper that keeps its indices.
@@ -69,12 +73,14 @@ class Sampler(FixedArguments, torch.utils.data.Sampler[int]):
         chunks_done, skipped = divmod(position.step, CHUNK_SIZE)
         requests = self._order.requests(batching, Position(position.epoch, chunks_done))
         weight = len(self) if self.shuffle else 0
-        for index in self._feed.follow(requests, lambda: self._order.peek(batching, position.epoch + 1), weight):
+        is_mixture = isinstance(self.dataset, Mixture)
+        peek = partial(self._order.peek, batching, position.epoch + 1)
+        for index in self._feed.follow(requests, peek, weight, position.epoch):
             if skipped:
                 skipped -= 1
                 continue
             position.step += 1
-            yield index
+            yield EpochIndex.at(index, position.epoch) if is_mixture else index
         if self._position is position:
             self._position = Position(position.epoch + 1)
 
@@ -130,17 +136,27 @@ class IndexFeed:
         self._chunks_ahead = 0
 
     def follow(
-        self, requests: Iterator[BatchRequest], peek: Callable[[], Iterator[BatchRequest] | None], weight: int
+        self,
+        requests: Iterator[BatchRequest],
+        peek: Callable[[], Iterator[BatchRequest] | None],
+        weight: int,
+        epoch: int | None = None,
     ) -> Iterator[int]:
-        """The indices of one epoch's `requests`. `peek` gives those of the next, and `weight` is `Lookahead`'s."""
+        """The indices of one epoch's `requests`. `peek` gives those of the next, and `weight` is `Lookahead`'s.
+
+        `epoch` is given where the dataset is read as it is in that epoch.
+        """
         if self._lookahead.is_useful:
-            epoch = Epoch(self._dataset, requests)
-            requests = self._lookahead.follow(epoch, lambda: self._as_epoch(peek()), self._start_counting(), weight)
+            data = self._dataset if epoch is None else select_epoch(self._dataset, epoch)
+            following = self._dataset if epoch is None else select_epoch(self._dataset, epoch + 1)
+
+            def make_next_epoch() -> Epoch | None:
+                coming = peek()
+                return None if coming is None else Epoch(following, coming)
+
+            requests = self._lookahead.follow(Epoch(data, requests), make_next_epoch, self._start_counting(), weight)
         for request in requests:
             yield from np.asarray(request.indices).tolist()
-
-    def _as_epoch(self, requests: Iterator[BatchRequest] | None) -> Epoch | None:
-        return None if requests is None else Epoch(self._dataset, requests)
 
     def _start_counting(self) -> Callable[[int], int]:
         reads_before = self._count_reads()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from robowin import LeRobotDataset, Loader, Mixture, MixturePart, Normalize, WindowDataset, compute_stats
+from robowin import LeRobotDataset, Loader, Mixture, MixturePart, Normalize, Sampler, WindowDataset, compute_stats
 from tests.support.lerobot_folders import write_folder
 from tests.support.loading import flat, numbered_table, numbered_windows, plain, with_draw
 from tests.support.video_files import shown_numbers
@@ -207,3 +207,33 @@ def test_bfloat16_stays_so():
     datasets = [numbered_windows(width=n, adapter=lambda sample: {"x": sample["state"].bfloat16()}) for n in (1, 2)]
     values = Mixture(datasets)[0]["x"]
     assert (values.dtype, values.tolist()) == (torch.bfloat16, [[0, 0], [1, 0]])
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+class OwnMixture(Mixture):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("shuffle", [True, "pool"])
+@pytest.mark.parametrize("way", ["plain", "wrapped", "subclass", pytest.param("workers", marks=pytest.mark.slow)])
+def test_a_sampler_moves_the_mixture_through_the_epochs_of_a_loader(shuffle, way):
+    kind = OwnMixture if way == "subclass" else Mixture
+    mixture = kind([numbered_windows((30, 30)), numbered_windows((7,))], [1, 1], length=20)
+    sampler = Sampler(mixture, shuffle=shuffle)
+    workers = {"num_workers": 1, "persistent_workers": True} if way == "workers" else {}
+    stock = DataLoader(Wrapper(mixture) if way == "wrapped" else mixture, 8, sampler=sampler, **workers)
+    loader = Loader(mixture, 8, shuffle=shuffle)
+    epochs = [plain(list(stock)) for _ in range(3)]
+    assert epochs == [plain(list(loader)) for _ in range(3)]
+    assert mixture.epoch == 0

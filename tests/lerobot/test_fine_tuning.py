@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from robowin.lerobot.trainer import FILE_NAME, ReadingOptions, _load_options
+from robowin.lerobot.trainer_options import FILE_NAME, ReadingOptions, _load_options
 from tests.lerobot.test_training import no_help_texts, train  # noqa: F401
 from tests.support.lerobot_folders import CAMERA, EPISODES_FILE, edited_info, edited_rows, write_folder
 

@@ -2,7 +2,9 @@ import sys
 
 import pytest
 
-from robowin.lerobot.trainer import ReadingOptions, main, split_flags
+from robowin.lerobot.trainer import main
+from robowin.lerobot.trainer_lists import split_names
+from robowin.lerobot.trainer_options import ReadingOptions, split_flags
 
 
 @pytest.mark.parametrize(
@@ -34,6 +36,11 @@ def test_our_flags_are_taken_out_and_the_rest_stay_in_order(argv, expected):
         "--cache",
         "--pool-size=0",
         "--shuffle=no",
+        "--skip-idle=maybe",
+        "--dataset.repo_id=[a, b",
+        "--dataset.weights=[1, -1]",
+        "--dataset.weights=many",
+        "--dataset.episodes=[[0], 1]",
     ],
 )
 def test_a_bad_value_names_its_flag(flag):
@@ -52,3 +59,19 @@ def test_without_lerobot_it_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "lerobot.scripts.lerobot_train", None)
     with pytest.raises(ImportError, match=r'pip install "lerobot\[training\]==0\.7\.1"'):
         main(["--policy.type=act"])
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("lab/cups", ["lab/cups"]),
+        ("[lab/cups, 007]", ["lab/cups", "007"]),
+        ('["a, b", "s3://bucket/é"]', ["a, b", "s3://bucket/é"]),
+        ("lab/cups,lab/plates", ["lab/cups", "lab/plates"]),
+        ("[old], day 1", ["[old], day 1"]),
+    ],
+)
+def test_a_list_of_datasets_stays_text_and_a_folder_is_no_list(text, names, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "[old], day 1").mkdir()
+    assert split_names(text) == names

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import robowin
-from robowin.lerobot.trainer import ReadingOptions
+from robowin.lerobot.trainer_options import ReadingOptions
 from tests.support.frame_tables import frames
 
 STORED = Path(__file__).parent / "version-1"
