@@ -40,10 +40,10 @@ def rate(batches):
 
 
 def shuffled(dataset):
-    """Samples a second, and the seconds to the first batch."""
+    """Samples a second, as the median of ten stretches of 300 batches, and the seconds to the first batch."""
     batches = iter(Loader(dataset, BATCH, shuffle=True))
     first_s = timed(lambda: next(batches))[1]
-    return rate(islice(batches, 3000)), first_s
+    return np.median([rate(islice(batches, 300)) for _ in range(10)]), first_s
 
 
 def worker_mb(dataset, start):

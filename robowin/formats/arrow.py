@@ -33,7 +33,7 @@ from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, make_key_columns
 from robowin.tables.pictures import as_frame, check_resizes, is_camera, may_be_camera, sized_by_name
 from robowin.tables.table import Table
 from robowin.types import Ints
-from robowin.windows import Episodes
+from robowin.windows import Episodes, Rows, as_array
 
 # Pandas saves its row labels beside the columns.
 PANDAS_LABELS = "__index_level_"
@@ -71,7 +71,7 @@ class ArrowFormat(Format):
     finds_all_damage = True
 
     @abstractmethod
-    def select_rows(self, order: Ints) -> ArrowRows:
+    def select_rows(self, order: Rows) -> ArrowRows:
         """Make the rows of a table whose row `r` is the stored row `order[r]`."""
 
     def arrange_rows(self, index: pa.Table, sizes: Sequence[int], fields: Iterable[pa.Field]) -> None:
@@ -84,7 +84,7 @@ class ArrowFormat(Format):
         kept = None if options.where is None else find_matching_rows(index, options.where, names)
         keys = index if kept is None else index.select(self._keys).take(kept)
         order, self._episodes, self._gaps = arrange(keys, *self._keys)
-        self._order = order if kept is None else kept[order]
+        self._order = order if kept is None else kept[as_array(order)]
         self._choose_columns(fields, {key: kind_of(index[key].type) for key in self._keys})
         if options.sort_by is not None:
             self._gaps = [self._restate_by_time(gap, options.sort_by, index) for gap in self._gaps]
@@ -107,7 +107,7 @@ class ArrowFormat(Format):
         if not np.array_equal(ids, episodes.ids):
             # The storage holds the chosen episodes alone, so that no other is ever loaded.
             chosen = episodes.take(is_among(episodes.ids, set(ids.tolist())))
-            order = order[chosen.rows()]
+            order = chosen.rows() if isinstance(order, range) else order[chosen.rows()]
             episodes = Episodes.packed(chosen.ids, chosen.lengths, chosen.first_steps)
         rows = self.select_rows(order)
         storage = ArrowStorage(rows, episodes, self._keys, self._kinds, self._pictures, self.options.camera_options)

@@ -16,7 +16,6 @@ from robowin.formats.discovery import Source
 from robowin.tables.arrow_types import from_numpy, without_views
 from robowin.tables.column_builder import BATCH_ROWS, Piece, build_columns, view_as_dense
 from robowin.tables.columns import ArrayColumn, Column, Kind
-from robowin.types import Ints
 from robowin.windows import Episodes, Rows, as_array, compact
 
 PATH = "the table in memory"
@@ -37,9 +36,9 @@ class MemoryFormat(ArrowFormat):
         given = source.given
         return isinstance(given, Mapping) or hasattr(given, "__arrow_c_stream__") or hasattr(given, "with_format")
 
-    def select_rows(self, order: Ints) -> "MemoryRows":
+    def select_rows(self, order: Rows) -> "MemoryRows":
         targets = np.full(len(self._frames), -1)
-        targets[order] = np.arange(len(order))
+        targets[as_array(order)] = np.arange(len(order))
         return MemoryRows(self._frames, compact(targets))
 
 

@@ -1,10 +1,14 @@
 """Tables in Parquet files, and the reading of Parquet that LeRobot datasets share."""
 
 import re
+import threading
 from bisect import bisect_left
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -19,6 +23,7 @@ from robowin.formats.base import OpenOptions
 from robowin.formats.discovery import Source
 from robowin.formats.signatures import PARQUET, refuse_misnamed
 from robowin.io.files import SourceFile, is_local
+from robowin.io.system import choose_num_workers
 from robowin.tables.arrow_types import get_image_bytes, is_binary, kind_of, plain_type, without_views
 from robowin.tables.column_builder import BATCH_BYTES, BATCH_ROWS, Piece, build_columns
 from robowin.tables.columns import Column, Kind
@@ -72,7 +77,7 @@ class ParquetFormat(ArrowFormat):
     def index(self, ids: NDArray[Any]) -> list[Problem]:
         return [*super().index(ids), *self._unreadable]
 
-    def select_rows(self, order: Ints) -> "ParquetRows":
+    def select_rows(self, order: Rows) -> "ParquetRows":
         file_map = FileMap.from_order([each.file for each in self._indexes], self._sizes, order)
         return ParquetRows(file_map, {each.file.path: each.constants for each in self._indexes if each.constants})
 
@@ -171,17 +176,42 @@ def load_columns(
     A numeric column is an `ArrayColumn`, cast to its entry in `dtypes`, with zeros for unusable cells. The
     others hold Python cells, with None for those. A camera's cells are its encoded bytes.
     """
+    stop = threading.Event()
+    load = partial(_load_together, file_map, dtypes or {}, constants or {}, stop)
+    # Each thread opens every file, which only long ones are worth. Ctrl-C could not end one that waits out an outage.
+    is_long = file_map.num_rows > BATCH_ROWS * len(file_map.files)
+    if not is_long or min(choose_num_workers(), len(kinds)) < 2 or not all(map(is_local, file_map.files)):
+        return load(kinds)
+    with ThreadPoolExecutor(choose_num_workers()) as pool:
+        try:
+            loaded = list(pool.map(load, [{name: kind} for name, kind in kinds.items()]))
+        finally:
+            stop.set()
+    columns = {name: column for own, _ in loaded for name, column in own.items()}
+    return columns, [problem for _, problems in loaded for problem in problems]
+
+
+def _load_together(
+    file_map: FileMap,
+    dtypes: Mapping[str, DTypeLike],
+    constants: Mapping[str, Constants],
+    stop: threading.Event,
+    kinds: Mapping[str, Kind],
+) -> tuple[dict[str, Column], list[Problem]]:
+    """Load columns in one pass over the files, which ends early once `stop` is set."""
     unread: dict[tuple[str, str], Problem] = {}
 
     def stream(names: Sequence[str]) -> Iterator[Piece]:
         for file, source_rows, table_rows in file_map.iter_files():
-            own_constants = (constants or {}).get(file.path, {})
-            causes = yield from _read_file(file, source_rows, table_rows, names, own_constants)
+            causes = yield from _read_file(file, source_rows, table_rows, names, constants.get(file.path, {}))
             for name, cause in causes.items():
                 rows = np.sort(as_array(table_rows))
                 unread[name, file.path] = Problem(file.path, (), cause, CELL_REMEDY, column=name, rows=rows)
 
-    columns, problems = build_columns(stream, file_map.num_rows, kinds, dtypes or {})
+    def stream_until_stopped(names: Sequence[str]) -> Iterator[Piece]:
+        return takewhile(lambda _: not stop.is_set(), stream(names))
+
+    columns, problems = build_columns(stream_until_stopped, file_map.num_rows, kinds, dtypes)
     return columns, [*unread.values(), *file_map.split_by_file(problems)]
 
 

@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 
 BATCH_ROWS = 65_536
 BATCH_BYTES = 8 << 20
+JOINED_BYTES = 512 << 10
 
 
 class Piece(NamedTuple):
@@ -266,7 +267,7 @@ def _join_pieces(pieces: Iterable[Piece]) -> Iterator[Piece]:
     size = 0
     for piece in pieces:
         added = piece.batch.get_total_buffer_size()
-        if held and (size + added > BATCH_BYTES or piece.batch.schema != held[0].batch.schema):
+        if held and (size + added > JOINED_BYTES or piece.batch.schema != held[0].batch.schema):
             yield _concatenate(held)
             held = []
             size = 0

@@ -21,6 +21,7 @@ Kind = Literal["numeric", "camera", "cells"]
 NO_ROWS: Ints = np.empty(0, np.int64)
 
 MAX_HEAP_BYTES = 32 << 20
+CACHE_LINE_BYTES = 64
 _ZEROS_BYTES = 1 << 20
 
 _USUAL_NAMES = {"actions": "action", "observations/qpos": "observation.state"}
@@ -128,6 +129,15 @@ class MappedColumn(ArrayColumn):
     def __init__(self, file: SharedFile, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         super().__init__(np.ndarray(shape, dtype, file.map(writable=True)))
         self.file = file
+        cells = self.values.reshape(len(self.values), -1)
+        self._heads = cells[:, 0]
+        self._rows_per_line = CACHE_LINE_BYTES // cells.strides[0]
+
+    def take(self, rows: Ints, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        if rows.ndim == 2 and rows.shape[1] > self._rows_per_line > 1:
+            # One value from each cache line first: that loop is so short that its cache misses overlap.
+            self._heads[rows[:, :: self._rows_per_line]]
+        return super().take(rows, out)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MappedColumn, (self.file, self.values.shape, self.values.dtype)

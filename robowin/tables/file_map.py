@@ -13,7 +13,7 @@ from robowin.errors import Problem
 from robowin.io.files import SourceFile
 from robowin.tables.damage import get_rows
 from robowin.types import Ints
-from robowin.windows import Rows, compact, concatenate_ranges, find_runs
+from robowin.windows import Rows, as_array, compact, concatenate_ranges, find_runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +36,13 @@ class FileMap:
         return cls([files[file] for file in used], numbers, sources[heads], np.add.reduceat(counts, heads))
 
     @classmethod
-    def from_order(cls, files: Sequence[SourceFile], sizes: Sequence[int], order: Ints) -> Self:
+    def from_order(cls, files: Sequence[SourceFile], sizes: Sequence[int], order: Rows) -> Self:
         """Map a table whose row `r` is row `order[r]` of all `files` end to end, which have `sizes` rows."""
         ends = np.cumsum(sizes, dtype=np.int64)
+        if isinstance(order, range) and order == range(sum(sizes)):
+            filled = np.flatnonzero(sizes)
+            return cls.from_runs(files, filled, np.zeros_like(filled), np.diff(ends[filled], prepend=0))
+        order = as_array(order)
         owners = ends.searchsorted(order, side="right")
         heads, counts = find_runs(owners, order - np.arange(len(order)))
         owners = owners[heads]

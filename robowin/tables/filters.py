@@ -16,7 +16,7 @@ from robowin.tables.damage import find_undamaged, get_rows, refuse_damage, warn_
 from robowin.tables.keys import arrange, make_key_columns
 from robowin.tables.table import Table
 from robowin.types import Ints
-from robowin.windows import Episodes
+from robowin.windows import Episodes, as_array
 
 Where: TypeAlias = pc.Expression | Sequence[Any] | None
 
@@ -59,7 +59,7 @@ def apply_filter(table: Table, where: pc.Expression, on_damage: str) -> Table:
     frames = pa.table({name: _as_arrow(column.take(rows)) for name, column in columns.items()})
     kept = find_matching_rows(frames, where, readable)
     order, found, gaps = arrange(frames.select(keys).take(kept), *keys)
-    sorted_rows = rows[kept[order]]
+    sorted_rows = rows[kept[as_array(order)]]
     starts = sorted_rows[found.starts]
     episodes = Episodes(found.ids, starts, found.lengths, found.first_steps).take(starts.argsort())
     damage = [replace(gap, file=table.storage.origin(sorted_rows[get_rows(gap)].item())[0], rows=None) for gap in gaps]

@@ -13,7 +13,7 @@ from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy
 from robowin.tables.arrow_types import plain_type
 from robowin.tables.columns import Column, copy_into
 from robowin.types import Ints, Mask
-from robowin.windows import Episodes, find_runs
+from robowin.windows import Episodes, Rows, find_runs
 
 TEXT_TYPES = (pa.string(), pa.large_string())
 WITHOUT_FRAME_NUMBERS = (
@@ -28,7 +28,7 @@ GAP_REMEDY = Remedy(
 class Arrangement(NamedTuple):
     """Sorted row `r` is row `order[r]` of the keys. Each of the `gaps` has one sorted row, and no file."""
 
-    order: Ints
+    order: Rows
     episodes: Episodes
     gaps: list[Problem]
 
@@ -44,7 +44,7 @@ def arrange(keys: pa.Table, group_key: str, order_key: str) -> Arrangement:
     steps = _read_integers(keys, order_key, "order_key", "integers", Remedy(*WITHOUT_FRAME_NUMBERS))
     same = groups[1:] == groups[:-1]
     if ((groups[1:] > groups[:-1]) | (same & (steps[1:] >= steps[:-1]))).all():
-        order = np.arange(len(groups))
+        order: Rows = range(len(groups))
     else:
         order = np.lexsort((steps, groups))
         groups = groups[order]

@@ -6,12 +6,13 @@ import pyarrow as pa
 import pytest
 from torch.utils.data import DataLoader
 
-from robowin import WindowDataset, images_to_tensor, open_table
+from robowin import DatasetError, WindowDataset, images_to_tensor, open_table
+from robowin.formats import parquet
 from robowin.formats.parquet import load_columns
 from robowin.io.files import LocalFile
 from robowin.tables import columns
 from robowin.tables.file_map import FileMap
-from tests.support.frame_tables import every, frames, saved
+from tests.support.frame_tables import every, frames, saved, with_cells
 from tests.support.video_files import shown_numbers
 
 
@@ -60,6 +61,23 @@ def test_spilled_columns_read_the_same(tmp_path, spilling):
     assert every(opened, "state").tolist() == table["state"].to_pylist()
     assert every(opened, "note") == table["note"].to_pylist()
     assert shown_numbers(every(opened, "image")) == list(range(13))
+
+
+def test_long_files_load_on_threads_with_the_same_windows_and_damage(tmp_path, spilling, monkeypatch):
+    monkeypatch.setattr(parquet, "BATCH_ROWS", 4)
+    monkeypatch.setattr(parquet, "choose_num_workers", lambda: 3)
+    table = frames(lengths=(30, 20))
+    saved(table[:30], tmp_path / "a.parquet")
+    saved(table[:0], tmp_path / "b.parquet")
+    saved(table[30:], tmp_path / "c.parquet")
+    dataset = WindowDataset(open_table(tmp_path), frame_offsets={"state": range(12)}, boundary="pad")
+    batch = dataset.get_batch([3, 45])
+    assert batch["state"][..., 0].tolist() == [list(range(3, 15)), [45, 46, 47, 48, *[49] * 8]]
+    assert batch["note"] == [["3"], ["45"]]
+    saved(with_cells(table[30:], "state", {2: None}).drop_columns("number"), tmp_path / "c.parquet")
+    with pytest.raises(DatasetError, match="'number' is absent") as caught:
+        WindowDataset(open_table(tmp_path))
+    assert [problem.episodes for problem in caught.value.damage] == [(1,)]
 
 
 def test_a_full_disk_is_a_clear_error(tmp_path, spilling, monkeypatch):
