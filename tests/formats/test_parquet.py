@@ -7,8 +7,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from robowin import DatasetError, WindowDataset, images_to_tensor, open_table
-from robowin.formats import parquet
-from robowin.formats.parquet import load_columns
+from robowin.formats import parquet_columns
+from robowin.formats.parquet_columns import load_columns
 from robowin.io.files import LocalFile
 from robowin.tables import columns
 from robowin.tables.file_map import FileMap
@@ -64,8 +64,8 @@ def test_spilled_columns_read_the_same(tmp_path, spilling):
 
 
 def test_long_files_load_on_threads_with_the_same_windows_and_damage(tmp_path, spilling, monkeypatch):
-    monkeypatch.setattr(parquet, "BATCH_ROWS", 4)
-    monkeypatch.setattr(parquet, "choose_num_workers", lambda: 3)
+    monkeypatch.setattr(parquet_columns, "BATCH_ROWS", 4)
+    monkeypatch.setattr(parquet_columns, "choose_num_workers", lambda: 3)
     table = frames(lengths=(30, 20))
     saved(table[:30], tmp_path / "a.parquet")
     saved(table[:0], tmp_path / "b.parquet")

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from robowin import DatasetError, LeRobotDataset, Loader, WindowDataset, images_to_tensor, open_table
 from robowin.errors import SkippedDamageWarning
-from robowin.formats import parquet
+from robowin.formats import parquet_columns
 from robowin.tables import deferred
 from tests.support.lerobot_folders import CAMERA, data_name, with_column, write_folder
 from tests.support.video_files import encode_frame
@@ -53,8 +53,10 @@ def root(tmp_path_factory):
 def reads(monkeypatch):
     """Counts how often each row group of images is read, by its first row."""
     counts = Counter()
-    read = parquet._RowGroup.read
-    monkeypatch.setattr(parquet._RowGroup, "read", lambda group: counts.update(group.table_rows[:1]) or read(group))
+    read = parquet_columns._RowGroup.read
+    monkeypatch.setattr(
+        parquet_columns._RowGroup, "read", lambda group: counts.update(group.table_rows[:1]) or read(group)
+    )
     return counts
 
 

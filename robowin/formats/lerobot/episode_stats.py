@@ -5,7 +5,7 @@ from typing import Any
 
 from robowin.formats.lerobot.info import make_metadata_error, read_json_lines
 from robowin.formats.lerobot.metadata import Metadata, StoredStats, as_arrays, pool_episodes
-from robowin.formats.parquet import read_small
+from robowin.formats.parquet_columns import read_small
 from robowin.io.files import SourceFile
 
 COLUMN_PREFIX = "stats/"

@@ -25,7 +25,7 @@ from robowin.formats.lerobot.info import (
 )
 from robowin.formats.lerobot.lance_folder import LANCE_PATHS
 from robowin.formats.lerobot.metadata import Metadata
-from robowin.formats.parquet import open_parquet, prefetch_columns
+from robowin.formats.parquet_columns import open_parquet, prefetch_columns
 from robowin.io.files import Folder, SourceFile
 from robowin.media.video_alignment import Clips
 from robowin.types import Ints, Mask

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from robowin.errors import RESTORE_REMEDY, DatasetError, Problem, Remedy
-from robowin.formats.parquet import read_schema, read_small
+from robowin.formats.parquet_columns import read_schema, read_small
 from robowin.io.files import Folder, SourceFile
 from robowin.types import Ints
 

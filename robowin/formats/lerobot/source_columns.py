@@ -10,7 +10,7 @@ import numpy as np
 
 from robowin.errors import RESTORE_REMEDY
 from robowin.formats.lerobot.info import make_metadata_error
-from robowin.formats.parquet import load_columns, open_parquet
+from robowin.formats.parquet_columns import load_columns, open_parquet
 from robowin.io.files import SourceFile
 from robowin.tables.arrow_types import kind_of
 from robowin.tables.columns import Column, Kind

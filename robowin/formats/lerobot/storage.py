@@ -23,7 +23,7 @@ from robowin.formats.lerobot.info import CORRECT_REMEDY, get_declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
 from robowin.formats.lerobot.modality import ModalityColumn, slice_column
 from robowin.formats.lerobot.source_columns import load_source_columns
-from robowin.formats.parquet import defer_columns, load_columns
+from robowin.formats.parquet_columns import defer_columns, load_columns
 from robowin.io.files import LocalFolder, SourceFile
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.frames import FrameSource
