@@ -150,7 +150,7 @@ class _Hook:
         for source in sources:
             with _name_dataset(source.config):
                 source.open(options.share_cache(source.num_frames / max(num_frames, 1)))
-        align_datasets([source.opened for source in sources], config.rename_map, options.match_joints)
+        align_datasets([source.opened for source in sources], config, options.match_joints)
         splits = []
         for source in sources:
             with _name_dataset(source.config):

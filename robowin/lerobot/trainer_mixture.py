@@ -9,12 +9,14 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+from lerobot.utils.constants import REWARD
 from lerobot.utils.feature_utils import dataset_to_policy_features
 
 from robowin.datasets.mixture import Mixture, MixturePart
 from robowin.errors import abridge
 from robowin.formats.merge import RATE_TOLERANCE, get_dimension_names
 from robowin.lerobot.dataset import LeRobotDataset
+from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.lerobot.mixture_metadata import MixtureMetadata
 from robowin.lerobot.trainer_dataset import TrainerDataset, find_lacking_stats
 
@@ -58,7 +60,7 @@ class TrainerMixture(Mixture):
     def measure_stats(self, config: Any) -> None:
         """Give `meta` the statistics of the policy's features. Cameras are measured only if the policy needs that."""
         meta: MixtureMetadata = self.meta
-        learnt = _list_policy_features(meta.features, config.rename_map)
+        learnt = _list_policy_features(meta.features, config)
         logging.info("Measuring the statistics of the mixture on the training episodes")
         stats = meta.measure_stats(name for name in learnt if name not in meta.camera_keys)
         if config.dataset.use_imagenet_stats:
@@ -66,9 +68,8 @@ class TrainerMixture(Mixture):
             for name in meta.camera_keys:
                 if name not in meta.depth_keys:
                     stats[name] = {statistic: own[name][statistic] for statistic in ("mean", "std")}
-        for name, measured in meta.measure_stats(
-            find_lacking_stats(self.members[0], stats, config.trainable_config)
-        ).items():
+        lacking = find_lacking_stats(self.members[0], stats, config.trainable_config)
+        for name, measured in meta.measure_stats(lacking).items():
             stats[name] = measured | stats.get(name, {})
         meta.stats = stats
 
@@ -86,7 +87,7 @@ def refuse_one_dataset_options(config: Any) -> None:
             raise ValueError(f"--{name}.type={kind} works on one dataset. Merge the datasets with robowin convert.")
 
 
-def align_datasets(opened: Sequence[LeRobotDataset], rename_map: dict[str, str], match_joints: str) -> None:
+def align_datasets(opened: Sequence[LeRobotDataset], config: Any, match_joints: str) -> None:
     """Refuse datasets that one policy cannot learn from, and leave in their metadata the features that all have."""
     _check_distinct(opened)
     first = opened[0]
@@ -94,9 +95,9 @@ def align_datasets(opened: Sequence[LeRobotDataset], rename_map: dict[str, str],
         if not math.isclose(first.fps, other.fps, rel_tol=RATE_TOLERANCE):
             cause = f"the frame rate is {first.fps:g} fps in {first.repo_id}, and {other.fps:g} fps in {other.repo_id}"
             raise _make_error(cause, "A policy takes one step a frame, so it would learn two speeds.")
-        _check_present(first, other, rename_map)
-        _check_present(other, first, rename_map)
-    learnt = _list_policy_features(first.features, rename_map)
+        _check_present(first, other, config)
+        _check_present(other, first, config)
+    learnt = _list_policy_features(first.features, config)
     for name in learnt:
         _check_alike(name, opened, match_joints)
     names = dict.fromkeys(name for dataset in opened for name in dataset.features)
@@ -112,9 +113,15 @@ def align_datasets(opened: Sequence[LeRobotDataset], rename_map: dict[str, str],
             dataset.features[name]["dtype"] = "video"
 
 
-def _list_policy_features(features: dict[str, Any], rename_map: dict[str, str]) -> list[str]:
-    learnt = dataset_to_policy_features({rename_map.get(name, name): feature for name, feature in features.items()})
-    return [name for name in features if rename_map.get(name, name) in learnt]
+def _list_policy_features(features: dict[str, Any], config: Any) -> list[str]:
+    """List the observations and actions, and the reward or the language if the policy learns from that."""
+    keys = {name: config.rename_map.get(name, name) for name in features}
+    learnt = set(dataset_to_policy_features({keys[name]: feature for name, feature in features.items()}))
+    if config.trainable_config.reward_delta_indices is not None:
+        learnt.add(REWARD)
+    if getattr(config.trainable_config, "recipe", None) is not None:
+        learnt.update(LANGUAGE_COLUMNS)
+    return [name for name in features if keys[name] in learnt]
 
 
 def _is_shared(name: str, opened: Sequence[LeRobotDataset]) -> bool:
@@ -131,8 +138,8 @@ def _check_distinct(opened: Sequence[LeRobotDataset]) -> None:
             raise _make_error(cause, "To train on a dataset more often, use --dataset.weights.")
 
 
-def _check_present(one: LeRobotDataset, other: LeRobotDataset, rename_map: dict[str, str]) -> None:
-    if extra := [name for name in _list_policy_features(one.features, rename_map) if name not in other.features]:
+def _check_present(one: LeRobotDataset, other: LeRobotDataset, config: Any) -> None:
+    if extra := [name for name in _list_policy_features(one.features, config) if name not in other.features]:
         flag = "--cameras" if set(extra) <= set(one.meta.camera_keys) else "--columns"
         remedy = f"Choose what they share with {flag}, or give it one name with robowin convert --rename."
         raise _make_error(f"{one.repo_id} has {extra}, which {other.repo_id} lacks", remedy)

@@ -107,6 +107,8 @@ def test_a_run_has_the_mixtures_statistics_and_resumes_exactly(train, home):  # 
     assert resume(checkpoint, *workers).losses == whole.losses[4:]
     saved = json.loads((checkpoint / "pretrained_model/train_config.json").read_bytes())
     assert saved["dataset"]["repo_id"] == "[large, small]"
+    with pytest.raises(ValueError, match="large, small"):  # It must not go on with just one of them.
+        resume(checkpoint, start=run_stock)
 
 
 def test_a_list_of_one_is_that_dataset(home):
@@ -148,6 +150,11 @@ def test_what_cannot_be_mixed_is_refused_with_its_cause(home, options, change, m
         change(other)
     with pytest.raises(ValueError, match=message):
         build(home, *ACT, "--dataset.repo_id=large,other", *more)
+
+
+def test_a_reward_that_the_policy_learns_from_is_not_left_out(home):
+    with pytest.raises(ValueError, match=r"small has \['next.reward'\], which large lacks"):
+        build(home, "--policy.type=tdmpc")
 
 
 def test_the_remedies_work(home):
