@@ -14,7 +14,7 @@ import robowin
 from benchmarks.act.episodes import make_episodes
 from benchmarks.act.experiment import VERSION, Experiment, check_version, from_settings
 from benchmarks.act.storages import ACTION, STATE, write_storages
-from robowin.io.files import stage_folder
+from robowin.writing.staging import stage_folder
 
 MANIFEST, PLAN = "prepared.json", "plan.npy"
 

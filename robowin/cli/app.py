@@ -25,8 +25,10 @@ from robowin.cli.options import (
     ImageSize,
     OnDamage,
     OrderKey,
+    Ray,
     SortBy,
     Subset,
+    choose_workers,
     make_source,
     parse_episode,
     parse_episodes,
@@ -160,6 +162,7 @@ def info(
 
 @app.command()
 def check(
+    context: typer.Context,
     path: DataPath,
     deep: Annotated[bool, Option("--deep", help="Decode every frame, and not only a sample.")] = False,
     as_json: AsJson = False,
@@ -170,12 +173,16 @@ def check(
     sort_by: SortBy = None,
     subset: Subset = None,
     image_columns: ImageColumns = None,
+    ray: Ray = None,
 ) -> None:
     """List everything that is wrong. Exits with 1 for damage, or for what cannot be read."""
     from robowin.cli.check.command import check
 
+    if not deep:
+        refuse_given(context, ["ray"], "applies only to --deep")
     source = make_source(path, group_key, order_key, sort_by, image_columns, episodes, fps=fps, subset=subset)
-    report = check(source, deep)
+    with choose_workers(ray):
+        report = check(source, deep)
     print(_format_json(report) if as_json else report.to_text(partial(_spell_flag, "check")))
     raise typer.Exit(0 if report.is_ok else 1)
 
@@ -257,6 +264,7 @@ def stats(
     sort_by: SortBy = None,
     subset: Subset = None,
     image_columns: ImageColumns = None,
+    ray: Ray = None,
 ) -> None:
     """Count, extremes, mean, std and exact quantiles."""
     from robowin.cli.stats import measure, measure_for_openpi
@@ -268,13 +276,15 @@ def stats(
     if validation_share is None and not (names and set(names) & set(source.cameras)):
         refuse_given(context, ["seed"], "applies only to --validation-share, or to a camera in --columns")
     if openpi:
-        refuse_given(context, ["columns", "quantiles", "lerobot"], "does not go with --openpi")
+        refuse_given(context, ["columns", "quantiles", "lerobot", "ray"], "does not go with --openpi")
         states = parse_list(state, "--state")
         actions = parse_list(action, "--action")
         report = measure_for_openpi(source, states, actions, action_horizon, relative, validation_share, seed)
     else:
         refuse_given(context, ["action_horizon", "relative", "state", "action"], "applies only to --openpi")
-        report = measure(source, names, parse_quantiles(quantiles), validation_share, seed, lerobot)
+        shares = parse_quantiles(quantiles)
+        with choose_workers(ray):
+            report = measure(source, names, shares, validation_share, seed, lerobot)
     if output:
         report.save(output)
     print(_format_json(report) if as_json or ((lerobot or openpi) and not output) else report)
@@ -283,7 +293,7 @@ def stats(
 @app.command()
 def convert(
     paths: Annotated[list[str], Argument(metavar="SOURCE...", help="Anything that `info` takes. Several are merged.")],
-    target: Annotated[Path, Argument(help="A new folder.")],
+    target: Annotated[str, Argument(help="A new folder, on a disk or on S3.")],
     fps: Fps = None,
     episodes: Episodes = None,
     drop_episodes: Annotated[list[str] | None, Option(metavar="IDS", help="Leave these episodes out.")] = None,
@@ -306,6 +316,7 @@ def convert(
     subset: Subset = None,
     image_columns: ImageColumns = None,
     swap_red_blue: Annotated[bool | None, Option(help="Override an HDF5 layout's colour order.")] = None,
+    ray: Ray = None,
 ) -> None:
     """Merge, clean and write datasets as LeRobot v3.0."""
     from robowin.cli.convert import convert, make_encoding
@@ -315,20 +326,21 @@ def convert(
     options: dict[str, Any] = {"fps": fps, "on_damage": on_damage, "swap_red_blue": swap_red_blue, "subset": subset}
     renames = parse_renames(rename)
     source = make_source(paths, group_key, order_key, sort_by, image_columns, episodes, image_size, renames, **options)
-    summary = convert(
-        source,
-        target,
-        columns=parse_list(columns),
-        without=parse_list(without, "--without"),
-        encoding=make_encoding(codec=codec, keyframe_every=keyframe_every, crf=crf),
-        drop_episodes=parse_episodes(drop_episodes, source, "--drop-episodes"),
-        replace_task=replace_task,
-        trim_idle=trim_idle,
-        rename={} if source.is_merged else renames,
-        cameras=cameras,
-        task=task,
-        robot_type=robot_type,
-    )
+    with choose_workers(ray):
+        summary = convert(
+            source,
+            target,
+            columns=parse_list(columns),
+            without=parse_list(without, "--without"),
+            encoding=make_encoding(codec=codec, keyframe_every=keyframe_every, crf=crf),
+            drop_episodes=parse_episodes(drop_episodes, source, "--drop-episodes"),
+            replace_task=replace_task,
+            trim_idle=trim_idle,
+            rename={} if source.is_merged else renames,
+            cameras=cameras,
+            task=task,
+            robot_type=robot_type,
+        )
     print(summary)
 
 
@@ -345,6 +357,7 @@ def cache(
     sort_by: SortBy = None,
     subset: Subset = None,
     image_columns: ImageColumns = None,
+    ray: Ray = None,
 ) -> None:
     """Decode every frame once, into a cache on disk."""
     from robowin.cli.cache import CacheFill
@@ -354,7 +367,8 @@ def cache(
     )
     fill = CacheFill.plan(source, to, parse_list(columns))
     print(fill, flush=True)
-    print(f"Wrote {fill.run():,} frames.")
+    with choose_workers(ray):
+        print(f"Wrote {fill.run():,} frames.")
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """`robowin convert`: any tables that we read, merged and cleaned, as LeRobot v3.0."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +7,18 @@ from typing import Any
 
 from robowin.cli.source import Source
 from robowin.cli.text import escape, format_count
-from robowin.io.locations import INFO_NAME
 from robowin.media.encoding import Encoding
 from robowin.tables.columns import select_names
 from robowin.tables.table import Table, choose_episodes
 from robowin.writing.columns import read_task_texts
-from robowin.writing.writer import write_lerobot
+from robowin.writing.selection import select_frames
+from robowin.writing.staging import resolve_target
+from robowin.writing.writer import WriteOptions, write_selection
 
 
 def convert(
     source: Source,
-    target: Path,
+    target: str,
     *,
     columns: Sequence[str] | None,
     without: Sequence[str] | None,
@@ -27,10 +27,10 @@ def convert(
     trim_idle: bool,
     **options: Any,
 ) -> str:
-    """Write `columns`, or all, but for those in `without`, and say so. `options` go to `write_lerobot`."""
+    """Write `columns`, or all, but for those in `without`, and say so. `options` are those of `WriteOptions`."""
+    place = resolve_target(target)
     for location in source.location.sources if source.is_merged else [source.location]:
-        folder = Path(location).expanduser().resolve()
-        if folder.is_dir() and target.expanduser().resolve().is_relative_to(folder):
+        if _lies_inside(place, location):
             raise ValueError(f"{target} lies inside the source {location}. Choose a target outside it.")
     if drop_episodes:
         source = _drop_episodes(source, drop_episodes)
@@ -48,17 +48,27 @@ def convert(
     _check_numbering_kept(source, table, without)
     # A LeRobot table has its timestamps and numbering whether or not they were chosen.
     kept = [name for name in table.kinds if name not in without]
-    written = write_lerobot(table, target, columns=kept, trim_idle=trim_idle, progress=True, **options)
-    num_frames = json.loads((written / INFO_NAME).read_bytes())["total_frames"]
-    episodes = format_count(len(table.episodes), "episode")
+    selection = select_frames(table, (), trim_idle)
+    opened_by = repr((source.location, source.options))
+    num_reused = write_selection(selection, place, WriteOptions(columns=kept, **options), True, opened_by)
+    num_frames = len(selection.table)
+    written = f"{format_count(len(table.episodes), 'episode')} and {format_count(num_frames, 'frame')}"
     trimmed = f" Trimmed {format_count(len(table) - num_frames, 'idle frame')}." if trim_idle else ""
-    return f"Wrote {episodes} and {format_count(num_frames, 'frame')} to {escape(target)}.{trimmed}"
+    resumed = f" Reused {format_count(num_reused, 'part')} of an interrupted run." if num_reused else ""
+    return f"Wrote {written} to {escape(target)}.{trimmed}{resumed}"
 
 
 def make_encoding(**settings: Any) -> Encoding | None:
     """Make an `Encoding` of the settings that are given. With none, return None, so that videos are copied."""
     chosen = {name: value for name, value in settings.items() if value is not None}
     return Encoding(**chosen) if chosen else None
+
+
+def _lies_inside(target: Path | str, location: str) -> bool:
+    if isinstance(target, str):
+        return f"{target}/".startswith(f"{location.rstrip('/')}/")
+    folder = Path(location).expanduser().resolve()
+    return folder.is_dir() and target.is_relative_to(folder)
 
 
 def _drop_episodes(source: Source, dropped: Sequence[int | str]) -> Source:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -29,6 +30,7 @@ ImageSize = Annotated[str | None, Option(metavar="HxW", help="Resize every camer
 OnDamage = Annotated[str, Option(metavar="error|skip", help="With skip, leave damaged episodes out.")]
 SortBy = Annotated[str | None, Option(metavar="COLUMN", help="Times to order frames by, in place of --order-key.")]
 Subset = Annotated[str | None, Option(metavar="NAME", help="The split of an RLDS dataset. By default, train.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Ray cluster; local starts one here.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -66,6 +68,17 @@ def make_source(
     if image_size and not source.cameras:
         raise ValueError(f"{source} has no camera for --image-size to resize. Leave it out.")
     return source
+
+
+def choose_workers(ray: str | None) -> AbstractContextManager[None]:
+    """Open a block whose work runs on the cluster that `--ray` names, or else on all of this machine's cores."""
+    if ray is not None:
+        from robowin.parallel.cluster import use_ray
+
+        return use_ray(ray)
+    from robowin.parallel.parts import use_workers
+
+    return use_workers("cores")
 
 
 def repeat_given(context: Context, names: Iterable[str]) -> list[str]:

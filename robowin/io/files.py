@@ -3,13 +3,8 @@
 import errno
 import io
 import os
-import shutil
-import socket
-import sys
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -22,9 +17,6 @@ from robowin.errors import DatasetError, Problem, Remedy
 from robowin.io.system import after_fork, explain_descriptor_limit
 
 MAX_OPEN_FILES = 64
-PARTIAL_PREFIX = ".robowin-partial-"
-# A partial copy from another machine is abandoned if nothing in it was written for this long.
-STALE_AFTER_S = 3600
 # A Git LFS pointer holds a version line and a SHA-256, and by its specification is under 1,024 bytes.
 LFS_POINTER_SIZES = range(100, 1024)
 LFS_SIGNATURES = (b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/spec/")
@@ -197,40 +189,6 @@ class FileStream(io.RawIOBase):
         return len(data)
 
 
-@contextmanager
-def stage_folder(target: Path) -> Iterator[Path]:
-    """Yield a hidden folder to fill, which becomes `target` if the block succeeds. `target` must be new or empty.
-
-    A `target` that exists is filled and not replaced, since it may be a mount point, a link or somebody's working
-    directory. The hidden folders that killed processes left in the same place are removed.
-    """
-    nearest = next(folder for folder in (target, *target.parents) if folder.exists())
-    if nearest.is_dir():
-        for folder in {nearest, nearest.parent}:
-            _remove_abandoned(folder)
-    _check_vacant(target)
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"{target} cannot be made, as {nearest} is a file. Choose another target.")
-    with ExitStack() as stack:
-        hidden = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=nearest)))
-        # It has its name only once it is locked, so an unlocked one shows that its owner is dead.
-        with suppress(OSError):
-            (hidden / "draft").write_bytes(socket.gethostname().encode())
-            _lock_or_raise(stack.enter_context((hidden / "draft").open("r+b")))
-            (hidden / "draft").rename(hidden / "lock")
-        folder = hidden / "content"  # The temporary folder itself is private to its owner.
-        folder.mkdir()
-        yield folder
-        _check_vacant(target, but=hidden.name)
-        if nearest == target:
-            # Without its meta/, a dataset that was cut short here does not open.
-            for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "meta"):
-                entry.rename(target / entry.name)
-        else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            folder.rename(target)
-
-
 def refuse_lfs_pointers(files: Sequence[SourceFile]) -> None:
     """Raise if Git LFS left a pointer in place of a file. Only files small enough to be one are read."""
     for file in files:
@@ -264,35 +222,3 @@ def _open_handle(file: LocalFile) -> pa.NativeFile:
 
 
 after_fork(_open_handle.cache_clear)
-
-
-def _lock_or_raise(file: BinaryIO) -> None:
-    """Lock `file` until it is closed or its process ends. Raise `OSError` if another has it, or locks do not work."""
-    if sys.platform == "win32":
-        raise OSError("Windows has no flock")
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """Remove the partial copies in `folder` that no process is writing any more."""
-    with suppress(OSError):
-        for hidden in list(folder.glob(f"{PARTIAL_PREFIX}*")):
-            with suppress(OSError):
-                with (hidden / "lock").open("r+b") as lock:
-                    _lock_or_raise(lock)
-                    # Some cluster filesystems keep each machine's locks to itself.
-                    if lock.read() != socket.gethostname().encode() and not _is_stale(hidden):
-                        continue
-                shutil.rmtree(hidden)
-
-
-def _is_stale(folder: Path) -> bool:
-    return time.time() - max(path.lstat().st_mtime for path in folder.rglob("*")) > STALE_AFTER_S
-
-
-def _check_vacant(target: Path, but: str = "") -> None:
-    # A fresh ext4 volume has a lost+found.
-    if target.exists() and (not target.is_dir() or set(os.listdir(target)) - {but, "lost+found"}):
-        raise FileExistsError(f"{target} exists, and robowin overwrites nothing. Remove it, or choose another.")

@@ -79,16 +79,17 @@ class Camera:
     def cache_info(self) -> CacheInfo:
         return self.cache.info()
 
-    def fill_cache(self, rows: Ints) -> None:
-        """Decode those of the distinct `rows` that a cache on disk lacks, while it has room."""
+    def fill_cache(self, rows: Ints) -> int:
+        """Decode those of the distinct `rows` that a cache on disk lacks, while it has room, and count them."""
         cache = self.cache
         if not isinstance(cache, DiskCache) or not cache.takes_frames():
-            return
+            return 0
         if absent := [row for row in rows.tolist() if cache.read_slot(row) is None]:
             self.source.prefetch(absent)
             for job in self._adjusted.jobs(absent):
                 for row, planes in job.run(()):
                     cache.put(row, 0, planes)
+        return len(absent)
 
     def _decode_missing(self, places: Places, frames: NDArray[Any]) -> int:
         """Fill all `places` of `frames`, and return how many of them took decoding."""

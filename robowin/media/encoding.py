@@ -31,10 +31,11 @@ class _Encoder(NamedTuple):
 _SVT_AV1 = _Encoder("libsvtav1", {"preset": "12"}, 30, 63)
 # The wheels of PyAV 14.0 have only this slower one. Only in realtime mode does it put keyframes where it is told.
 _AOM_AV1 = _Encoder("libaom-av1", {"usage": "realtime", "cpu-used": "8", "lag-in-frames": "0"}, 30, 63)
+_X265_PARAMETERS = "bframes=0:open-gop=0:cutree=0:log-level=none:frame-threads=1:pools=none"
 _ENCODERS = {
     "av1": _SVT_AV1 if _SVT_AV1.name in av.codecs_available else _AOM_AV1,
     "h264": _Encoder("libx264", {"bf": "0"}, 23, 51),
-    "hevc": _Encoder("libx265", {"x265-params": "bframes=0:open-gop=0:cutree=0:log-level=none"}, 23, 51),
+    "hevc": _Encoder("libx265", {"x265-params": _X265_PARAMETERS}, 23, 51),
 }
 CODECS = tuple(_ENCODERS)
 # Both AV1 encoders can crash the process on smaller pictures, and x265 refuses them.
@@ -64,6 +65,11 @@ class Encoding:
             if self.crf > (worst := _ENCODERS[self.codec].worst_crf):
                 raise ValueError(f"crf is {self.crf}, and {self.codec} takes 1 to {worst}.")
 
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether a process may run several such encoders at once. SVT-AV1's share tables that each one rewrites."""
+        return _ENCODERS[self.codec] is not _SVT_AV1
+
     def fit_to(self, height: int, width: int, rate: Fraction) -> Self:
         """Return this encoding, or H.264 for the odd or tiny sizes and high rates that its encoder does not take."""
         is_too_fast = self.codec == "av1" and rate > _MAX_AV1_FPS
@@ -73,12 +79,19 @@ class Encoding:
 
 
 class VideoEncoder:
-    """One MP4 file being written at a constant frame rate. Use it in a `with` block."""
+    """One MP4 file being written at a constant frame rate. Use it in a `with` block.
 
-    def __init__(self, path: Path, height: int, width: int, rate: Fraction, encoding: Encoding) -> None:
+    Only SVT-AV1 gives the same bytes on any number of threads, so only it uses them, and only if it `may_use_threads`.
+    """
+
+    def __init__(
+        self, path: Path, height: int, width: int, rate: Fraction, encoding: Encoding, may_use_threads: bool = True
+    ) -> None:
         encoding = encoding.fit_to(height, width, rate)
         encoder = _ENCODERS[encoding.codec]
         options = encoder.options | {"g": str(encoding.keyframe_every), "crf": str(encoding.crf or encoder.default_crf)}
+        if encoder is _SVT_AV1 and not may_use_threads:
+            options["svtav1-params"] = "lp=1"
         self._container = av.open(str(path), "w", options={"movflags": "faststart"})
         stream: Any = self._container.add_stream(encoder.name, rate, options=options)
         context = stream.codec_context
@@ -89,7 +102,7 @@ class VideoEncoder:
         context.colorspace = _BT601
         context.color_range = ColorRange.MPEG
         context.bit_rate = 0  # PyAV before 14.2 sets one, which SVT-AV1 refuses beside a CRF.
-        context.thread_type = "AUTO"
+        context.thread_count = 1
         self._stream = stream
         self._time_base = 1 / rate
         self.num_frames = 0

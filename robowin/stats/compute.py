@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain, islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -14,10 +15,12 @@ from numpy.typing import NDArray
 from robowin.checks import check_count
 from robowin.errors import DatasetError, Message, Option, Remedy
 from robowin.media.frames import to_float
+from robowin.parallel.parts import divide, map_parts, stop_if_cancelled
 from robowin.stats.values import ColumnStats, Floats, Statistics, quantile_name
 from robowin.tables.columns import is_dense
 from robowin.tables.table import FrameTable, Table, with_named_images
 from robowin.types import Ints, Mask, Names, as_names
+from robowin.windows import Anchors
 
 if TYPE_CHECKING:
     from robowin.datasets.base import BatchedDataset
@@ -60,14 +63,25 @@ def compute_stats(
     wanted = None if columns is None else list(dict.fromkeys(as_names("columns", columns)))
     cell_source = _open_cells(source, wanted, seed)
     names = cell_source.numeric if wanted is None else _check_columns(cell_source, wanted)
-    tallies: dict[str, Tally] = {}
-    with ExitStack() as stack:
-        for cells in _read_cells(cell_source, names, camera_samples, seed):
-            if cells.column not in tallies:
-                tally = Tally(cells.column, cells.values.shape[1:], cells.values.dtype)
-                tallies[cells.column] = stack.enter_context(closing(tally))
-            tallies[cells.column].add(_check_finite(cells), cells.frames)
-        return Statistics({name: tallies[name].summary(shares, ddof) for name in names})
+    numeric = [name for name in names if name in cell_source.numeric]
+    cameras = [name for name in names if name in cell_source.cameras]
+    measured = {}
+    if isinstance(cell_source, TableCells):  # Exact quantiles need all of a column in one place.
+        for part in map_parts(partial(_measure_column, shares, ddof), cell_source.table, numeric):
+            measured |= part
+    elif numeric:
+        measured |= _measure_cells(map(_check_finite, cell_source.read_all(numeric)), shares, ddof)
+    if cameras:
+        measured |= _measure_cells(_sample_cameras(cell_source, cameras, camera_samples, seed), shares, ddof)
+    return Statistics({name: measured[name] for name in names})
+
+
+class Values(NamedTuple):
+    """Finite `values [N, ...]` of a column, which stand for `frames` frames. NaN marks a dimension that is absent."""
+
+    column: str
+    values: NDArray[Any]
+    frames: int
 
 
 class Cells(NamedTuple):
@@ -95,7 +109,7 @@ class CellSource(Protocol):
         """Yield all values of these numeric columns."""
 
     def read_chosen(self, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
-        """Yield the values of these cameras in the `chosen` samples, one sample at a time."""
+        """Yield the values of these cameras in the `chosen` samples: sample by sample, one camera at a time."""
 
 
 class TableCells:
@@ -105,7 +119,6 @@ class TableCells:
         table.verify(table.episodes.starts)
         table = with_named_images(table, wanted or ())
         self.table = table
-        self.rows = table.episodes.rows()
         numeric = [name for name, kind in table.kinds.items() if kind == "numeric"]
         opened = table.open(name for name in numeric if wanted is None or name in wanted)
         ragged = [name for name, column in opened.items() if not is_dense(column)]
@@ -113,21 +126,33 @@ class TableCells:
         self.cameras = [name for name, kind in table.kinds.items() if kind == "camera"]
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.table)
 
     def read_all(self, names: Sequence[str]) -> Iterator[Cells]:
-        for name, column in self.table.open(names).items():
-            width = np.size(column.take(self.rows[:1]))
-            for rows in split_chunks(self.rows, VALUES_AT_ONCE // max(width, 1)):
-                yield Cells(name, np.asarray(column.take(rows)), len(rows), partial(self._describe, rows))
+        return (cells for name in names for cells in _read_column(self.table, name))
 
     def read_chosen(self, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
-        for name, column in self.table.open(names).items():
-            for rows in split_chunks(self.rows[chosen], 1):
-                yield Cells(name, np.asarray(column.take(rows)), 1, partial(self._describe, rows))
+        return _read_frames(self.table, names, chosen)
 
-    def _describe(self, rows: Ints, place: int) -> str:
-        return self.table.episodes.describe(rows[place])
+
+def _read_column(table: Table, name: str) -> Iterator[Cells]:
+    column = table.open([name])[name]
+    width = np.size(column.take(table.episodes.starts[:1]))
+    for rows in split_chunks(table.episodes.rows(), VALUES_AT_ONCE // max(width, 1)):
+        stop_if_cancelled()
+        yield Cells(name, np.asarray(column.take(rows)), len(rows), partial(_describe_row, table, rows))
+
+
+def _read_frames(table: Table, names: Sequence[str], chosen: Ints) -> Iterator[Cells]:
+    columns = table.open(names)
+    episodes, positions = Anchors.scheduled(table.episodes.lengths).locate(chosen)
+    for rows in split_chunks(table.episodes.starts[episodes] + positions, 1):
+        for name, column in columns.items():
+            yield Cells(name, np.asarray(column.take(rows)), 1, partial(_describe_row, table, rows))
+
+
+def _describe_row(table: Table, rows: Ints, place: int) -> str:
+    return table.episodes.describe(rows[place])
 
 
 def split_chunks(items: Ints, size: int) -> list[Ints]:
@@ -194,7 +219,7 @@ def _measure(values: NDArray[Any], quantiles: Sequence[float], ddof: int) -> dic
     values[np.isnan(values[:, 0]), 0] = 0
     present: Any = ~np.isnan(values) if np.isnan(values[:, -1]).any() else True
     counts = np.full(len(values), values.shape[1]) if present is True else present.sum(axis=1)
-    lowest = _find_quantile(values, counts, 0)
+    lowest = find_quantile(values, counts, 0)
     # Measured from the lowest value, a constant has exactly no spread.
     deviations = np.subtract(values, lowest[:, None], dtype=np.float64)
     rise = deviations.sum(axis=1, where=present) / counts
@@ -202,13 +227,13 @@ def _measure(values: NDArray[Any], quantiles: Sequence[float], ddof: int) -> dic
     squares = np.square(deviations, out=deviations).sum(axis=1, where=present)
     return {
         "min": lowest,
-        "max": _find_quantile(values, counts, 1),
+        "max": find_quantile(values, counts, 1),
         "mean": lowest + rise,
         "std": np.sqrt(squares / np.maximum(counts - ddof, 1)),
-    } | {quantile_name(share): _find_quantile(values, counts, share) for share in quantiles}
+    } | {quantile_name(share): find_quantile(values, counts, share) for share in quantiles}
 
 
-def _find_quantile(ordered: NDArray[Any], counts: NDArray[Any], share: float) -> Floats:
+def find_quantile(ordered: NDArray[Any], counts: NDArray[Any], share: float) -> Floats:
     """Interpolate each sorted row as NumPy's linear method does. `np.quantile` would partition it again."""
     weight, below = np.modf((counts - 1) * float(share))
     places = np.stack([below, below + (weight > 0)]).astype(np.int64)
@@ -254,15 +279,40 @@ def _check_columns(cell_source: CellSource, names: list[str]) -> list[str]:
     return names
 
 
-def _read_cells(cell_source: CellSource, names: Sequence[str], camera_samples: int, seed: int) -> Iterator[Cells]:
-    if numeric := [name for name in names if name in cell_source.numeric]:
-        yield from cell_source.read_all(numeric)
-    if cameras := [name for name in names if name in cell_source.cameras]:
-        generator = np.random.default_rng(seed)
-        chosen = np.sort(generator.choice(len(cell_source), min(camera_samples, len(cell_source)), replace=False))
-        most = max(MAX_PIXELS // len(chosen), 1)
-        for cells in cell_source.read_chosen(cameras, chosen):
-            yield _sample_pixels(cells, most, generator) if cells.values.ndim >= 4 else cells
+def _measure_column(quantiles: Sequence[float], ddof: int, table: Table, name: str) -> dict[str, ColumnStats]:
+    return _measure_cells(map(_check_finite, _read_column(table, name)), quantiles, ddof)
+
+
+def _measure_cells(chunks: Iterable[Values], quantiles: Sequence[float], ddof: int) -> dict[str, ColumnStats]:
+    tallies: dict[str, Tally] = {}
+    with ExitStack() as stack:
+        for name, values, frames in chunks:
+            if name not in tallies:
+                tallies[name] = stack.enter_context(closing(Tally(name, values.shape[1:], values.dtype)))
+            tallies[name].add(values, frames)
+        return {name: tally.summary(quantiles, ddof) for name, tally in tallies.items()}
+
+
+def _sample_cameras(cell_source: CellSource, names: Sequence[str], count: int, seed: int) -> Iterator[Values]:
+    """Yield pixels of `count` random samples. A table's are decoded in parts, side by side."""
+    chosen = np.sort(np.random.default_rng(seed).choice(len(cell_source), min(count, len(cell_source)), replace=False))
+    most = max(MAX_PIXELS // len(chosen), 1)
+    if not isinstance(cell_source, TableCells):
+        return _sample_chosen(cell_source.read_chosen(names, chosen), len(names), chosen, most, seed)
+    parts = [chosen[run] for run in divide(np.ones_like(chosen))]
+    return chain.from_iterable(map_parts(partial(_sample_table, names, most, seed), cell_source.table, parts))
+
+
+def _sample_table(names: Sequence[str], most: int, seed: int, table: Table, chosen: Ints) -> list[Values]:
+    return list(_sample_chosen(_read_frames(table, names, chosen), len(names), chosen, most, seed))
+
+
+def _sample_chosen(read: Iterator[Cells], num_cameras: int, chosen: Ints, most: int, seed: int) -> Iterator[Values]:
+    """Each sample has a generator of its own, so that its pixels do not depend on who draws them."""
+    for sample in chosen.tolist():
+        generator = np.random.default_rng([seed, sample])
+        for cells in islice(read, num_cameras):
+            yield _check_finite(_sample_pixels(cells, most, generator) if cells.values.ndim >= 4 else cells)
 
 
 def _sample_pixels(cells: Cells, most: int, generator: np.random.Generator) -> Cells:
@@ -275,7 +325,7 @@ def _sample_pixels(cells: Cells, most: int, generator: np.random.Generator) -> C
     return Cells(cells.column, pixels, len(frames), lambda at: cells.describe(places[at] * cells.frames // total))
 
 
-def _check_finite(cells: Cells) -> NDArray[Any]:
+def _check_finite(cells: Cells) -> Values:
     """Refuse values that are not finite, and return them with NaN where a dimension is absent."""
     values = cells.values
     if not (finite := np.isfinite(values)).all():
@@ -284,4 +334,5 @@ def _check_finite(cells: Cells) -> NDArray[Any]:
         cause = f"{cells.column!r} is {values[place][tuple(inside)]}{dimension} at {cells.describe(place)}. "
         remedy = Remedy("repair the value", Message("leave that episode out with ", Option("episodes")))
         raise DatasetError(Message(cause, remedy))
-    return values if cells.absent is None else np.where(cells.absent, np.float32("nan"), values)
+    marked = values if cells.absent is None else np.where(cells.absent, np.float32("nan"), values)
+    return Values(cells.column, marked, cells.frames)

@@ -1,4 +1,4 @@
-"""Plans how each kind of column is stored in the Parquet data files, and writes those files."""
+"""Plans how each kind of column is stored in the Parquet data files."""
 
 import base64
 import io
@@ -6,11 +6,12 @@ import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +22,11 @@ from PIL import Image
 from robowin.errors import Message, Option
 from robowin.formats.lerobot.info import Feature
 from robowin.formats.lerobot.source_columns import FILE_VERSION, SOURCE_COLUMNS_NAME
+from robowin.io.system import choose_num_workers
 from robowin.media.camera import Camera
 from robowin.media.encoding import encode_image
 from robowin.media.images import FORMATS, BgrEncoded
+from robowin.parallel.parts import is_worker_process
 from robowin.tables.arrow_types import IMAGE
 from robowin.tables.columns import Column
 from robowin.tables.merged import format_task
@@ -42,11 +45,8 @@ LANGUAGE_TYPES = {
     "language_events": pa.list_(pa.struct({**_UTTERANCE_FIELDS, **_CONTEXT_FIELDS})),
 }
 
-FILES_IN_A_CHUNK = 1000
 ROWS_IN_A_GROUP = 1 << 17
-BYTES_AT_ONCE = 32 << 20
 
-ReportProgress = Callable[[int], object]
 # Gives the seconds that were cut from the start of each row's episode.
 MeasureCut = Callable[[Ints], NDArray[np.float64]]
 
@@ -106,16 +106,16 @@ def plan_language(name: str, column: Column, rows: Ints, measure_cut: MeasureCut
 
 
 def plan_images(camera: Camera, **info: Any) -> ColumnPlan:
-    """Plan a camera as images: the stored bytes if they show the same pixels, or else lossless ones."""
+    return ColumnPlan(describe_camera("image", camera, **info), partial(read_images, camera), camera.layout.nbytes)
 
-    def read(rows: Ints) -> pa.Array:
-        images = None if camera.adjustments else camera.source.cells(rows)
-        if images is None or not all(map(_lerobot_decodes_alike, images)):
-            with ThreadPoolExecutor() as pool:
-                images = list(pool.map(encode_image, camera.take(rows)))
-        return pa.array([{"bytes": image} for image in images], IMAGE)
 
-    return ColumnPlan(describe_camera("image", camera, **info), read, camera.layout.nbytes)
+def read_images(camera: Camera, rows: Ints) -> pa.Array:
+    """Read a camera as images: the stored bytes if they show the same pixels, or else lossless ones."""
+    images = None if camera.adjustments else camera.source.cells(rows)
+    if images is None or not all(map(_lerobot_decodes_alike, images)):
+        with ThreadPoolExecutor(1 if is_worker_process() else choose_num_workers()) as pool:
+            images = list(pool.map(encode_image, camera.take(rows)))
+    return pa.array([{"bytes": image} for image in images], IMAGE)
 
 
 class IndexColumns:
@@ -176,74 +176,6 @@ class IndexColumns:
 def read_task_texts(column: Column, rows: Ints) -> Iterable[str]:
     """Yield a column's cells as tasks. LeRobot needs text, even where a table has only numbers."""
     return map(format_task, _iter_cells(column, rows))
-
-
-class EpisodeRows(NamedTuple):
-    """The table rows of one episode."""
-
-    start: int
-    length: int
-
-    def iter_chunks(self, row_bytes: int) -> Iterator[Ints]:
-        """Yield the rows in chunks that take little memory."""
-        step = max(BYTES_AT_ONCE // row_bytes, 1)
-        stop = self.start + self.length
-        return (np.arange(first, min(first + step, stop)) for first in range(self.start, stop, step))
-
-
-def list_episode_rows(episodes: Episodes) -> list[EpisodeRows]:
-    return list(map(EpisodeRows, episodes.starts.tolist(), episodes.lengths.tolist()))
-
-
-@dataclass
-class FileSeries:
-    """The files under `folder` that `template` names. A file ends with the episode that passes `max_bytes`."""
-
-    folder: Path
-    template: str
-    max_bytes: float
-    video_key: str = ""
-    count: int = 0
-    file_of_episode: list[int] = field(default_factory=list)
-
-    def start_file(self) -> Path:
-        """Begin the next file, and return its path."""
-        chunk, file = divmod(self.count, FILES_IN_A_CHUNK)
-        path = self.folder / self.template.format(video_key=self.video_key, chunk_index=chunk, file_index=file)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.count += 1
-        return path
-
-    def add_episode(self) -> None:
-        """Record that the next episode is in the current file."""
-        self.file_of_episode.append(self.count - 1)
-
-    def make_pointer_columns(self, prefix: str) -> dict[str, Any]:
-        """Make the columns of `meta/episodes` that name each episode's file."""
-        chunks, files = np.divmod(self.file_of_episode, FILES_IN_A_CHUNK)
-        return {f"{prefix}/chunk_index": chunks, f"{prefix}/file_index": files}
-
-
-def write_data(
-    columns: Mapping[str, ColumnPlan], episodes: Episodes, series: FileSeries, report_progress: ReportProgress
-) -> None:
-    """Write the Parquet files. No row group spans two episodes."""
-
-    def read(rows: Ints) -> pa.Table:
-        return pa.table({name: plan.read(rows) for name, plan in columns.items()})
-
-    schema = read(episodes.starts[:1]).schema
-    row_bytes = sum(plan.row_bytes for plan in columns.values())
-    remaining = iter(list_episode_rows(episodes))
-    for first in remaining:
-        with pa.OSFile(str(series.start_file()), "w") as file, pq.ParquetWriter(file, schema) as writer:
-            for span in chain([first], remaining):
-                for rows in span.iter_chunks(row_bytes):
-                    writer.write_table(read(rows))
-                    report_progress(len(rows))
-                series.add_episode()
-                if file.tell() >= series.max_bytes:
-                    break
 
 
 def write_source_columns(columns: Mapping[str, ColumnPlan], rows: Ints, folder: Path) -> None:

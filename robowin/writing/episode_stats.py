@@ -1,24 +1,30 @@
-"""The statistics of single episodes, from which LeRobot's tools rebuild `stats.json` after an edit."""
+"""A written dataset's statistics, and those of each episode, from which LeRobot's tools rebuild them after an edit."""
 
 import math
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import closing
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from robowin.io.system import count_cores
-from robowin.media.camera import Camera
+from robowin.errors import DatasetError
+from robowin.formats.lerobot.depth import get_stored_unit
+from robowin.formats.lerobot.format import open_lerobot
+from robowin.formats.lerobot.info import Feature
+from robowin.io.files import Folder
+from robowin.media.camera import CameraOptions
 from robowin.media.frames import to_float
-from robowin.stats.compute import QUANTILES, Tally
+from robowin.parallel.parts import EpisodeRows, divide_episodes, get_camera, list_episode_rows, map_parts, use_workers
+from robowin.stats.compute import QUANTILES, Tally, compute_stats, find_quantile
 from robowin.stats.values import Floats, quantile_name
 from robowin.tables.columns import Column
+from robowin.tables.table import Table
 from robowin.types import Ints
 from robowin.windows import Episodes
-from robowin.writing.columns import EpisodeRows, list_episode_rows
 
 STATISTICS = ("min", "max", "mean", "std", *map(quantile_name, QUANTILES))
 VALUES_AT_ONCE = 1 << 21
@@ -26,42 +32,82 @@ CAMERA_FRAMES = 100
 MIN_FRAMES_PER_EPISODE = 2
 PIXELS_PER_FRAME = 4096
 POOLED_PIXELS = 1 << 18
-MAX_THREADS = 8
+NO_CACHE = CameraOptions(cache=False)
+
+# A feature's entry in `stats.json`, and its columns of `meta/episodes`.
+Measured = tuple[dict[str, Any], dict[str, pa.Array]]
 
 
-def measure_episodes(name: str, column: Column, episodes: Episodes) -> dict[str, pa.Array]:
-    """Make the columns `stats/<name>/<statistic>` of `meta/episodes`, for finite numbers of one shape.
+def measure_dataset(folder: Folder, features: Mapping[str, Feature]) -> Measured:
+    """Measure a LeRobot dataset, into the content of `stats.json` and more columns for `meta/episodes`."""
+    open_written = cache(lambda unit: open_lerobot(folder, cameras=NO_CACHE, depth_output_unit=unit))
+    names = [
+        name
+        for name, feature in features.items()
+        if feature["dtype"] not in ("string", "language") and not {-1, None} & set(feature["shape"])
+    ]
+    table = open_written("mm")
+    numeric = list(table.open(name for name in names if table.kinds[name] != "camera"))
+    with use_workers("threads"):  # Any other process would have to load the columns again.
+        found = dict(zip(numeric, map_parts(_measure_column, table, numeric), strict=True))
+    stats: dict[str, Any] = {}
+    by_episode: dict[str, pa.Array] = {}
+    for name in names:
+        try:
+            measured = found.get(name) or _measure_camera(open_written(get_stored_unit(features[name]) or "mm"), name)
+        except DatasetError as error:
+            measured = error
+        if not isinstance(measured, DatasetError):
+            stats[name] = measured[0]
+            by_episode |= measured[1]
+        elif measured.damage:
+            raise measured
+        else:
+            warnings.warn(f"stats.json leaves out {name!r}. {measured}", stacklevel=5)
+    return stats, by_episode
 
-    They are `[D]` for a last axis of D, as LeRobot cannot pool more axes.
-    """
+
+def _measure_column(table: Table, name: str) -> Measured | DatasetError:
+    """Measure numbers of one shape. An episode's are `[D]` for a last axis of D, as LeRobot cannot pool more axes."""
+    try:
+        entry = compute_stats(table, columns=[name]).to_lerobot()[name]
+    except DatasetError as error:
+        return error
     if "image" in name:
-        return {}  # LeRobot's tools refuse any shape but a camera's under such a name.
-    return _make_columns(name, _measure_numbers(name, column, episodes), episodes)
+        return entry, {}  # LeRobot's tools refuse any shape but a camera's under such a name.
+    measured = _measure_numbers(name, table.open([name])[name], table.episodes)
+    return entry, _make_columns(name, measured, table.episodes)
 
 
-def measure_camera(name: str, camera: Camera, episodes: Episodes) -> tuple[dict[str, Any], dict[str, pa.Array]]:
-    """Measure random pixels of random frames, each decoded once, into statistics of shape `[C, 1, 1]`.
-
-    Return the camera's entry in `stats.json`, and its columns of `meta/episodes`.
-    """
+def _measure_camera(table: Table, name: str) -> Measured:
+    """Measure random pixels of random frames, each decoded once, into statistics of shape `[C, 1, 1]`."""
+    episodes = table.episodes
     count = max(math.ceil(CAMERA_FRAMES / len(episodes)), MIN_FRAMES_PER_EPISODE)
-    pixels_per_row = POOLED_PIXELS / episodes.num_frames
-
-    def measure(span: EpisodeRows) -> tuple[Floats, NDArray[Any]]:
-        rng = np.random.default_rng(span.start)
-        rows = span.start + np.sort(rng.choice(span.length, min(count, span.length), replace=False))
-        pixels = to_float(np.concatenate([_sample_pixels(camera.take(row)[0], rng) for row in rows[:, None]]))
-        # An episode weighs in the whole by its length. Its pixels repeat if it has too few.
-        pooled = np.resize(rng.permutation(len(pixels)), math.ceil(span.length * pixels_per_row))
-        return _summarize(pixels[None]), pixels[pooled]
-
-    with ThreadPoolExecutor(min(count_cores(), MAX_THREADS)) as pool:
-        summaries, samples = zip(*pool.map(measure, list_episode_rows(episodes)), strict=True)
+    sample = partial(_sample_episodes, name, count, POOLED_PIXELS / episodes.num_frames)
+    decoded_bytes = count * len(episodes) * get_camera(table, name).layout.nbytes
+    parts = map_parts(sample, table, divide_episodes(episodes, 1), decoded_bytes=decoded_bytes)
+    summaries, samples = zip(*(episode for part in parts for episode in part), strict=True)
     measured = np.concatenate(summaries, axis=1)[..., None, None]
     whole = dict(zip(STATISTICS, _summarize(np.concatenate(samples)[None])[:, 0, :, None, None], strict=True))
     whole |= {"min": measured[0].min(axis=0), "max": measured[1].max(axis=0)}
     entry = {statistic: values.tolist() for statistic, values in whole.items()}
     return entry | {"count": [int(episodes.lengths.clip(max=count).sum())]}, _make_columns(name, measured, episodes)
+
+
+def _sample_episodes(
+    name: str, count: int, pixels_per_row: float, table: Table, episodes: Episodes
+) -> list[tuple[Floats, NDArray[Any]]]:
+    """For each episode, summarize the pixels of `count` frames, and draw some of them for the whole dataset."""
+    camera = get_camera(table, name)
+    sampled = []
+    for span in list_episode_rows(episodes):
+        rng = np.random.default_rng(span.start)
+        rows = span.start + np.sort(rng.choice(span.length, min(count, span.length), replace=False))
+        pixels = to_float(np.concatenate([_sample_pixels(camera.take(row)[0], rng) for row in rows[:, None]]))
+        # An episode weighs in the whole by its length. Its pixels repeat if it has too few.
+        pooled = np.resize(rng.permutation(len(pixels)), math.ceil(span.length * pixels_per_row))
+        sampled.append((_summarize(pixels[None]), pixels[pooled]))
+    return sampled
 
 
 def _make_columns(name: str, measured: Floats, episodes: Episodes) -> dict[str, pa.Array]:
@@ -121,7 +167,10 @@ def _summarize(values: NDArray[Any]) -> Floats:
     # Measured from the lowest value, a constant has exactly no spread.
     shifted = ordered - lowest[..., None]
     moments = [lowest + shifted.mean(axis=-1), shifted.std(axis=-1)]
-    return np.stack([lowest, ordered[..., -1], *moments, *np.quantile(ordered, QUANTILES, axis=-1)])
+    flat = ordered.reshape(lowest.size, -1)
+    counts = np.full(len(flat), flat.shape[1])
+    quantiles = [find_quantile(flat, counts, share).reshape(lowest.shape) for share in QUANTILES]
+    return np.stack([lowest, ordered[..., -1], *moments, *quantiles])
 
 
 def _to_lists(values: NDArray[Any]) -> pa.Array:

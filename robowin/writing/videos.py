@@ -1,11 +1,9 @@
-"""Plans how each camera is written, be it copied, encoded as video or stored as images, and writes the videos."""
+"""Plans how each camera is written, be it copied, encoded as video or stored as images."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
-from functools import partial
-from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -14,26 +12,36 @@ from robowin.errors import Message, Option
 from robowin.formats.lerobot.depth import ConvertUnit, Dequantize
 from robowin.formats.lerobot.info import Feature
 from robowin.media.camera import AdjustedSource, Camera
-from robowin.media.encoding import CODECS, Encoding, VideoEncoder, choose_pixel_format
-from robowin.media.remux import Segment, can_copy, remux
+from robowin.media.encoding import CODECS, Encoding, choose_pixel_format
+from robowin.media.remux import Segment, can_copy
 from robowin.media.video_source import VideoSource
+from robowin.parallel.parts import list_episode_rows
 from robowin.tables.merged import MergedFrames
 from robowin.windows import Episodes
-from robowin.writing.columns import ColumnPlan, FileSeries, ReportProgress, list_episode_rows, plan_images
+from robowin.writing.columns import ColumnPlan, plan_images
 from robowin.writing.features import LEAVE_COLUMN_OUT, describe_camera
 
 CameraFormat = Literal["auto", "video", "image"]
 
 
 @dataclass(frozen=True)
-class VideoPlan:
-    """How to write a video camera: its entry in `features`, and a function that writes its files.
+class Encoded:
+    """`episodes` of a camera that are to be encoded. A decoded frame takes `frame_bytes`."""
 
-    That function yields the frame at which each episode starts in its file.
+    episodes: Episodes
+    encoding: Encoding
+    frame_bytes: int
+
+
+@dataclass(frozen=True)
+class VideoPlan:
+    """How to write a video camera: its entry in `features`, and where its episodes come from, in order.
+
+    A `Segment` is one episode that is copied.
     """
 
     feature: Feature
-    write: Callable[[FileSeries, ReportProgress], Iterator[int]]
+    sources: Sequence[Segment | Encoded]
 
 
 @dataclass(frozen=True)
@@ -55,9 +63,7 @@ class CameraPlanner:
             raise ValueError(Message(cause, ". Leave out one of them."))
 
     def plan(self, name: str, camera: Camera) -> ColumnPlan | VideoPlan:
-        # Each frame is read once, so no cache; and depth images stay in their stored unit.
-        kept = [step for step in camera.adjustments if not isinstance(step, ConvertUnit)]
-        uncached = Camera(camera.source, kept, None, camera.is_depth)
+        uncached = view_as_stored(camera)
         channels = uncached.layout.shape[0]
         dtype = uncached.layout.dtype
         if dtype != np.uint8 and channels != 1:
@@ -88,9 +94,11 @@ class CameraPlanner:
             return self._plan_encoding(camera) if _is_colour(camera) else None
         codec = copied[0].feature["info"]["video.codec"]
         encoding = Encoding(codec) if codec in CODECS else None
+        lengths = np.cumsum([len(episodes) for _, episodes in parts])
+        shares = map(self.episodes.take, np.split(np.arange(len(self.episodes)), lengths[:-1]))
         plans = [
-            plan or replace(self, episodes=episodes, encoding=encoding)._plan_encoding(own)
-            for plan, (own, episodes) in zip(copies, parts, strict=True)
+            plan or replace(self, episodes=share, encoding=encoding)._plan_encoding(camera)
+            for plan, share in zip(copies, shares, strict=True)
         ]
         if len(codecs := dict.fromkeys(plan.feature["info"]["video.codec"] for plan in plans)) > 1:
             cause = (
@@ -98,7 +106,7 @@ class CameraPlanner:
                 "its own merge cannot join them. "
             )
             warnings.warn(Message(cause, "For one codec at some loss, pass ", Option("encoding"), "."), stacklevel=2)
-        return VideoPlan(copied[0].feature, partial(_write_in_turn, plans))
+        return VideoPlan(copied[0].feature, [source for plan in plans for source in plan.sources])
 
     def _plan_video(self, name: str, camera: Camera) -> VideoPlan | None:
         """Plan to copy or encode the camera. Return None if it is better stored as images."""
@@ -141,15 +149,15 @@ class CameraPlanner:
             camera
         )
         info |= {f"video.{key}": value for step in quantizers for key, value in asdict(step).items() if key != "unit"}
-        return VideoPlan(describe_camera("video", camera, **info), partial(_copy_videos, segments, self.rate))
+        return VideoPlan(describe_camera("video", camera, **info), segments)
 
     def _plan_encoding(self, camera: Camera) -> VideoPlan:
         _, height, width = camera.layout.shape
         encoding = (self.encoding or Encoding()).fit_to(height, width, self.rate)
         info = self._describe_video(camera, encoding.codec, choose_pixel_format(height, width))
         info |= {"video.g": encoding.keyframe_every}
-        write = partial(_encode_videos, camera, self.episodes, self.rate, encoding)
-        return VideoPlan(describe_camera("video", camera, **info), write)
+        encoded = Encoded(self.episodes, encoding, camera.layout.nbytes)
+        return VideoPlan(describe_camera("video", camera, **info), [encoded])
 
     def _has_images(self, camera: Camera) -> bool:
         cells = camera.source.cells(self.episodes.starts[:1])
@@ -160,6 +168,12 @@ class CameraPlanner:
         described = {"height": height, "width": width, "channels": channels, "codec": codec, "pix_fmt": pixels}
         described["fps"] = simplify_fps(self.rate)
         return {f"video.{key}": value for key, value in described.items()} | {"has_audio": False}
+
+
+def view_as_stored(camera: Camera) -> Camera:
+    """View a camera as it is written: with depth in its stored unit, and uncached, as each frame is read once."""
+    kept = [step for step in camera.adjustments if not isinstance(step, ConvertUnit)]
+    return Camera(camera.source, kept, None, camera.is_depth)
 
 
 def simplify_fps(rate: Fraction) -> float:
@@ -181,36 +195,6 @@ def _split_merged(camera: Camera, episodes: Episodes) -> list[tuple[Camera, Epis
     return [split for each in cameras for split in _split_merged(*each)]
 
 
-def _write_in_turn(plans: Iterable[VideoPlan], series: FileSeries, report_progress: ReportProgress) -> Iterator[int]:
-    for plan in plans:
-        yield from plan.write(series, report_progress)
-
-
-def _encode_videos(
-    camera: Camera,
-    episodes: Episodes,
-    rate: Fraction,
-    encoding: Encoding,
-    series: FileSeries,
-    report_progress: ReportProgress,
-) -> Iterator[int]:
-    """Encode the files, and yield the frame at which each episode starts in its own."""
-    _, height, width = camera.layout.shape
-    remaining = iter(list_episode_rows(episodes))
-    for first in remaining:
-        with VideoEncoder(series.start_file(), height, width, rate, encoding) as video:
-            for span in chain([first], remaining):
-                start = video.num_frames
-                for rows in span.iter_chunks(camera.layout.nbytes):
-                    for frame in camera.take(rows):
-                        video.add(frame, keyframe=video.num_frames == start)
-                    report_progress(len(rows))
-                series.add_episode()
-                yield start
-                if video.size_bytes >= series.max_bytes:
-                    break
-
-
 def _find_copyable_segments(source: VideoSource, episodes: Episodes) -> list[Segment] | None:
     """Find each episode's frames. Return None if one skips or repeats frames, or its file cannot be copied."""
     segments = []
@@ -222,62 +206,10 @@ def _find_copyable_segments(source: VideoSource, episodes: Episodes) -> list[Seg
         segment = Segment(source.files[file], source.index(file), range(first, first + length), margin)
         if not can_copy(segment.index.format):
             return None
-        if list(frames) != list(segment.frames):
+        if frames != segment.frames and list(frames) != list(segment.frames):
             return None
         segments.append(segment)
     return segments
-
-
-def _copy_videos(
-    segments: list[Segment], rate: Fraction, series: FileSeries, report_progress: ReportProgress
-) -> Iterator[int]:
-    """Remux `segments` into the files, and yield the frame at which each episode starts in its own."""
-    for runs in _split_into_files(segments, series.max_bytes):
-        joined = [run.join() for run in runs]
-        remux(joined, series.start_file(), rate)
-        copied = 0
-        for run, whole in zip(runs, joined, strict=True):
-            for episode in run.episodes:
-                series.add_episode()
-                report_progress(len(episode.frames))
-                yield copied + whole.lead_in + episode.frames.start - whole.frames.start
-            copied += len(whole.packets)
-
-
-@dataclass
-class _EpisodeRun:
-    """Episodes that follow each other in one source file, and so are copied as one segment."""
-
-    episodes: list[Segment]
-
-    def is_continued_by(self, episode: Segment) -> bool:
-        last = self.episodes[-1]
-        # Starting afresh gives such an episode one keyframe at least.
-        if last.loses_keyframes or episode.loses_keyframes:
-            return False
-        return episode.file is last.file and episode.frames.start == last.frames.stop
-
-    def join(self) -> Segment:
-        first = self.episodes[0]
-        last = self.episodes[-1]
-        return replace(first, frames=range(first.frames.start, last.frames.stop))
-
-
-def _split_into_files(segments: list[Segment], max_bytes: float) -> Iterator[list[_EpisodeRun]]:
-    """Yield the runs of each file to write. A file ends past `max_bytes`, or where the streams cannot be joined."""
-    runs = [_EpisodeRun([segments[0]])]
-    size = segments[0].size_bytes
-    for episode in segments[1:]:
-        if size < max_bytes and runs[-1].is_continued_by(episode):
-            runs[-1].episodes.append(episode)
-        elif size < max_bytes and episode.can_follow(runs[-1].episodes[-1]):
-            runs.append(_EpisodeRun([episode]))
-        else:
-            yield runs
-            runs = [_EpisodeRun([episode])]
-            size = 0
-        size += episode.size_bytes
-    yield runs
 
 
 def _describe_depth_unit(camera: Camera) -> dict[str, str]:

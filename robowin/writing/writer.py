@@ -5,9 +5,8 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache
 from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,22 +15,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from robowin.checks import check_flag
-from robowin.errors import DatasetError, Message, Option, abridge
+from robowin.errors import Message, Option, abridge
 from robowin.formats.lerobot.columns import SOURCE_COLUMNS
-from robowin.formats.lerobot.depth import get_stored_unit
-from robowin.formats.lerobot.format import open_lerobot
 from robowin.formats.lerobot.info import Feature, Info, get_declared_dtype
 from robowin.formats.lerobot.metadata import get_metadata
 from robowin.formats.lerobot.modality import MODALITY_NAME
 from robowin.formats.merge import get_features
-from robowin.io.files import stage_folder
-from robowin.io.locations import INFO_NAME, check_target, open_folder
-from robowin.media.camera import Camera, CameraOptions
+from robowin.io.locations import INFO_NAME, check_local, open_folder
+from robowin.media.camera import Camera
 from robowin.media.encoding import Encoding
-from robowin.stats.compute import compute_stats
 from robowin.tables.columns import Column, is_dense, select_names
 from robowin.tables.table import FrameTable, find_image_columns, with_cameras
 from robowin.types import Ints
@@ -40,26 +34,25 @@ from robowin.writing.carryover import Changes, make_carryover
 from robowin.writing.columns import (
     LANGUAGE_TYPES,
     ColumnPlan,
-    FileSeries,
     IndexColumns,
-    ReportProgress,
     plan_language,
     plan_numbers,
     plan_ragged,
     plan_text,
     read_task_texts,
-    write_data,
     write_source_columns,
 )
-from robowin.writing.episode_stats import measure_camera, measure_episodes
+from robowin.writing.episode_stats import measure_dataset
 from robowin.writing.features import check_distinct, choose_names, select_inherited_entries, set_dimension_names
+from robowin.writing.files import FileWriter
+from robowin.writing.fingerprint import compute_fingerprint
 from robowin.writing.selection import Selection, select_frames
+from robowin.writing.staging import CONTENT, Stage, resolve_target, stage_dataset
 from robowin.writing.videos import CameraFormat, CameraPlanner, VideoPlan, simplify_fps
 
 if TYPE_CHECKING:
     from robowin.datasets.base import AnchoredDataset
 
-MEGABYTE = 1 << 20
 EPISODES_NAME = "meta/episodes/chunk-000/file-000.parquet"
 # What pandas must find in a Parquet file's metadata to make the column `task` its index.
 _PANDAS_TASK_INDEX = {
@@ -71,7 +64,30 @@ _PANDAS_TASK_INDEX = {
     ],
 }
 
-NO_CACHE = CameraOptions(cache=False)
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """The arguments of `write_lerobot` that say how the frames are written."""
+
+    fps: float | None = None
+    columns: Iterable[str] | None = None
+    rename: Mapping[str, str] | None = None
+    cameras: CameraFormat = "auto"
+    encoding: Encoding | None = None
+    task: str | Mapping[str, str] = ""
+    robot_type: str | None = None
+    dimension_names: Mapping[str, Sequence[str]] | None = None
+    data_file_mb: float = 100
+    video_file_mb: float = 200
+
+    def __post_init__(self) -> None:
+        texts = [*self.task, *self.task.values()] if isinstance(self.task, Mapping) else [self.task]
+        if not all(isinstance(text, str) for text in texts) or not isinstance(self.robot_type, str | None):
+            raise TypeError(f"task and robot_type must be text, not {self.task!r} and {self.robot_type!r}.")
+        if not (0 < self.data_file_mb < math.inf and 0 < self.video_file_mb < math.inf):
+            sizes = Message(Option("data_file_mb"), " and ", Option("video_file_mb"))
+            given = f"{self.data_file_mb} and {self.video_file_mb}"
+            raise ValueError(Message(sizes, f" must be finite and above 0, not {given}."))
 
 
 def write_lerobot(
@@ -112,52 +128,57 @@ def write_lerobot(
         trim_idle: Whether to cut off the frames before the robot starts to move, and after it has stopped.
         robot_type: The robot, by default the source's.
         dimension_names: By new column name, the name of each value.
-        data_file_mb: A data file ends with the episode that takes it past this size.
-        video_file_mb: The same for a video file.
+        data_file_mb: A data file ends with the episode that takes it past about this size, before compression.
+        video_file_mb: A video file ends with the episode that takes it past this size.
         progress: Whether to show a progress bar on a terminal.
     """
     selection = select_frames(table, drop_episodes, trim_idle)
-    table = selection.table
-    texts = [*task, *task.values()] if isinstance(task, Mapping) else [task]
-    if not all(isinstance(text, str) for text in texts) or not isinstance(robot_type, str | None):
-        raise TypeError(f"task and robot_type must be text, not {task!r} and {robot_type!r}.")
+    options = WriteOptions(
+        fps=fps,
+        columns=columns,
+        rename=rename,
+        cameras=cameras,
+        encoding=encoding,
+        task=task,
+        robot_type=robot_type,
+        dimension_names=dimension_names,
+        data_file_mb=data_file_mb,
+        video_file_mb=video_file_mb,
+    )
     check_flag("progress", progress)
+    check_local(Path(target))
+    folder = Path(resolve_target(target))
+    write_selection(selection, folder, options, progress)
+    return folder
+
+
+def write_selection(
+    selection: Selection, target: Path | str, options: WriteOptions, progress: bool, opened_by: str | None = None
+) -> int:
+    """Write `selection` to a `target` from `resolve_target`, and count the files that an earlier run had finished.
+
+    An interrupted run can be resumed only with `opened_by`, which describes all the arguments that opened the table.
+    """
+    table = selection.table
     unread = list(table.storage.unread)
-    check_target(Path(target))
-    target = Path(target).expanduser().resolve()
-    rate = _to_frame_rate(table.fps if fps is None else fps)
-    planner = CameraPlanner(table.episodes, rate, cameras, encoding)
-    chosen = select_names("columns", selection.columns if columns is None else columns, table.kinds)
+    rate = _to_frame_rate(table.fps if options.fps is None else options.fps)
+    planner = CameraPlanner(table.episodes, rate, options.cameras, options.encoding)
+    chosen = select_names("columns", selection.columns if options.columns is None else options.columns, table.kinds)
     if not get_metadata(table):
         table = with_cameras(table, find_image_columns(table, chosen))
-    names = choose_names(table, chosen, rename or {})
-    if (
-        task
-        and isinstance(task, str)
-        and (renamed_to_task := [old for old, new in names.items() if new == "task" != old])
-    ):
+    names = choose_names(table, chosen, options.rename or {})
+    renamed_to_task = [old for old, new in names.items() if new == "task" != old]
+    if options.task and isinstance(options.task, str) and renamed_to_task:
         cause = f" and the renamed column {renamed_to_task[0]!r} would be the task. "
         raise ValueError(Message("Both ", Option("task"), cause, "Leave out one of them."))
-    if not (0 < data_file_mb < math.inf and 0 < video_file_mb < math.inf):
-        sizes = Message(Option("data_file_mb"), " and ", Option("video_file_mb"))
-        raise ValueError(Message(sizes, f" must be finite and above 0, not {data_file_mb} and {video_file_mb}."))
-    with stage_folder(target) as folder:
-        writer = _DatasetWriter(replace(selection, table=table), names, rename or {}, planner, task)
-        set_dimension_names(writer.features, dimension_names or {})
-        info = Info("v3.0", simplify_fps(rate), writer.features)
-        info.data_files_size_in_mb = data_file_mb  # type: ignore[assignment]
-        info.video_files_size_in_mb = video_file_mb  # type: ignore[assignment]
-        if writer.carryover:
-            info.robot_type = writer.carryover.find_robot_type() if robot_type is None else None
-            info.tools = writer.carryover.find_tools()
-        if robot_type is not None:
-            info.robot_type = robot_type
-        with tqdm(total=writer.num_steps, desc="Writing", unit="frame", disable=not progress or None) as bar:
-            writer.write(folder, info, bar.update)
-        _write_stats(folder, info.features)
+    writer = _DatasetWriter(replace(selection, table=table), names, options.rename or {}, planner, options.task)
+    info = writer.make_info(options)
+    job = None if opened_by is None else compute_fingerprint(table, names, [opened_by, options, info.to_dict()])
+    with stage_dataset(target, job) as stage:
+        num_reused = writer.write(stage, info, progress)
     if left_behind := [*unread, *writer.left_behind]:
-        warnings.warn(f"Not carried over from the source: {'; '.join(left_behind)}.", stacklevel=2)
-    return target
+        warnings.warn(f"Not carried over from the source: {'; '.join(left_behind)}.", stacklevel=3)
+    return num_reused
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -222,32 +243,59 @@ class _DatasetWriter:
     def features(self) -> dict[str, Feature]:
         return {name: column.feature for name, column in self._plans.items()}
 
-    @property
-    def num_steps(self) -> int:
-        """The progress that `write` reports in all: each frame once for the data, and once for each video."""
-        return len(self._table) * (1 + sum(isinstance(column, VideoPlan) for column in self._plans.values()))
+    def make_info(self, options: WriteOptions) -> Info:
+        """Make the content of `info.json`, but for the totals."""
+        set_dimension_names(self.features, options.dimension_names or {})
+        info = Info("v3.0", simplify_fps(self._rate), self.features)
+        info.data_files_size_in_mb = options.data_file_mb  # type: ignore[assignment]
+        info.video_files_size_in_mb = options.video_file_mb  # type: ignore[assignment]
+        info.robot_type = options.robot_type
+        if self.carryover:
+            info.tools = self.carryover.find_tools()
+        if self.carryover and options.robot_type is None:
+            info.robot_type = self.carryover.find_robot_type()
+        return info
 
-    def write(self, folder: Path, info: Info, report_progress: ReportProgress) -> None:
-        """Fill the empty `folder`. `info` gives the file sizes and names; the totals are added to it."""
-        series = FileSeries(folder, info.data_path, info.data_files_size_in_mb * MEGABYTE)
-        stored = {name: column for name, column in self._plans.items() if isinstance(column, ColumnPlan)}
-        write_data(stored, self._table.episodes, series, report_progress)
-        listing = self._list_episodes() | series.make_pointer_columns("data")
-        for name, column in self._plans.items():
-            if isinstance(column, VideoPlan):
-                series = FileSeries(folder, str(info.video_path), info.video_files_size_in_mb * MEGABYTE, name)
-                listing |= self._write_videos(column, series, report_progress)
+    def write(self, stage: Stage, info: Info, progress: bool) -> int:
+        """Fill `stage`, and count the files that it had already."""
+        old_names = {new: old for old, new in self._names.items()}
+        files = FileWriter(self._table, old_names, stage, info, self._rate, progress)
+        pointers = files.write_data({name: plan for name, plan in self._plans.items() if isinstance(plan, ColumnPlan)})
+        pointers |= files.write_videos(
+            {name: plan for name, plan in self._plans.items() if isinstance(plan, VideoPlan)}
+        )
+        with stage.add_files(CONTENT) as folder:
+            listing = self._write_metadata(folder, info, self._list_episodes() | pointers)
+        # Measuring what was written also proves that it can be read.
+        stats, by_episode = measure_dataset(open_folder(f"{stage.root}/{CONTENT}"), info.features)
+        with stage.add_files(CONTENT) as folder:
+            _write_listing(folder, listing | by_episode)
+            write_json(folder / "meta/stats.json", stats)
+        return files.num_reused
+
+    def _write_metadata(self, folder: Path, info: Info, listing: dict[str, Any]) -> dict[str, Any]:
+        """Write all but the frames and their statistics, and return `listing` with the source's own columns."""
+        tasks = self._index_columns.tasks
         entries = {}
         if self.carryover:
-            changes = Changes(self._names, self.features, dict(enumerate(self._index_columns.tasks)), info.fps)
-            listing |= self.carryover.collect_episode_columns(changes)
+            changes = Changes(self._names, self.features, dict(enumerate(tasks)), info.fps)
+            listing = listing | self.carryover.collect_episode_columns(changes)
             entries = self.carryover.collect_info_entries()
             self.carryover.copy_files(folder, changes)
-        self._write_meta(folder, info, pa.table(listing), entries)
+        _write_listing(folder, listing)
+        numbered = {"task_index": np.arange(len(tasks)), "task": tasks}
+        pq.write_table(
+            pa.table(numbered, metadata={"pandas": json.dumps(_PANDAS_TASK_INDEX)}), folder / "meta/tasks.parquet"
+        )
+        num_episodes = len(self._table.episodes)
+        totals = {"total_episodes": num_episodes, "total_frames": len(self._table), "total_tasks": len(tasks)}
+        splits = {"train": f"0:{num_episodes}"}
+        write_json(folder / INFO_NAME, {**info.to_dict(), **totals, "splits": splits, **entries})
         if self._source_plans:
             write_source_columns(self._source_plans, self._rows, folder)
         if self.carryover and (modality := self.carryover.rewrite_modality(self._names)) is not None:
             write_json(folder / MODALITY_NAME, modality)
+        return listing
 
     def _read_tasks(self, columns: Mapping[str, Column], task: str) -> Iterable[str]:
         if "task" in columns:
@@ -323,26 +371,10 @@ class _DatasetWriter:
             "source_episode": list(map(str, episodes.ids.tolist())),
         }
 
-    def _write_videos(self, camera: VideoPlan, series: FileSeries, report_progress: ReportProgress) -> dict[str, Any]:
-        """Write a camera's files, and return its columns for the list of episodes."""
-        first_frames = np.array(list(camera.write(series, report_progress)))
-        prefix = f"videos/{series.video_key}"
-        return series.make_pointer_columns(prefix) | {
-            f"{prefix}/from_timestamp": first_frames / float(self._rate),
-            f"{prefix}/to_timestamp": (first_frames + self._table.episodes.lengths) / float(self._rate),
-        }
 
-    def _write_meta(self, folder: Path, info: Info, listing: pa.Table, entries: Mapping[str, Any]) -> None:
-        tasks = self._index_columns.tasks
-        totals = {"total_episodes": len(listing), "total_frames": len(self._table), "total_tasks": len(tasks)}
-        (folder / EPISODES_NAME).parent.mkdir(parents=True)
-        pq.write_table(listing, folder / EPISODES_NAME)
-        numbered = {"task_index": np.arange(len(tasks)), "task": tasks}
-        pq.write_table(
-            pa.table(numbered, metadata={"pandas": json.dumps(_PANDAS_TASK_INDEX)}), folder / "meta/tasks.parquet"
-        )
-        splits = {"train": f"0:{len(listing)}"}
-        write_json(folder / INFO_NAME, {**info.to_dict(), **totals, "splits": splits, **entries})
+def _write_listing(folder: Path, columns: Mapping[str, Any]) -> None:
+    (folder / EPISODES_NAME).parent.mkdir(parents=True)
+    pq.write_table(pa.table(columns), folder / EPISODES_NAME)
 
 
 def _has_whole_numbers(column: Column, rows: Ints) -> bool:
@@ -358,36 +390,3 @@ def _to_frame_rate(fps: float | None) -> Fraction:
     check_fps(fps)
     # Video clocks count in whole ticks. This finds 30000/1001 behind 29.97002997.
     return Fraction(float(fps)).limit_denominator(10_000)
-
-
-def _write_stats(folder: Path, features: Mapping[str, Feature]) -> None:
-    """Write the statistics. They are measured on what was written, which also proves that it can be read."""
-    open_written = cache(lambda unit: open_lerobot(open_folder(folder), cameras=NO_CACHE, depth_output_unit=unit))
-    stats: dict[str, Any] = {}
-    by_episode: dict[str, pa.Array] = {}
-    for name, feature in features.items():
-        if feature["dtype"] in ("string", "language") or {-1, None} & set(feature["shape"]):
-            continue
-        try:
-            table = open_written(get_stored_unit(feature) or "mm")
-            column = table.open([name])[name]
-            if isinstance(column, Camera):
-                stats[name], own = measure_camera(name, column, table.episodes)
-            else:
-                stats |= compute_stats(table, columns=[name]).to_lerobot()
-                own = measure_episodes(name, column, table.episodes)
-            by_episode |= own
-        except DatasetError as error:
-            if error.damage:
-                raise
-            warnings.warn(f"stats.json leaves out {name!r}. {error}", stacklevel=3)
-    _add_episode_columns(folder, by_episode)
-    write_json(folder / "meta/stats.json", stats)
-
-
-def _add_episode_columns(folder: Path, columns: Mapping[str, pa.Array]) -> None:
-    """Add `columns` to the written list of episodes."""
-    with (folder / EPISODES_NAME).open("rb") as file:
-        listing = pq.read_table(file)
-    stored = dict(zip(listing.column_names, listing.columns, strict=True))
-    pq.write_table(pa.table({**stored, **columns}), folder / EPISODES_NAME)

@@ -159,8 +159,8 @@ def test_columns_are_chosen_and_dimensions_named(tmp_path, target):
 
 
 def test_files_roll_over_between_episodes(tmp_path, target, monkeypatch):
-    monkeypatch.setattr("robowin.writing.columns.FILES_IN_A_CHUNK", 2)
-    monkeypatch.setattr("robowin.writing.columns.BYTES_AT_ONCE", 1)
+    monkeypatch.setattr("robowin.writing.files.FILES_IN_A_CHUNK", 2)
+    monkeypatch.setattr("robowin.parallel.parts.BYTES_AT_ONCE", 1)
     source = open_table(write_folder(tmp_path / "source"))
     for folder, encoding in ((target / "copied", None), (target / "encoded", robowin.Encoding("h264"))):
         write_lerobot(source, folder, data_file_mb=1e-9, video_file_mb=1e-9, encoding=encoding)
@@ -221,7 +221,7 @@ def test_an_interruption_leaves_nothing(tmp_path, target, monkeypatch):
         assert list(tmp_path.rglob("*.parquet")) and not target.exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("robowin.writing.writer.compute_stats", interrupt)
+    monkeypatch.setattr("robowin.writing.episode_stats.compute_stats", interrupt)
     with pytest.raises(KeyboardInterrupt):
         write_lerobot(open_table(frames()), target, fps=10)
     assert not list(tmp_path.iterdir())

@@ -1,9 +1,9 @@
 """Checks of the cameras' frames: whether they decode, and whether they are black or frozen."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,11 @@ from robowin.cli.check.report import LEAVE_EPISODES_OUT, make_warning, split_by_
 from robowin.cli.source import list_actions, list_arrays, list_states
 from robowin.cli.text import escape
 from robowin.errors import DatasetError, Message, Problem
-from robowin.io.system import choose_num_workers
 from robowin.media.camera import Camera
 from robowin.media.resize import Resize
+from robowin.parallel.parts import EpisodeRows, divide_episodes, get_camera, list_episode_rows, map_parts
 from robowin.tables.table import Table
 from robowin.windows import Episodes
-from robowin.writing.columns import EpisodeRows, list_episode_rows
 
 # Of the most that the dimension travels in any episode.
 MIN_TRAVEL_SHARE = 0.1
@@ -48,12 +47,12 @@ REMEDY = Message("Look at it with `robowin show`. If the camera failed, ", LEAVE
 
 def check_sampled_frames(table: Table, name: str) -> Iterator[Problem]:
     """Decode the middle frame of each episode of the camera `name`."""
-    return _check_episodes(table, name, _inspect_middle)
+    return _check_episodes(table, name, _inspect_middle, len(table.episodes), None)
 
 
 def check_every_frame(table: Table, name: str, motion: "Motion | None") -> Iterator[Problem]:
     """Decode every frame of the camera `name`. With `motion`, a still picture of a resting robot is not frozen."""
-    return _check_episodes(table, name, partial(_inspect_all, table, motion))
+    return _check_episodes(table, name, partial(_inspect_all, table.fps), len(table), motion)
 
 
 class Motion:
@@ -95,38 +94,48 @@ class Motion:
 
 @dataclass(frozen=True)
 class _BadRun:
-    """Black or frozen frames, the first of them at `row`. `extent` tells how many."""
+    """`count` black or frozen frames, the first of them at `row`. `extent` tells how many, in words."""
 
     kind: str
     row: int
+    count: int
     extent: str
 
 
+Inspect = Callable[[Camera, EpisodeRows], list[_BadRun]]
+
+
 def _check_episodes(
-    table: Table, name: str, inspect: Callable[[Camera, EpisodeRows], list[_BadRun]]
+    table: Table, name: str, inspect: Inspect, num_decoded: int, motion: Motion | None
 ) -> Iterator[Problem]:
-    """Run `inspect` on every episode, in threads, and report what it finds or fails to decode."""
-    camera = table.open([name])[name]
-    assert isinstance(camera, Camera)
-    runs: list[_BadRun] = []
-    with (
-        tqdm(total=len(table), desc=escape(name), unit="frame", disable=None) as progress,
-        ThreadPoolExecutor(choose_num_workers()) as pool,
-    ):
-        futures = [(span, pool.submit(inspect, camera, span)) for span in list_episode_rows(table.episodes)]
+    """Run `inspect` on every episode, and report what it finds or fails to decode."""
+    frame_bytes = get_camera(table, name).layout.nbytes
+    with tqdm(total=len(table), desc=escape(name), unit="frame", disable=None) as progress:
+        parts = map_parts(
+            partial(_inspect_part, name, inspect),
+            table,
+            divide_episodes(table.episodes, frame_bytes),
+            on_done=lambda part: progress.update(part.num_frames),
+            decoded_bytes=num_decoded * frame_bytes,
+        )
+    findings = list(chain.from_iterable(parts))
+    yield from (found for found in findings if isinstance(found, Problem))
+    runs = [found for found in findings if isinstance(found, _BadRun)]
+    yield from _report_runs(table, name, [run for run in runs if run.kind == "black"])
+    yield from _report_runs(table, name, _choose_frozen(table, [run for run in runs if run.kind == "frozen"], motion))
+
+
+def _inspect_part(name: str, inspect: Inspect, table: Table, episodes: Episodes) -> list[_BadRun | Problem]:
+    camera = get_camera(table, name)
+    findings: list[_BadRun | Problem] = []
+    for span in list_episode_rows(episodes):
         try:
-            for span, future in futures:
-                try:
-                    runs += future.result()
-                except DatasetError as error:
-                    if not error.damage:
-                        raise
-                    yield from (replace(problem, kind="corrupt_frame") for problem in error.damage)
-                progress.update(span.length)
-        finally:
-            pool.shutdown(cancel_futures=True)
-    for kind in ("black", "frozen"):
-        yield from _report_runs(table, name, [run for run in runs if run.kind == kind])
+            findings += inspect(camera, span)
+        except DatasetError as error:
+            if not error.damage:
+                raise
+            findings += [replace(problem, kind="corrupt_frame") for problem in error.damage]
+    return findings
 
 
 def _inspect_middle(camera: Camera, span: EpisodeRows) -> list[_BadRun]:
@@ -136,27 +145,36 @@ def _inspect_middle(camera: Camera, span: EpisodeRows) -> list[_BadRun]:
         # Pillow has the filter of `Resize`. It is slower, but for so few frames quicker than importing torch.
         height, width = _count_blocks(frame)
         frame = np.array([Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in frame])
-    return [_BadRun("black", row, "in the one frame sampled")] if _is_black(frame) else []
+    return [_BadRun("black", row, 1, "in the one frame sampled")] if _is_black(frame) else []
 
 
-def _inspect_all(table: Table, motion: Motion | None, camera: Camera, span: EpisodeRows) -> list[_BadRun]:
-    """Find an episode's black frames, and its first frozen run."""
+def _inspect_all(fps: float | None, camera: Camera, span: EpisodeRows) -> list[_BadRun]:
+    """Find an episode's black frames, and each long run in which its picture stands still."""
     is_black, still_starts = _scan_episode(camera, span)
     runs = []
-    if is_black.any():
-        runs.append(_BadRun("black", span.start + int(is_black.argmax()), f"for {is_black.sum()} frames"))
-    episode = table.episodes.ids[table.episodes.find_owners(np.array([span.start]))].item()
-    shortest = max(min(table.fps or 30, span.length / 2), MIN_FROZEN_FRAMES)
-    still_counts = np.diff([*still_starts, span.length]).tolist()
-    for start, count in zip(still_starts, still_counts, strict=True):
-        if count < shortest or is_black[start]:
+    if count := int(is_black.sum()):
+        runs.append(_BadRun("black", span.start + int(is_black.argmax()), count, f"for {count} frames"))
+    shortest = max(min(fps or 30, span.length / 2), MIN_FROZEN_FRAMES)
+    for start, count in zip(still_starts, np.diff([*still_starts, span.length]).tolist(), strict=True):
+        if count >= shortest and not is_black[start]:
+            runs.append(_BadRun("frozen", span.start + start, count, f"for {count} frames"))
+    return runs
+
+
+def _choose_frozen(table: Table, still: list[_BadRun], motion: Motion | None) -> list[_BadRun]:
+    """Keep each episode's first run in which the robot moves, or if that is unknown, that lasts for half of it."""
+    episodes = table.episodes
+    frozen: dict[int, _BadRun] = {}
+    for run, owner in zip(still, episodes.find_owners([run.row for run in still]).tolist(), strict=True):
+        episode = episodes.ids.item(owner)
+        if owner in frozen:
             continue
         if motion and motion.is_known(episode):
-            if motion.is_moving(episode, start, count):
-                return [*runs, _BadRun("frozen", span.start + start, f"for {count} frames while the robot moves")]
-        elif count >= span.length / 2:
-            return [*runs, _BadRun("frozen", span.start + start, f"for {count} frames")]
-    return runs
+            if motion.is_moving(episode, run.row - episodes.starts.item(owner), run.count):
+                frozen[owner] = replace(run, extent=f"{run.extent} while the robot moves")
+        elif run.count >= episodes.lengths[owner] / 2:
+            frozen[owner] = run
+    return list(frozen.values())
 
 
 def _scan_episode(camera: Camera, span: EpisodeRows) -> tuple[NDArray[np.bool_], list[int]]:

@@ -7,6 +7,7 @@ import numpy as np
 from robowin.cli.check.report import LEAVE_EPISODES_OUT, describe_dimensions, make_warning, split_by_file
 from robowin.cli.source import list_arrays, list_measurements
 from robowin.errors import Problem, Remedy
+from robowin.parallel.parts import use_workers
 from robowin.stats.compute import compute_stats
 from robowin.stats.values import ColumnStats, Statistics
 from robowin.tables.table import Table
@@ -27,7 +28,8 @@ def check_values(table: Table, path: str) -> Generator[Problem, None, Statistics
         if not problems:
             finite.append(name)
     names = [name for name in list_measurements(table) if name in finite]
-    stats = compute_stats(table, columns=names, quantiles=()) if names else Statistics()
+    with use_workers("threads"):  # Any other process would have to load the columns again.
+        stats = compute_stats(table, columns=names, quantiles=()) if names else Statistics()
     for name in stats:
         yield from _check_constant(table, name, stats[name], path)
     if table.fps and "timestamp" in finite:

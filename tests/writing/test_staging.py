@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from robowin.io.files import PARTIAL_PREFIX, stage_folder
+from robowin.writing.staging import PARTIAL_PREFIX, stage_folder
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
 
