@@ -1,11 +1,13 @@
-"""Converting v2.1 to v3.0, and merging two datasets, beside LeRobot's own tools.
+"""Converting v2.1 and merging beside LeRobot's own tools, and encoding on one core, on two and on Ray.
 
-`python benchmarks/curation.py DATASET`, with a LeRobot dataset of videos whose episodes start on keyframes.
-Each tool runs as a fresh process. The work is timed after the imports, and the whole process too.
+`python -m benchmarks.curation DATASET`, with a LeRobot v3.0 dataset of one video, whose episodes start on keyframes.
+It is repeated to ordinary size. Each tool runs as a fresh process on two cores. The work is timed after the imports,
+and the whole process too.
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,6 +19,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import robowin
+from benchmarks.repeat import repeat
 
 # For each job and tool, its imports and its work.
 TOOLS = {
@@ -46,6 +49,7 @@ finally:
     print(time.perf_counter() - start)
 """
 COMPARED_FRAMES = 40
+NUM_CAMERAS = 2
 
 
 def write_v21(table: robowin.Table, folder: Path) -> None:
@@ -105,21 +109,57 @@ def check_equal(ours: robowin.Table, theirs: robowin.Table) -> None:
         assert np.array_equal(ours.open([name])[name].take(rows), theirs.open([name])[name].take(rows)), name
 
 
+def compare_with_lerobot(table: robowin.Table, folder: Path, num_rounds: int) -> None:
+    write_v21(table, folder / "v21")
+    robowin.write_lerobot(table, folder / "v30")
+    for job, tools in TOOLS.items():
+        rounds = [[time_tool(folder, job, tool) for tool in tools] for _ in range(num_rounds)]
+        check_equal(*(robowin.open_table(folder / f"{tool}-{job}", cache=False) for tool in tools))
+        for label, (ours, theirs) in zip(("work", "process"), np.min(rounds, axis=0).T, strict=True):
+            print(f"{job:8}{label:8} robowin {ours:5.2f} s  LeRobot {theirs:5.2f} s  {theirs / ours:4.1f}x", flush=True)
+
+
+def time_command(cores: list[int], *arguments: object) -> float:
+    """Return the seconds of a robowin command on `cores`, from start to exit."""
+    command = [sys.executable, "-m", "robowin", *map(str, arguments)]
+    start = time.perf_counter()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, preexec_fn=lambda: os.sched_setaffinity(0, cores))
+    return time.perf_counter() - start
+
+
+def read_files(folder: Path) -> dict[Path, bytes]:
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def compare_workers(dataset: Path, folder: Path, cores: list[int]) -> None:
+    """Encode `dataset` as AV1 in three ways, which must write the same bytes. `stats` is all but idle on Ray."""
+    encode = ("convert", dataset, "--codec", "av1")
+    one = time_command(cores[:1], *encode, folder / "one")
+    two = time_command(cores, *encode, folder / "two")
+    print(f"encode  one core {one:5.1f} s  two cores {two:5.1f} s  {one / two:4.2f}x", flush=True)
+    on_ray = time_command(cores, *encode, folder / "ray", "--ray", "local")
+    assert read_files(folder / "one") == read_files(folder / "two") == read_files(folder / "ray")
+    print(f"encode  on Ray {on_ray:5.1f} s, {on_ray - two:4.1f} s more than on two cores", flush=True)
+    start_and_stop = time_command(cores, "stats", dataset, "--ray", "local") - time_command(cores, "stats", dataset)
+    print(f"stats   on Ray {start_and_stop:5.1f} s more, for starting and stopping the cluster and its workers")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("dataset", type=Path)
+    parser.add_argument("--times", type=int, default=5, help="How often the dataset is repeated, but for encoding.")
+    parser.add_argument("--rounds", type=int, default=2, help="Beside LeRobot, the best of so many runs counts.")
     arguments = parser.parse_args()
-    table = robowin.open_table(arguments.dataset)
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        raise SystemExit("This needs two cores.")
+    os.sched_setaffinity(0, cores)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_v21(table, folder / "v21")
-        robowin.write_lerobot(table, folder / "v30")
-        for job, tools in TOOLS.items():
-            rounds = [[time_tool(folder, job, tool) for tool in tools] for _ in range(arguments.rounds)]
-            check_equal(*(robowin.open_table(folder / f"{tool}-{job}", cache=False) for tool in tools))
-            for label, (ours, theirs) in zip(("work", "process"), np.min(rounds, axis=0).T, strict=True):
-                print(f"{job:8}{label:8} robowin {ours:5.2f} s  LeRobot {theirs:5.2f} s  {theirs / ours:4.1f}x")
+        table = robowin.open_table(repeat(arguments.dataset, folder / "repeated", arguments.times, NUM_CAMERAS))
+        print(f"{len(table.episodes)} episodes, {len(table):,} frames, {NUM_CAMERAS} cameras")
+        compare_with_lerobot(table, folder, arguments.rounds)
+        compare_workers(arguments.dataset, folder, cores)
 
 
 if __name__ == "__main__":

@@ -47,9 +47,17 @@ class Segment:
         """How many copied frames come before the wanted ones."""
         return self.frames.start - self.index.find_gop(self.frames.start).start
 
+    @cached_property
+    def offsets(self) -> Ints:
+        return self._take(self.index.offsets)
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return self._take(self.index.sizes)
+
     @property
     def size_bytes(self) -> int:
-        return sum(self.index.sizes[position] for position in self.packets.tolist())
+        return int(self.sizes.sum())
 
     @cached_property
     def composition_offsets(self) -> Ints:
@@ -78,12 +86,17 @@ class Segment:
         return self.file.read(self.index.offsets[position], self.index.sizes[position])
 
     @cached_property
-    def _frame_numbers(self) -> list[int]:
-        return [self.index.frame_of_packet[position] for position in self.packets.tolist()]
+    def _frame_numbers(self) -> Ints:
+        return self._take(self.index.frame_of_packet)
 
     @cached_property
     def _is_key(self) -> Mask:
-        return np.array([self.index.find_gop(frame).start == frame for frame in self._frame_numbers])
+        keyframes = self.index.list_keyframes(range(self._frame_numbers.min(), self._frame_numbers.max() + 1))
+        return np.isin(self._frame_numbers, keyframes)
+
+    def _take(self, by_packet: Sequence[int]) -> Ints:
+        first = self.packets[0]
+        return np.asarray(by_packet[first : self.packets[-1] + 1], np.int64)[self.packets - first]
 
 
 def can_copy(format: VideoFormat) -> bool:
@@ -96,11 +109,8 @@ def can_copy(format: VideoFormat) -> bool:
 
 def remux(segments: Sequence[Segment], path: Path, rate: Fraction) -> None:
     """Write an MP4 of `segments`, each able to follow the one before, with frame `k` at `k / rate` seconds."""
-    timescale = rate.numerator
-    while timescale < MIN_TIMESCALE:
-        timescale *= 2
     # Not every PyAV lets the time base of a copied stream be set, but the muxer takes it as an option.
-    options = {"movflags": "faststart", "video_track_timescale": str(timescale)}
+    options = {"movflags": "faststart", "video_track_timescale": str(choose_timescale(rate))}
     with av.open(str(path), "w", options=options) as output:
         with open_stream(segments[0].file) as template:
             stream = add_stream_like(output, template)
@@ -110,6 +120,14 @@ def remux(segments: Sequence[Segment], path: Path, rate: Fraction) -> None:
             packet.time_base = time_base
             packet.duration = 1
             output.mux(packet)
+
+
+def choose_timescale(rate: Fraction) -> int:
+    """Choose the ticks in a second, so that a frame lasts a whole number of them."""
+    timescale = rate.numerator
+    while timescale < MIN_TIMESCALE:
+        timescale *= 2
+    return timescale
 
 
 def add_stream_like(output: Any, template: VideoStream) -> Any:

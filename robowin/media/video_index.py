@@ -2,7 +2,7 @@
 
 import re
 import struct
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -129,6 +129,9 @@ class VideoIndex:
             raise video_error(f"no keyframe comes before frame {frame} of the video")
         stop = self._keyframes[after] if after < len(self._keyframes) else len(self)
         return range(self._keyframes[after - 1], stop)
+
+    def list_keyframes(self, frames: range) -> Sequence[int]:
+        return self._keyframes[bisect_left(self._keyframes, frames.start) : bisect_left(self._keyframes, frames.stop)]
 
     def packets(self, frames: range) -> range:
         """Find the positions of the packets that decode `frames`, which begin at a keyframe."""

@@ -21,7 +21,7 @@ from robowin.formats.lerobot.info import Info
 from robowin.io.files import SourceFile
 from robowin.io.locations import open_folder
 from robowin.media.encoding import Encoding, VideoEncoder
-from robowin.media.remux import Segment, remux
+from robowin.media.remux import Segment
 from robowin.media.video_index import VideoIndex, read_index
 from robowin.parallel.parts import (
     MAX_PART_BYTES,
@@ -37,6 +37,7 @@ from robowin.tables.table import Table
 from robowin.types import Ints
 from robowin.windows import Episodes
 from robowin.writing.columns import ColumnPlan, read_images
+from robowin.writing.mp4 import join_videos
 from robowin.writing.staging import CONTENT, PIECES, Stage
 from robowin.writing.videos import Encoded, VideoPlan, view_as_stored
 
@@ -247,7 +248,7 @@ class _VideoFile:
             if file.identity not in self.indexes:
                 self.indexes[file.identity] = _index_for_copying(file)
         segments = [Segment(file, self.indexes[file.identity], frames, margin) for file, frames, margin in self.runs]
-        remux(segments, path, self.rate)
+        join_videos(segments, path, self.rate)
 
 
 @dataclass

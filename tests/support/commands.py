@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -39,3 +40,7 @@ def run(*arguments):
 def contents(folder):
     """Every file below `folder`, with its bytes."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def relative_contents(folder):
+    return {path.relative_to(folder).as_posix(): data for path, data in contents(Path(folder)).items()}

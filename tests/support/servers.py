@@ -85,6 +85,19 @@ def s3_server():
         yield server
 
 
+def s3_environment(server):
+    """The variables that lead a command, which takes no options for storage, to `server` and nowhere else."""
+    keys = {"AWS_ACCESS_KEY_ID": KEYS["key"], "AWS_SECRET_ACCESS_KEY": KEYS["secret"]}
+    return {"AWS_ENDPOINT_URL": server.url, "AWS_DEFAULT_REGION": "us-east-1", **keys}
+
+
+def s3_contents(server, uri):
+    """Every object below `uri`, with its bytes."""
+    server.client.invalidate_cache()
+    root = uri.removeprefix("s3://")
+    return {path.removeprefix(f"{root}/"): server.client.cat_file(path) for path in server.client.find(root)}
+
+
 def _files(path):
     files = [file for file in [Path(path), *Path(path).rglob("*")] if file.is_file()]
     return [(file.relative_to(path).as_posix(), file.read_bytes()) for file in files]

@@ -105,6 +105,25 @@ def test_one_file_an_episode_is_joined_packet_for_packet(tmp_path, target):
     assert packets(write_lerobot(open_table(root), target)) == (packets(root)[0], 1)
 
 
+@pytest.mark.parametrize("footage", [name for name in FOOTAGE if name != "mpeg4"])
+def test_ffmpeg_finds_the_same_video_in_our_mp4_as_in_its_own(tmp_path, monkeypatch, footage):
+    def describe(root):
+        with av.open(next(root.rglob("*.mp4"))) as container:
+            stream = container.streams.video[0]
+            packets = [(each.pts, each.dts, each.is_keyframe, bytes(each)) for each in container.demux() if each.size]
+            codec = stream.codec_context
+            return packets, stream.time_base, stream.frames, stream.average_rate, codec.extradata, codec.color_range
+
+    options = {"lengths": (20, 9, 30, 11), "size": (64, 64), "episodes_per_file": 4, "fps": 30000 / 1001}
+    source = open_table(write_folder(tmp_path / "source", **options, **FOOTAGE[footage]), episodes=[0, 2, 3])
+    with monkeypatch.context() as patch:
+        patch.setattr("robowin.writing.mp4.SAMPLE_ENTRIES", ())
+        theirs = write_lerobot(source, tmp_path / "theirs")
+    monkeypatch.delattr("robowin.writing.mp4.remux")
+    monkeypatch.setattr("robowin.writing.mp4.COPIED_AT_ONCE", 100)
+    assert describe(write_lerobot(source, tmp_path / "ours")) == describe(theirs)
+
+
 def test_open_groups_are_copied_with_a_warning(tmp_path, target):
     root = write_folder(tmp_path / "source", lengths=[20], **FOOTAGE["h264 open"])
     with pytest.warns(UserWarning, match="reads more slowly"):
