@@ -40,7 +40,8 @@ class CacheFill:
     def plan(cls, source: Source, folder: Path, columns: Sequence[str] | None) -> Self:
         """Choose the cameras among `columns`, or all, and open them with their cache in `folder`."""
         check_local(folder)
-        table = source.open(cache=folder, columns=columns)
+        # Workers on a cluster have another working directory.
+        table = source.open(cache=folder.expanduser().absolute(), columns=columns)
         names = columns or list_columns(table.kinds, "camera")
         cameras = {name: column for name, column in table.open(names).items() if isinstance(column, Camera)}
         if not cameras:

@@ -183,7 +183,7 @@ def _open_threads(count: int, function: Callable[[Table, Any], Any], table: Tabl
     is_cancelled = ctypes.c_bool()
     executor = ThreadPoolExecutor(count, initializer=_is_cancelled.set, initargs=(is_cancelled,))
     try:
-        yield partial(executor.submit, function, table)
+        yield lambda part: executor.submit(function, table, part)
     finally:
         is_cancelled.value = True
         executor.shutdown(cancel_futures=True)
@@ -199,7 +199,7 @@ def _open_processes(count: int, function: Callable[[Table, Any], Any], table: Ta
     is_cancelled = context.RawValue(ctypes.c_bool)
     executor = ProcessPoolExecutor(count, context, _start_process, (function, table, is_cancelled))
     try:
-        yield partial(executor.submit, run_task)
+        yield lambda part: executor.submit(run_task, part)
     finally:
         is_cancelled.value = True
         executor.shutdown(cancel_futures=True)

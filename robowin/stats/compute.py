@@ -65,7 +65,7 @@ def compute_stats(
     names = cell_source.numeric if wanted is None else _check_columns(cell_source, wanted)
     numeric = [name for name in names if name in cell_source.numeric]
     cameras = [name for name in names if name in cell_source.cameras]
-    measured = {}
+    measured: dict[str, ColumnStats] = {}
     if isinstance(cell_source, TableCells):  # Exact quantiles need all of a column in one place.
         for part in map_parts(partial(_measure_column, shares, ddof), cell_source.table, numeric):
             measured |= part

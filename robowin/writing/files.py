@@ -97,7 +97,7 @@ class FileWriter:
 
     def write_videos(self, plans: Mapping[str, VideoPlan]) -> dict[str, Any]:
         files: list[_File] = []
-        pointers = {}
+        pointers: dict[str, Any] = {}
         for name, segments in self._encode(plans).items():
             shares = list(_split_into_files(segments, self._info.video_files_size_in_mb * MEGABYTE))
             for number, runs in enumerate(shares):

@@ -94,13 +94,14 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_command(tmp_path):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_two_nodes_give_the_local_results(cluster, s3, tmp_path):
-    source = write_folder(tmp_path / "source")
+def test_two_nodes_give_the_local_results(cluster, s3, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The nodes have another working directory.
+    source = write_folder(Path("source"))
     ray = ("--ray", cluster.address)
     stats = ("stats", source, "--json", "--columns", f"action,{CAMERA}")
     assert finish(start(*stats, *ray)) == run(*stats).out
 
-    assert "Wrote 16 frames" in finish(start("cache", source, "--to", tmp_path / "there", *ray))
+    assert "Wrote 16 frames" in finish(start("cache", source, "--to", "there", *ray))
     run("cache", source, "--to", tmp_path / "here")
     assert relative_contents(tmp_path / "there") == relative_contents(tmp_path / "here")
 
@@ -115,6 +116,18 @@ def test_two_nodes_give_the_local_results(cluster, s3, tmp_path):
     video.write_bytes(data[:payload] + b"\xff" * 1000 + data[payload + 1000 :])
     report = finish(start("check", source, "--deep", "--json", *ray))
     assert report == run("check", source, "--deep", "--json").out and "corrupt_frame" in report
+
+
+def test_a_node_that_lacks_a_file_says_so_and_reports_no_damage(cluster, tmp_path):
+    """Below /proc/self/cwd, each process finds other files, as on disks that are not shared."""
+    if not Path("/proc/self/cwd").exists():
+        pytest.skip("needs /proc")
+    write_folder(tmp_path / "unshared")
+    for line in ("check /proc/self/cwd/unshared --deep", "cache unshared --to /proc/self/cwd/frames"):
+        command = [sys.executable, "-m", "robowin", *line.split(), "--ray", cluster.address]
+        outcome = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE_S)
+        assert outcome.returncode == 1 and "DAMAGE" not in outcome.stdout
+        assert "a disk that all nodes have" in outcome.stderr and "Traceback" not in outcome.stderr
 
 
 def test_the_part_of_a_killed_node_is_done_again(cluster, s3, tmp_path):
