@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import pytest
