@@ -27,6 +27,8 @@ from robowin.types import Ints
 from robowin.windows import Episodes, Rows, as_array
 
 READ_BUFFER_BYTES = 1 << 20
+# A column of bytes up to this size is loaded at once, which needs no temporary file.
+MAX_EAGER_BYTES = 1 << 20
 # The footer of a file with more row groups than this is kept, and not parsed again for each of them.
 MAX_REREAD_GROUPS = 16
 
@@ -179,7 +181,7 @@ def defer_columns(
         if not groups:
             break
     is_remote = not all(map(is_local, file_map.files))
-    large = [name for name in groups if sum(group.nbytes for group in groups[name]) > READ_BUFFER_BYTES]
+    large = [name for name in groups if sum(group.nbytes for group in groups[name]) > MAX_EAGER_BYTES]
     return {name: DeferredCells(groups[name], file_map.num_rows, is_remote) for name in large}
 
 
