@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +23,11 @@ from robowin.formats.zarr_codecs import Unsupported
 from robowin.io.files import Folder, LocalFolder
 from robowin.io.locations import DATA_SUFFIXES
 from robowin.io.zip_folder import ZipMember
-from robowin.media.camera import Camera, looks_like_depth
+from robowin.media.camera import Camera
 from robowin.media.frames import MAX_PIXELS
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY
-from robowin.tables.pictures import LABEL_PATH, MIN_SIDE, MIN_UNNAMED_SIDE, is_camera, is_picture
+from robowin.tables.pictures import MIN_SIDE, MIN_UNNAMED_SIDE, is_camera, is_picture, make_array_camera
 from robowin.tables.table import Table
 from robowin.types import Ints
 
@@ -270,11 +270,7 @@ class ZarrStorage(EpisodeStorage):
         source = ChunkSource(name, array, self.episodes, starts, self.store_identity)
         if array.store.downloads:
             array.pin_chunks(source.list_chunks())
-        options = self.camera_options
-        # A blend of two labels would be a third.
-        if (resize := options.resize(name)) and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
-            return options.camera(name, source, adjustments=[replace(resize, depth=True)])
-        return options.camera(name, source, is_depth=looks_like_depth(name, lambda: source.layout.shape))
+        return make_array_camera(name, source, self.camera_options)
 
     def _open_videos(self, name: str) -> Camera:
         files = self.videos.store.pin([self.videos.names[name][id_] for id_ in self.episodes.ids.tolist()])

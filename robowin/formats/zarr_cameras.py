@@ -16,9 +16,8 @@ from robowin.formats.zarr_arrays import ZarrArray, hash_texts
 from robowin.io.files import SourceFile
 from robowin.media.frames import DecodeJob, FrameSource, Layout
 from robowin.media.images import GOLDEN_RATIO
-from robowin.media.video_alignment import Clips
-from robowin.media.video_index import VideoIndex
-from robowin.media.video_source import IndexedVideo, VideoSource
+from robowin.media.video_alignment import Clips, Placement, Seconds
+from robowin.media.video_source import VideoSource
 from robowin.tables.pictures import as_frame, channels_first
 from robowin.types import Ints
 from robowin.windows import DEFAULT_TOLERANCE_S, Episodes
@@ -225,23 +224,17 @@ class EpisodeVideos(VideoSource):
     def warnings(self) -> list[Problem]:
         return []
 
-    def _align_episodes(self, file: int, index: VideoIndex) -> IndexedVideo:
-        clip = self._take_clips(file)
-        rows = np.arange(clip.lengths.item(0))
-        times = index.times
-        if self._fps:
-            frames = np.floor(times * self._fps + TIME_SLACK).searchsorted(rows)
+    def place_clips(self, times: Seconds, clips: Clips) -> dict[int, Placement]:
+        rows = np.arange(clips.lengths.item(0))
+        if self.fps:
+            frames = np.floor(times * self.fps + TIME_SLACK).searchsorted(rows)
             fits = (frames == len(times)).sum() <= MAX_REPEATED_ROWS
-            cause = f"the video ends at {times[-1]:.2f} s, and its episode at {rows[-1] / self._fps:.2f} s"
+            cause = f"the video ends at {times[-1]:.2f} s, and its episode at {rows[-1] / self.fps:.2f} s"
         else:
             frames = rows
             fits = len(times) == len(rows)
             cause = f"the video has {len(times)} frames for {len(rows)} rows, and no even 'timestamp' matches them"
-        if not fits:
-            return IndexedVideo(file, index, {}, self._make_error(file, cause).damage)
-        frames = np.minimum(frames, len(times) - 1)
-        shown = frames if index.shown is None else index.shown[frames]
-        return IndexedVideo(file, index, {clip.first_rows.item(0): shown.data}, [])
+        return {0: np.minimum(frames, len(times) - 1).data if fits else Problem("", (), cause)}
 
 
 def measure_picture(array: ZarrArray) -> tuple[int, ...]:

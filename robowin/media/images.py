@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from typing import Any, Protocol
 
@@ -47,6 +47,11 @@ FFMPEG_DTYPES = {
     "rgba64le": "<u2",
 }
 
+JPEG_START = b"\xff\xd8\xff"
+# A colour JPEG's header ends with a start-of-scan segment, which is its marker and twelve more bytes.
+JPEG_SCAN_MARKER = b"\xff\xda"
+JPEG_SCAN_BYTES = 14
+MAX_JPEG_HEADER_BYTES = 2048
 LAYOUT_VOTES = 5
 MAX_LAYOUT_PROBES = 1000
 GOLDEN_RATIO = 0.6180339887
@@ -72,7 +77,8 @@ def decode_image(data: bytes) -> NDArray[Any]:
     where it is a stored channel.
     """
     with _raise_as_os_error(data):
-        pixels = _decode(_open(data), data)
+        size = _measure_plain_jpeg(data)
+        pixels = _decode_color_jpeg(data, *size) if size else _decode(_open(data), data)
     return exchange_red_and_blue(pixels) if isinstance(data, BgrEncoded) else pixels
 
 
@@ -122,7 +128,7 @@ def _open(data: bytes) -> Image.Image:
 
 def _decode(image: Image.Image, data: bytes) -> NDArray[Any]:
     if image.format in ("JPEG", "MPO") and image.mode == "RGB":
-        pixels = decode_color_jpeg(data, *image.size)
+        pixels = _decode_color_jpeg(data, *image.size)
     elif channels := _count_ffmpeg_channels(image, data):
         pixels = _decode_with_ffmpeg(str(image.format), data)[:channels]
     else:
@@ -132,7 +138,22 @@ def _decode(image: Image.Image, data: bytes) -> NDArray[Any]:
     return upright.astype(upright.dtype.newbyteorder("="), copy=False)
 
 
-def decode_color_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
+def _measure_plain_jpeg(data: bytes) -> tuple[int, int] | None:
+    """Return the width and height of an upright colour JPEG. None leaves the image, and any error, to `_decode`."""
+    scan = data.find(JPEG_SCAN_MARKER, 0, MAX_JPEG_HEADER_BYTES) if data.startswith(JPEG_START) else -1
+    return _parse_jpeg_header(data[: scan + JPEG_SCAN_BYTES]) if scan > 0 else None
+
+
+@lru_cache(64)
+def _parse_jpeg_header(header: bytes) -> tuple[int, int] | None:
+    """Parse a header once, as a camera's frames usually share it."""
+    with suppress(OSError):
+        size, mode, orientation, _ = read_image_header(header)
+        return size if mode == "RGB" and orientation in (None, 1) else None
+    return None
+
+
+def _decode_color_jpeg(data: bytes, width: int, height: int) -> NDArray[np.uint8]:
     """Decode as Pillow does, but in one call and into reused memory, four bytes to a pixel."""
     memory = empty((4 * width * height + 2,), np.uint8)
     canvas = Image.frombuffer("RGBX", (width, height), memory, "raw", "RGBX", 0, 1)

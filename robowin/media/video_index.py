@@ -64,6 +64,11 @@ class VideoFormat:
         """The `(height, width)` after rotation."""
         return (self.width, self.height) if self.quarter_turns % 2 else (self.height, self.width)
 
+    @property
+    def pixel_type(self) -> str:
+        """The pixel format without its byte order, such as `gray12`."""
+        return re.sub(r"[lb]e$", "", self.pixel_format)
+
     def find_parameter_sets(self, offset: int) -> bytes:
         """Return the parameter sets for the packet at `offset`, in a file whose header has several."""
         after = bisect_right(self.parameter_set_changes, offset, key=lambda change: change[0])

@@ -20,7 +20,7 @@ from robowin.errors import SKIP_REMEDY, DatasetError, Message, Option, Problem, 
 from robowin.io.files import SourceFile, is_local
 from robowin.media.color import VideoPicture, YuvPacking
 from robowin.media.frames import RESIZE_REMEDY, DecodeJob, FrameSource, Layout, Packing
-from robowin.media.video_alignment import Clips, Seconds, align, find_overruled_offsets
+from robowin.media.video_alignment import Clips, Placement, Seconds, align, find_overruled_offsets
 from robowin.media.video_decoder import byte_range, decode, release_decoders
 from robowin.media.video_index import VideoFormat, VideoIndex, prefetch_index, read_index
 from robowin.types import Ints
@@ -68,7 +68,7 @@ class VideoSource(FrameSource):
     ) -> None:
         self.files = files
         self.is_depth = is_depth
-        self._fps = fps
+        self.fps = fps
         self._tolerance_s = tolerance_s
         self._timestamps = timestamps
         nonempty = np.flatnonzero(clips.lengths > 0)
@@ -111,7 +111,7 @@ class VideoSource(FrameSource):
     @cached_property
     def identity(self) -> str:
         clips = self._clips_by_file
-        settings = ([file.identity for file in self.files], self._fps, self._tolerance_s, self.is_depth)
+        settings = ([file.identity for file in self.files], self.fps, self._tolerance_s, self.is_depth)
         digest = xxhash.xxh3_128(ascii((settings, self._allows_any_size)).encode())
         for values in (clips.files, clips.starts_s, clips.ends_s, clips.lengths, clips.first_rows):
             digest.update(values.tobytes())
@@ -192,6 +192,10 @@ class VideoSource(FrameSource):
         index.find_keyframes(self.files[file])
         return index
 
+    def place_clips(self, times: Seconds, clips: Clips) -> dict[int, Placement]:
+        """Match the rows of one file's `clips` with its frames, as `align` does. A subclass may have its own rule."""
+        return align(times, clips, partial(self._read_row_times, clips), self.fps, self._tolerance_s)
+
     def damage(self) -> list[Problem]:
         """Verify every file, short of decoding it."""
         problems: list[Problem] = []
@@ -214,7 +218,7 @@ class VideoSource(FrameSource):
                 if not error.damage:
                     raise
                 continue
-            if problem := find_overruled_offsets(times, self._take_clips(file), self._fps, self._tolerance_s):
+            if problem := find_overruled_offsets(times, self._take_clips(file), self.fps, self._tolerance_s):
                 problems.append(self._name_file(problem, file))
         return problems
 
@@ -299,19 +303,27 @@ class VideoSource(FrameSource):
         """Index and align `file`, unless that is remembered."""
         if (video := self._videos.get(file)) is None:
             index = self._read_index(file)
-            if index.format.shown_size != self.format.shown_size and not self._allows_any_size:
-                sizes = ["{1}x{0}".format(*each.shown_size) for each in (index.format, self.format)]
-                cause = f"the video is {sizes[0]}, and the camera's others are {sizes[1]}"
-                raise self._make_error(file, cause, remedy=RESIZE_REMEDY)
+            self._check_format(file, index.format)
             if len(self._videos) >= MAX_INDEXED_FILES:
                 self._videos.popitem()  # The newest goes: under a shuffle, none is worth more than another.
             video = self._videos[file] = self._align_episodes(file, index)
             weakref.finalize(video, release_decoders, self.files[file])
         return video
 
+    def _check_format(self, file: int, found: VideoFormat) -> None:
+        """Refuse a file of another size than the camera's, or whose depth values would mean something else."""
+        usual = self.format
+        if found.shown_size != usual.shown_size and not self._allows_any_size:
+            sizes = ["{1}x{0}".format(*each.shown_size) for each in (found, usual)]
+            cause = f"the video is {sizes[0]}, and the camera's others are {sizes[1]}"
+            raise self._make_error(file, cause, remedy=RESIZE_REMEDY)
+        if self.is_depth and found.pixel_type != usual.pixel_type:
+            formats = f"{found.pixel_format}, and the camera's first {usual.pixel_format}"
+            raise self._make_error(file, f"the depth video has the pixel format {formats}")
+
     def _align_episodes(self, file: int, index: VideoIndex) -> "IndexedVideo":
         clips = self._take_clips(file)
-        placements = align(index.times, clips, partial(self._read_row_times, clips), self._fps, self._tolerance_s)
+        placements = self.place_clips(index.times, clips)
         frames: dict[int, Sequence[int]] = {}
         damaged: dict[Problem, list[int]] = {}
         for clip, placement in sorted(placements.items()):
@@ -327,7 +339,7 @@ class VideoSource(FrameSource):
     def _read_row_times(self, clips: Clips, clip: int) -> Seconds:
         positions = np.arange(clips.lengths[clip])
         if self._timestamps is None:
-            return positions / self._fps
+            return positions / self.fps
         return np.asarray(self._timestamps.take(clips.first_rows[clip] + positions), dtype=np.float64).ravel()
 
     def _read_indexes(self) -> Iterator[VideoIndex]:

@@ -18,7 +18,7 @@ from robowin.errors import DatasetError, Problem, is_system_failure
 from robowin.formats.hdf5.arrays import Form
 from robowin.io.files import FileStream, LocalFile, SourceFile
 from robowin.io.system import after_fork
-from robowin.media.images import BgrEncoded, exchange_red_and_blue
+from robowin.media.images import JPEG_START, BgrEncoded, exchange_red_and_blue
 from robowin.tables.pictures import channels_first
 from robowin.types import Ints
 from robowin.windows import Episodes
@@ -27,7 +27,6 @@ COLLECTION_TIMEOUT_S = 10.0
 
 MAX_HANDLES = 64
 
-JPEG_START = b"\xff\xd8\xff"
 PNG_START = b"\x89PNG"
 # Some RoboMIND files hold raw pixels where a JPEG belongs, and only the size tells their shape.
 RAW_SHAPES = {480 * 640 * 3: (480, 640, 3), 720 * 1280 * 3: (720, 1280, 3)}

@@ -18,15 +18,15 @@ from robowin.formats.base import OpenOptions
 from robowin.formats.hdf5.arrays import Array, Form, Unread, holds_blobs
 from robowin.formats.hdf5.layouts import Recording, may_be_frames
 from robowin.formats.hdf5.reading import FrameRange, Hdf5Frames, open_hdf5
-from robowin.io.files import LocalFile, SourceFile
-from robowin.media.camera import Camera, CameraOptions
+from robowin.io.files import SourceFile, is_local
+from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource
 from robowin.tables.arrow_types import from_numpy
 from robowin.tables.column_builder import BATCH_BYTES, Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, get_rows
 from robowin.tables.keys import make_key_columns
-from robowin.tables.pictures import LABEL_PATH, is_camera, is_picture, sized_by_name
+from robowin.tables.pictures import is_camera, is_picture, make_array_camera, sized_by_name
 from robowin.windows import Episodes
 
 KINDS: Mapping[Form, Kind] = {"numbers": "numeric", "pixels": "camera", "encoded": "camera"}
@@ -82,7 +82,7 @@ class Hdf5Storage:
         if uneven:
             raise DatasetError(*uneven)
         for name in filter(lambda name: self.kinds[name] == "camera", stored):
-            columns[name] = self._make_camera(name)
+            columns[name] = make_array_camera(name, self._make_source(name), self.camera_options)
         columns |= make_key_columns(self.episodes, *self.keys)
         return {name: columns[name] for name in names}
 
@@ -134,19 +134,11 @@ class Hdf5Storage:
                 spans.append(_Span(recording, start, recording.length))
         return spans
 
-    def _make_camera(self, name: str) -> Camera:
-        source = self._make_source(name)
-        resize = self.camera_options.resize(name)
-        if resize and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
-            # A blend of two labels would be a third, so each pixel copies the nearest one.
-            return self.camera_options.camera(name, source, adjustments=[replace(resize, depth=True)])
-        return source.camera(self.camera_options)
-
     def _make_source(self, name: str) -> ImageSource:
         frame_ranges = [self._make_frame_range(recording, name) for recording in self.recordings]
         frames = Hdf5Frames(frame_ranges, self.episodes)
         encoded = all(frame_range.form == "encoded" for frame_range in frame_ranges)
-        is_remote = any(not isinstance(frame_range.file, LocalFile) for frame_range in frames.frame_ranges)
+        is_remote = not all(map(is_local, self.files))
         return ImageSource(
             name, frames, frames, self.episodes, encoded, fetch_ahead=frames.prefetch if is_remote else None
         )

@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import override
 
 from robowin.formats.lerobot.info import Feature, get_feature_info
 from robowin.media.camera import Adjustment
 from robowin.media.frames import FrameSource, to_float
-from robowin.media.video_index import VideoIndex
 from robowin.media.video_source import VideoSource
 
 UNITS = ("m", "mm")
@@ -47,7 +45,7 @@ def make_depth_adjustments(feature: Feature, source: FrameSource, unit: str) -> 
     info = get_feature_info(feature)
     settings = {name: info[f"video.{name}"] for name in CODE_SETTINGS if info.get(f"video.{name}") is not None}
     pixel_format = source.format.pixel_format
-    pixels = _strip_byte_order(pixel_format)
+    pixels = source.format.pixel_type
     # LeRobot's defaults go with its own pixel format. In any other, only declared settings show the code.
     if pixels == "gray12" or (settings and re.fullmatch(r"yuv4\d\dp12", pixels)):
         try:
@@ -74,10 +72,6 @@ def _make_unit_conversion(feature: Feature, source: FrameSource, unit: str) -> A
     if stored is None and unit == "m" and source.layout.dtype == np.uint16:
         raise ValueError("it holds whole numbers and declares no depth_unit, so they cannot be given in metres")
     return ConvertUnit(stored, unit)
-
-
-def _strip_byte_order(pixel_format: str) -> str:
-    return re.sub(r"[lb]e$", "", pixel_format)
 
 
 @dataclass(frozen=True)
@@ -136,17 +130,3 @@ class PlainDepth:
 
     def __call__(self, pixels: NDArray[Any]) -> NDArray[Any]:
         return pixels
-
-
-class DepthVideoSource(VideoSource):
-    """Refuses a file with another pixel format than the camera's, since its values would mean something else."""
-
-    @override
-    def _align_episodes(self, file: int, index: VideoIndex) -> Any:
-        found = index.format.pixel_format
-        usual = self.format.pixel_format
-        if _strip_byte_order(found) != _strip_byte_order(usual):
-            raise self._make_error(
-                file, f"the depth video has the pixel format {found}, and the camera's first {usual}"
-            )
-        return super()._align_episodes(file, index)

@@ -17,7 +17,7 @@ from robowin.formats.lerobot.columns import (
     cast_to_declared,
     iter_row_blocks,
 )
-from robowin.formats.lerobot.depth import DepthVideoSource, is_depth, make_depth_adjustments
+from robowin.formats.lerobot.depth import is_depth, make_depth_adjustments
 from robowin.formats.lerobot.file_index import VideoFiles
 from robowin.formats.lerobot.info import CORRECT_REMEDY, get_declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
@@ -229,13 +229,12 @@ class LeRobotStorage:
         return TextColumn.from_texts(indices, tasks) if name == "task" else indices
 
     def _make_video_source(self, name: str, timestamps: Column | None) -> VideoSource:
-        has_depth = is_depth(self.metadata.features[name])
-        return (DepthVideoSource if has_depth else VideoSource)(
+        return VideoSource(
             *self.videos[name].make_clips(self.episodes),
             fps=self.metadata.fps,
             tolerance_s=self.tolerance_s,
             timestamps=timestamps,
-            is_depth=has_depth,
+            is_depth=is_depth(self.metadata.features[name]),
         )
 
     def _make_camera(self, name: str, source: FrameSource) -> Camera:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,8 +19,8 @@ from robowin.formats.rlds.features import Feature
 from robowin.formats.rlds.index import LENGTH, ShardIndex
 from robowin.formats.rlds.records import MalformedRecord
 from robowin.io.buffers import empty
-from robowin.io.files import LocalFile, SourceFile
-from robowin.media.images import ImageSource, decode_color_jpeg, read_image_header
+from robowin.io.files import SourceFile, is_local
+from robowin.media.images import ImageSource, read_image_header
 from robowin.tables.columns import Column
 from robowin.tables.damage import describe_cells, name_episodes
 from robowin.tables.file_map import FileMap
@@ -31,10 +31,6 @@ LUMA_WEIGHTS = (0.299, 0.587, 0.114)
 # Pillow's mode for an image that has the declared dtype and channels.
 PLAIN_MODES = {("uint8", 1): "L", ("uint8", 2): "LA", ("uint8", 3): "RGB", ("uint8", 4): "RGBA", ("uint16", 1): "I;16"}
 DEEP_PNG_BITS = b"\x10"
-# A colour JPEG's header ends with a start-of-scan segment, which is its marker and twelve more bytes.
-JPEG_SCAN_MARKER = b"\xff\xda"
-JPEG_SCAN_BYTES = 14
-MAX_JPEG_HEADER_BYTES = 2048
 
 
 class ChosenRecords(NamedTuple):
@@ -84,7 +80,7 @@ class RldsStorage(EpisodeStorage):
             return super().open_camera(name)
         feature = self.features[name]
         stored = self._locate(name)
-        fetch_ahead = None if all(isinstance(file, LocalFile) for file in self.files) else stored.prefetch
+        fetch_ahead = None if all(map(is_local, self.files)) else stored.prefetch
         if feature.encoding == "image":
             return DeclaredImages(name, stored, self, self.episodes, fetch_ahead=fetch_ahead, feature=feature)
         frames = RawFrames(TensorColumn(name, feature, stored, self.episodes))
@@ -176,41 +172,12 @@ class DeclaredImages(ImageSource):
         return cells if mode and all(_is_plain(cell, mode) for cell in cells) else None
 
     def _decode(self, row: int) -> NDArray[Any]:
-        frame = self._decode_plain_jpeg(row) if self._is_jpeg else None
-        if frame is None:
-            frame = super()._decode(row)
+        frame = super()._decode(row)
         if self.feature.dtype != "float32":
             return _convert_pixels(frame, self.feature.shape[-1], np.dtype(self.feature.dtype))
         if len(frame) != 4 or frame.dtype != np.uint8:
             raise self._make_error(row, "is not the PNG of four channels that holds float32")
         return np.ascontiguousarray(frame.transpose(1, 2, 0)).view("<f4").transpose(2, 0, 1)
-
-    @cached_property
-    def _is_jpeg(self) -> bool:
-        return any(map(_measure_plain_jpeg, self.stored.cells(self.episodes.starts[:1])))
-
-    def _decode_plain_jpeg(self, row: int) -> NDArray[Any] | None:
-        """Decode without parsing the header again. None leaves the image, and any error, to the general way."""
-        (image,) = self.stored.cells(np.array([row]))
-        if size := _measure_plain_jpeg(image):
-            with suppress(OSError, ValueError):
-                return decode_color_jpeg(image, *size)
-        return None
-
-
-def _measure_plain_jpeg(image: bytes) -> tuple[int, int] | None:
-    """Return the width and height of an upright colour JPEG, and None for any other image."""
-    position = image.find(JPEG_SCAN_MARKER, 0, MAX_JPEG_HEADER_BYTES)
-    return _parse_jpeg_header(image[: position + JPEG_SCAN_BYTES]) if position > 0 and image[0] == 0xFF else None
-
-
-@lru_cache(64)
-def _parse_jpeg_header(header: bytes) -> tuple[int, int] | None:
-    """Parse a header, which a camera's frames usually share."""
-    with suppress(OSError):
-        size, mode, orientation, _ = read_image_header(header)
-        return size if mode == "RGB" and orientation in (None, 1) else None
-    return None
 
 
 def _is_plain(image: bytes, mode: str) -> bool:
