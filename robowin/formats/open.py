@@ -15,7 +15,7 @@ from robowin.formats.memory import MemoryFormat
 from robowin.formats.merge import MergeFormat, is_merged
 from robowin.formats.parquet import ParquetFormat
 from robowin.formats.rlds.format import RldsFormat
-from robowin.formats.zarr import ZarrFormat
+from robowin.formats.zarr.format import ZarrFormat
 from robowin.io.locations import Location
 from robowin.media.camera import CameraOptions, ImageSize
 from robowin.media.frame_cache import CacheOption

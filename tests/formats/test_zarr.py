@@ -11,7 +11,7 @@ import torch
 
 import robowin
 from robowin import DatasetError, Loader, WindowDataset, open_table
-from robowin.formats.zarr_arrays import ZarrArray
+from robowin.formats.zarr.arrays import ZarrArray
 from tests.support.commands import run
 from tests.support.servers import s3_server, serving, static_files
 from tests.support.video_files import encode_frame, numbered_frame, shown_numbers, write_video

@@ -1,33 +1,28 @@
-"""Zarr replay buffers, as diffusion_policy and UMI write them: the arrays `data/<column>`, and `meta/episode_ends`."""
+"""A replay buffer as a `Format`: finding its arrays `data/<column>`, its `meta/episode_ends` and its videos."""
 
 import os
 import posixpath
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy, abridge
+from robowin.errors import SKIP, DatasetError, Message, Problem, Remedy, abridge
 from robowin.formats.base import GROUP_KEY, ORDER_KEY, Format, OpenOptions
 from robowin.formats.discovery import Source, drop_hidden, numeric_order
-from robowin.formats.episode_storage import EpisodeStorage, StoredEpisode
+from robowin.formats.episode_storage import StoredEpisode
 from robowin.formats.signatures import ZARR_NAMES
-from robowin.formats.zarr_arrays import ARRAY_METADATA_NAMES, Store, ZarrArray, hash_texts, open_array
-from robowin.formats.zarr_cameras import ChunkSource, EpisodeVideos, measure_picture
-from robowin.formats.zarr_codecs import Unsupported
+from robowin.formats.zarr.arrays import ARRAY_METADATA_NAMES, Store, ZarrArray, hash_texts, open_array
+from robowin.formats.zarr.cameras import measure_picture
+from robowin.formats.zarr.codecs import Unsupported
+from robowin.formats.zarr.storage import Videos, ZarrStorage, check_stored
 from robowin.io.files import Folder, LocalFolder
 from robowin.io.locations import DATA_SUFFIXES
-from robowin.io.zip_folder import ZipMember
-from robowin.media.camera import Camera
-from robowin.media.frames import MAX_PIXELS
-from robowin.tables.columns import Column, Kind
+from robowin.tables.columns import Kind
 from robowin.tables.damage import CELL_REMEDY
-from robowin.tables.pictures import MIN_SIDE, MIN_UNNAMED_SIDE, is_camera, is_picture, make_array_camera
+from robowin.tables.pictures import MIN_SIDE, MIN_UNNAMED_SIDE, is_camera, is_picture
 from robowin.tables.table import Table
 from robowin.types import Ints
 
@@ -35,17 +30,8 @@ EPISODE_ENDS = "meta/episode_ends"
 EPISODE_ENDS_NAMES = tuple(f"{EPISODE_ENDS}/{name}" for name in ARRAY_METADATA_NAMES)
 REAL_ROBOT_STORE = "replay_buffer.zarr"
 VIDEO_NAME = re.compile(r"videos/(\d{1,18})/(\w+)\.mp4")
-# Absent chunks stand for a fill value, so a few bytes of metadata could claim any amount of memory.
-MAX_ABSENT_BYTES = 1 << 28
+# Absent chunks stand for a fill value, so a few bytes of metadata could claim any number of frames.
 MAX_ABSENT_FRAMES = 1 << 22
-LEAVE_OUT = Message("Leave it out with ", Option("columns"), ".")
-
-
-class Videos(NamedTuple):
-    """The videos beside a store. `names` has each camera's file by episode."""
-
-    store: Store
-    names: Mapping[str, Mapping[int, str]]
 
 
 class ZarrFormat(Format):
@@ -70,11 +56,11 @@ class ZarrFormat(Format):
         self._num_frames = int(self._ends.max(initial=0))
         self._check_lengths()
         # These files change when an episode is added or dropped. The last is verified on every read.
-        witnesses = [*metadata_files, *ends_array.pin_chunks(ends_array.find_chunks(0, len(ends_array)))]
-        self._witness = witnesses[-1]
+        version_files = [*metadata_files, *ends_array.pin_chunks(ends_array.find_chunks(0, len(ends_array)))]
+        self._version_file = version_files[-1]
         self._videos = _find_videos(folder, names, root, self._arrays)
         versions = (self._store.version or "", self._videos.store.version or "")
-        self._identity = hash_texts([*versions, *(file.identity for file in witnesses)])
+        self._identity = hash_texts([*versions, *(file.identity for file in version_files)])
         self._fps = self._measure_fps() if self._videos.names else None
         self._kinds = self._choose_kinds()
         self.ids = np.arange(len(self._ends))
@@ -106,7 +92,7 @@ class ZarrFormat(Format):
 
     def open(self, ids: Ints) -> Table:
         extents = zip(ids.tolist(), self._starts[ids].tolist(), self._ends[ids].tolist(), strict=True)
-        episodes = [StoredEpisode(id_, self._witness, end - start, start) for id_, start, end in extents]
+        episodes = [StoredEpisode(id_, self._version_file, end - start, start) for id_, start, end in extents]
         return ZarrStorage.make_table(
             episodes,
             self._kinds,
@@ -190,93 +176,13 @@ class ZarrFormat(Format):
             if end - start < 2 or end > len(array):
                 continue
             with suppress(DatasetError):  # Loading the column reports it.
-                _check_stored(array)
+                check_stored(array)
                 seconds = array.read(start, end, {}).ravel().astype(np.float64)
                 period = (seconds[-1] - seconds[0]) / (len(seconds) - 1)
                 if np.abs(seconds - np.linspace(seconds[0], seconds[-1], len(seconds))).max() < period / 2:
                     # Seconds since 1970 are exact only to a quarter of a microsecond.
                     return float(f"{1 / period:.5g}")
         return None
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ZarrStorage(EpisodeStorage):
-    """The columns are `arrays` and `videos`. Those in `refusals` raise that message when they are opened."""
-
-    path: str
-    store_identity: str
-    arrays: Mapping[str, ZarrArray]
-    refusals: Mapping[str, str]
-    videos: Videos
-    fps_of_rows: float | None
-    # While columns load, each one's latest chunk, in which the next episode may begin.
-    _last_chunks: dict[str, dict[int, NDArray[Any]]] = field(default_factory=dict)
-
-    format_name = "Zarr"
-
-    @property
-    def identity(self) -> str:
-        return f"{super().identity} {self.store_identity}"
-
-    def origin(self, row: int) -> tuple[str, str, int]:
-        return self.path, self.store_identity, super().origin(row)[2]
-
-    def read(self, episode: StoredEpisode, names: Sequence[str]) -> Mapping[str, Any]:
-        columns = {}
-        for name in names:
-            last_chunk = self._last_chunks.setdefault(name, {})
-            columns[name] = self.arrays[name].read(episode.start, episode.start + episode.length, last_chunk)
-            if columns[name].dtype.kind == "S":
-                with suppress(UnicodeDecodeError):  # NumPy has one type for ASCII text and for bytes.
-                    columns[name] = np.char.decode(columns[name], "utf-8")
-        return columns
-
-    def open(self, names: Sequence[str]) -> dict[str, Column]:
-        for name in names:
-            if name in self.refusals:
-                raise DatasetError(Message(self.refusals[name], " ", LEAVE_OUT))
-        columns: dict[str, Column] = {}
-        for name in names:
-            array = self.arrays.get(name)
-            if name in self.videos.names:
-                columns[name] = self._open_videos(name)
-            elif array is not None and self.kinds[name] == "camera" and array.dtype.kind in "biuf":
-                columns[name] = self._open_pictures(name, array)
-            elif array is not None:
-                _check_stored(array)
-                # Flags and rewards are often zero for a whole chunk, and vectors of floats seldom are.
-                if array.dtype.kind == "f" and array.row_bytes > array.dtype.itemsize:
-                    _warn_of_absent_chunks(array)
-                self._prefetch(array)
-        try:
-            columns |= super().open([name for name in names if name not in columns])
-        finally:
-            self._last_chunks.clear()
-        return {name: columns[name] for name in names}
-
-    def _prefetch(self, array: ZarrArray) -> None:
-        """Ask for a column's chunks together, so that those of a remote store do not arrive one by one."""
-        if array.store.is_remote or array.store.downloads:
-            extents = ((episode.start, episode.start + episode.length) for episode in self.stored_episodes)
-            array.prefetch(sorted({number for extent in extents for number in array.find_chunks(*extent)}))
-
-    def _open_pictures(self, name: str, array: ZarrArray) -> Camera:
-        _, height, width = measure_picture(array)
-        if height * width > MAX_PIXELS:
-            cause = f"The pictures of {array.path} are {width}x{height}, past the limit of {MAX_PIXELS:,} pixels. "
-            raise DatasetError(Message(cause, LEAVE_OUT))
-        _warn_of_absent_chunks(array)
-        starts = np.array([episode.start for episode in self.stored_episodes], np.int64)
-        source = ChunkSource(name, array, self.episodes, starts, self.store_identity)
-        if array.store.downloads:
-            array.pin_chunks(source.list_chunks())
-        return make_array_camera(name, source, self.camera_options)
-
-    def _open_videos(self, name: str) -> Camera:
-        files = self.videos.store.pin([self.videos.names[name][id_] for id_ in self.episodes.ids.tolist()])
-        if any(isinstance(file, ZipMember) and file.is_compressed for file in files):
-            raise DatasetError(f"The videos in {self.videos.store.folder.path} are compressed. Unpack the archive.")
-        return self.camera_options.camera(name, EpisodeVideos(files, self.episodes, self.fps_of_rows))
 
 
 def _list_files(source: Source) -> tuple[Folder, Sequence[str]]:
@@ -313,7 +219,7 @@ def _find_root(folder: Folder, names: Sequence[str]) -> str:
 def _read_ends(array: ZarrArray) -> Ints:
     if len(array.shape) != 1 or array.dtype.kind not in "iu":
         raise DatasetError(f"{array.path} is {array.dtype} {list(array.shape)}, and not a list of integers.")
-    _check_stored(array, remedy="")
+    check_stored(array, remedy="")
     try:
         ends = array.read(0, len(array), {}).astype(np.int64)
     except DatasetError as error:
@@ -324,26 +230,6 @@ def _read_ends(array: ZarrArray) -> Ints:
         episode = falls.item(0)
         raise DatasetError(f"{array.path} must never fall, and episode {episode} ends at {ends[episode]}.")
     return ends
-
-
-def _check_stored(array: ZarrArray, remedy: str = LEAVE_OUT) -> None:
-    """Refuse to load an array that is mostly a claim."""
-    if (absent_bytes := array.count_absent_rows() * array.row_bytes) > MAX_ABSENT_BYTES:
-        cause = (
-            f"{array.path} claims the shape {list(array.shape)}, and has no chunks for {absent_bytes:,} bytes of it."
-        )
-        raise DatasetError(Message(cause, " " if remedy else "", remedy))
-
-
-def _warn_of_absent_chunks(array: ZarrArray) -> None:
-    """Writers leave out a chunk that holds only the fill value, and nothing tells that from a lost file."""
-    stored, expected = array.count_files()
-    if stored < expected and array.fill is not None:
-        warnings.warn(
-            f"{array.path} lacks {expected - stored} of its {expected} chunk files, which read as {array.fill}. "
-            "Unless that is what was recorded, the copy is incomplete.",
-            stacklevel=4,
-        )
 
 
 def _find_videos(folder: Folder, names: Sequence[str], root: str, taken: Mapping[str, Any]) -> Videos:

@@ -19,7 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError, Problem
-from robowin.formats.zarr_codecs import FILTERS, MAX_CHUNK_BYTES, ChunkCodec, Codec, RowReader, Unsupported
+from robowin.formats.zarr.codecs import FILTERS, MAX_CHUNK_BYTES, ChunkCodec, Codec, RowReader, Unsupported
 from robowin.io.files import Folder, LocalFile, LocalFolder, SourceFile, make_changed_error
 from robowin.io.remote_files import RemoteFolder
 from robowin.io.zip_folder import ZipFolder

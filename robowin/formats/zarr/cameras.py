@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError, Problem, Remedy
-from robowin.formats.zarr_arrays import ZarrArray, hash_texts
+from robowin.formats.zarr.arrays import ZarrArray, hash_texts
 from robowin.io.files import SourceFile
 from robowin.media.frames import DecodeJob, FrameSource, Layout
 from robowin.media.images import GOLDEN_RATIO
