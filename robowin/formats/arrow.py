@@ -258,8 +258,10 @@ class ArrowStorage:
         if self.kinds[name] != "camera":
             return column
         if is_encoded:
-            return make_image_source(name, column, self.rows, self.episodes).camera(self.camera_options)
-        return ImageSource(name, RawFrames(column), self.rows, self.episodes, encoded=False).camera(self.camera_options)
+            source = make_image_source(name, column, self.rows, self.episodes)
+        else:
+            source = ImageSource(name, RawFrames(column), self.rows, self.episodes, encoded=False)
+        return self.camera_options.infer_camera(name, source)
 
 
 @dataclass(frozen=True)

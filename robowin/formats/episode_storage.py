@@ -109,7 +109,7 @@ class EpisodeStorage(ABC):
         columns |= self.load({name: self.kinds[name] for name in stored if self.kinds[name] != "camera"})
         for name in stored:
             if self.kinds[name] == "camera":
-                columns[name] = self.open_camera(name).camera(self.camera_options)
+                columns[name] = self.camera_options.infer_camera(name, self.open_camera(name))
         return {name: columns[name] for name in names}
 
     def verify(self, row: int) -> None:

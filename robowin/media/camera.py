@@ -1,6 +1,7 @@
 """A camera column: stored frames, decoded, adjusted and cached."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -24,6 +25,7 @@ from robowin.types import Ints
 ROWS_PER_RESERVATION = 128
 # A camera's first read leaves out the rest of a longer GOP, since keeping it would delay the first batch by seconds.
 MAX_FIRST_NEIGHBORS = 64
+LABEL_NAME = re.compile(r"segmentation|mask|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
 
 # A frozen dataclass from one frame [C, H, W] to another. Its repr is part of the cache's key.
 Adjustment = Callable[[NDArray[Any]], NDArray[Any]]
@@ -217,6 +219,12 @@ class CameraOptions:
             source = source.allow_any_size()
         return Camera(source, adjustments, self._choose_cache(source), is_depth)
 
+    def infer_camera(self, name: str, source: FrameSource) -> Camera:
+        """Make a camera of a format that declares neither depth nor labels, so that its name must tell."""
+        if (resize := self.resize(name)) and looks_like_labels(name, lambda: source.layout.shape):
+            return self.camera(name, source, adjustments=[replace(resize, depth=True)])
+        return self.camera(name, source, is_depth=looks_like_depth(name, lambda: source.layout.shape))
+
     def _choose_cache(self, source: FrameSource) -> Budget | Path | None:
         setting = parse_cache_option(self.cache)
         if setting is None or isinstance(setting, Path):
@@ -231,6 +239,11 @@ class CameraOptions:
 def looks_like_depth(name: str, shape: Callable[[], Sequence[int]]) -> bool:
     """Whether a source that does not say so itself holds depth. `shape` may take decoding, so it is seldom called."""
     return "depth" in name and shape()[0] == 1
+
+
+def looks_like_labels(name: str, shape: Callable[[], Sequence[int]]) -> bool:
+    """Whether a source holds a segmentation. It is resized as depth is, since a blend of two labels is a third."""
+    return bool(LABEL_NAME.search(name)) and shape()[0] == 1
 
 
 def _open_cache(place: Budget | Path | None, source: FrameSource) -> FrameCache:

@@ -16,7 +16,6 @@ from typing_extensions import Self
 
 from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.io.buffers import empty
-from robowin.media.camera import Camera, CameraOptions, looks_like_depth
 from robowin.media.frames import MAX_PIXELS, RESIZE_REMEDY, DecodeJob, FrameSource, Layout
 from robowin.types import Ints
 from robowin.windows import Episodes
@@ -246,9 +245,6 @@ class ImageSource(FrameSource):
             if votes[layout] > LAYOUT_VOTES // 2:  # Each further vote may cost a whole row group.
                 break
         return votes.most_common(1)[0][0] if votes else Layout((3, 1, 1), np.dtype(np.uint8))
-
-    def camera(self, options: CameraOptions) -> Camera:
-        return options.camera(self.name, self, is_depth=looks_like_depth(self.name, lambda: self.layout.shape))
 
     @property
     def identity(self) -> str:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from robowin.media.camera import CameraOptions, looks_like_depth
+from robowin.media.camera import CameraOptions, looks_like_depth, looks_like_labels
 from robowin.media.images import ImageSource
 from robowin.media.resize import Resize
 from robowin.tables.columns import Column, Kind, copy_into, nest_like
@@ -44,7 +44,9 @@ class Form:
         kind = _find_kind(first)
         if kind != "camera" and not (kind == "numeric" and is_camera(name, first.shape, camera_options)):
             return Form(name, kind, first.shape)
-        resize = camera_options.resize(name, looks_like_depth(name, lambda: channels_first(first).shape))
+        shape = channels_first(first).shape
+        is_nearest = looks_like_depth(name, lambda: shape) or looks_like_labels(name, lambda: shape)
+        resize = camera_options.resize(name, is_nearest)
         return (Form if first.dtype == np.uint8 else DeepPictureForm)(name, "camera", first.shape, resize)
 
     def make_cell(self, value: Any) -> Any:

@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import Message, Option
-from robowin.media.camera import Camera, CameraOptions, looks_like_depth
-from robowin.media.frames import PICTURE_CHANNELS, FrameSource
+from robowin.media.camera import CameraOptions
+from robowin.media.frames import PICTURE_CHANNELS
 
 CAMERA_NAME = re.compile(r"image|rgb|depth", re.IGNORECASE)
-LABEL_PATH = re.compile(r"segmentation|mask|(?<![a-z])seg(?![a-z])", re.IGNORECASE)
 CALIBRATION_NAME = re.compile(r"intrinsic|extrinsic|cam2world|matrix", re.IGNORECASE)
 # Anything smaller is more likely a matrix, such as a pose or a camera's intrinsics.
 MIN_SIDE = 5
@@ -64,14 +62,6 @@ def check_resizes(options: CameraOptions, pictures: Collection[str], columns: Co
         complaint = f" would resize nothing: it applies to no picture among the columns {list(columns)}. "
         advice = "Leave it out, or name a column of pictures, as in {name: (height, width)}."
         raise ValueError(Message(Option("image_size"), complaint, advice))
-
-
-def make_array_camera(name: str, source: FrameSource, options: CameraOptions) -> Camera:
-    """Make the camera of an HDF5 or Zarr array, whose name tells whether it holds depth or labels."""
-    if (resize := options.resize(name)) and LABEL_PATH.search(name) and source.layout.shape[0] == 1:
-        # A blend of two labels would be a third, so each pixel copies the nearest one.
-        return options.camera(name, source, adjustments=[replace(resize, depth=True)])
-    return options.camera(name, source, is_depth=looks_like_depth(name, lambda: source.layout.shape))
 
 
 def channels_first(frame: NDArray[Any]) -> NDArray[Any]:

@@ -271,7 +271,7 @@ class _CameraView:
         columns = self.table.open(names)
         for name in set(names).intersection(self.names):
             source = make_image_source(name, columns[name], self, self.table.episodes)
-            columns[name] = source.camera(self.camera_options)
+            columns[name] = self.camera_options.infer_camera(name, source)
         return columns
 
     def verify(self, row: int) -> None:

@@ -105,3 +105,10 @@ def test_a_live_camera_keeps_its_scale(dtypes):
     history.push({"top": COLOUR.astype(dtypes[0])})
     with pytest.raises(ValueError, match="like the first"):
         history.push({"top": COLOUR.astype(dtypes[1])})
+
+
+@pytest.mark.parametrize(("name", "expected"), [("segmentation", {0, 100}), ("grey_image", {50})])
+def test_labels_are_resized_without_blending(read, name, expected):
+    stripes = (np.indices((32, 32, 1))[0] % 2 * 100).astype(np.int16)
+    middle = read({name: stripes}, image_size=(16, 16))[name][0, 0, 8, 8].item()
+    assert middle in expected

@@ -26,7 +26,7 @@ from robowin.tables.column_builder import BATCH_BYTES, Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, get_rows
 from robowin.tables.keys import make_key_columns
-from robowin.tables.pictures import is_camera, is_picture, make_array_camera, sized_by_name
+from robowin.tables.pictures import is_camera, is_picture, sized_by_name
 from robowin.windows import Episodes
 
 KINDS: Mapping[Form, Kind] = {"numbers": "numeric", "pixels": "camera", "encoded": "camera"}
@@ -82,7 +82,7 @@ class Hdf5Storage:
         if uneven:
             raise DatasetError(*uneven)
         for name in filter(lambda name: self.kinds[name] == "camera", stored):
-            columns[name] = make_array_camera(name, self._make_source(name), self.camera_options)
+            columns[name] = self.camera_options.infer_camera(name, self._make_source(name))
         columns |= make_key_columns(self.episodes, *self.keys)
         return {name: columns[name] for name in names}
 

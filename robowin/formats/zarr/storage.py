@@ -17,7 +17,6 @@ from robowin.io.zip_folder import ZipMember
 from robowin.media.camera import Camera
 from robowin.media.frames import MAX_PIXELS
 from robowin.tables.columns import Column
-from robowin.tables.pictures import make_array_camera
 
 # Absent chunks stand for a fill value, so a few bytes of metadata could claim any amount of memory.
 MAX_ABSENT_BYTES = 1 << 28
@@ -102,7 +101,7 @@ class ZarrStorage(EpisodeStorage):
         source = ChunkSource(name, array, self.episodes, starts, self.store_identity)
         if array.store.downloads:
             array.pin_chunks(source.list_chunks())
-        return make_array_camera(name, source, self.camera_options)
+        return self.camera_options.infer_camera(name, source)
 
     def _open_videos(self, name: str) -> Camera:
         files = self.videos.store.pin([self.videos.names[name][id_] for id_ in self.episodes.ids.tolist()])
