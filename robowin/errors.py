@@ -140,6 +140,12 @@ class DatasetError(ValueError):
     def damage(self) -> list[Problem]:
         return [found for found in self.args if isinstance(found, Problem)]
 
+    def require_damage(self) -> list[Problem]:
+        """Return the damage for a caller that skips or reports it. An error that has none is raised again."""
+        if not self.damage:
+            raise self
+        return self.damage
+
     @property
     def message(self) -> Message:
         """A line for each of the first few problems, in which each remedy is given once."""

@@ -72,6 +72,11 @@ class Episodes:
     def num_frames(self) -> int:
         return int(self.lengths.sum())
 
+    @property
+    def num_rows(self) -> int:
+        """The rows up to the last episode's end, with those that no episode owns."""
+        return int((self.starts + self.lengths).max(initial=0))
+
     def take(self, chosen: NDArray[Any]) -> Self:
         """The episodes at a mask or at ascending positions. They keep their rows."""
         return type(self)(self.ids[chosen], self.starts[chosen], self.lengths[chosen], self.first_steps[chosen])

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from robowin.checks import check_count, check_flag
 from robowin.tables.columns import Column, is_dense, select_names
 from robowin.tables.table import Table
-from robowin.types import Ints, Mask
+from robowin.types import Floats, Ints, Mask
 from robowin.windows import Episodes, find_runs
 
 ROWS_AT_ONCE = 65_536
@@ -22,7 +21,6 @@ STATE_NAMES = re.compile(r"(obs\w*[./])?(state\b|robot_state|qpos|joint_pos|eef_
 # A step of this many times a dimension's median step is no jitter.
 JITTER_MEDIANS = 10
 
-Floats = NDArray[np.float64]
 Threshold = float | Sequence[float]
 
 

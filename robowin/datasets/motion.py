@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robowin.datasets.idle import ACTION_NAMES, STATE_NAMES, Floats
+from robowin.datasets.idle import ACTION_NAMES, STATE_NAMES
 from robowin.formats.lerobot.columns import BOOKKEEPING
 from robowin.formats.merge import get_dimension_names
 from robowin.tables.columns import is_dense
 from robowin.tables.table import Table
-from robowin.types import Ints, Mask
+from robowin.types import Floats, Ints, Mask
 
 GRIPPER_NAMES = re.compile(r"grip|finger|jaw|claw|suction", re.IGNORECASE)
 # Wider cells are pictures or point clouds.

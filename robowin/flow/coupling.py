@@ -14,12 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
 from typing_extensions import Self
 
-from robowin.types import Ints
-
-Floats = NDArray[np.float64]
+from robowin.types import Floats, Ints
 
 VERSION = 1
 _NUMBERS = ("epsilon", "chi_squared", "tolerance")

@@ -12,12 +12,12 @@ from torch import Tensor
 from typing_extensions import Self
 
 from robowin.checks import FixedArguments, check_count, check_flag
-from robowin.flow.coupling import Coupling, Floats, check_epsilon
+from robowin.flow.coupling import Coupling, check_epsilon
 from robowin.flow.semidual import FLOAT32_TEMPERATURE, MIN_LOGIT, MIN_TEMPERATURE, Block, Support
 from robowin.loading.device import check_device
 from robowin.loading.sampling import find_rank, make_rng
 from robowin.loading.state import check_state
-from robowin.types import Ints
+from robowin.types import Floats, Ints
 
 CHUNK_SCORES = 1 << 21
 STATE_VERSION = 1

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from robowin.flow.coupling import Floats, Targets
-from robowin.types import Ints
+from robowin.flow.coupling import Targets
+from robowin.types import Floats, Ints
 
 # Small groups share a block of up to this many points, if padding makes none of them much larger.
 BLOCK_POINTS = 8192

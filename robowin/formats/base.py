@@ -125,9 +125,7 @@ class Format(ABC):
             cameras = [column for name, column in columns.items() if table.kinds[name] == "camera"]
             return [problem for camera in cameras for problem in camera.source.damage()]
         except DatasetError as error:
-            if not error.damage:
-                raise
-            return error.damage
+            return error.require_damage()
 
 
 def open_episodes(dataset: Format, stacklevel: int = 4) -> Table:

@@ -147,9 +147,7 @@ class EpisodeStorage(ABC):
             cells = self.read(episode, names)
             arrays = {name: copy_to_arrow(cells[name]) for name in names if name in cells}
         except DatasetError as error:
-            if not error.damage:
-                raise
-            return replace(error.damage[0], episodes=(episode.id,))
+            return replace(error.require_damage()[0], episodes=(episode.id,))
         except (OSError, ValueError) as error:
             if is_system_failure(error):
                 raise

@@ -27,7 +27,6 @@ from robowin.tables.merged import (
     LEAVE_OUT,
     MergedStorage,
     Part,
-    count_rows,
     get_merged,
     make_merge_error,
     renumber_problem,
@@ -139,7 +138,7 @@ class MergeFormat(Format):
             member = self._members[at]
             names = member.map_columns(table)
             parts.append(Part(table, member.label, names, self._datasets[at].ids, self._first_ids[at], first_row, {}))
-            first_row += count_rows(table.episodes)
+            first_row += table.episodes.num_rows
         return _merge(parts, self.options)
 
     def damage(self, table: Table) -> list[Problem]:

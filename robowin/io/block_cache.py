@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from robowin.io.shared_memory import SharedCounters, SharedFile
-from robowin.io.system import count_local_ranks, is_pickling_for_worker
+from robowin.io.system import count_local_ranks, is_pickling_for_worker, read_setting
 
 BLOCK_BYTES = 32 << 10
 # Extents are looked up by the region of the file that they lie in, so none spans two.
@@ -160,18 +160,15 @@ def split_by_region(start: int, stop: int) -> Iterator[Span]:
         yield max(first, start), min(first + REGION_BYTES, stop)
 
 
-_caches: weakref.WeakValueDictionary[int, BlockCache] = weakref.WeakValueDictionary()
+_caches: weakref.WeakValueDictionary[int | None, BlockCache] = weakref.WeakValueDictionary()
 
 
 def get_block_cache() -> BlockCache:
     """Return the one cache of all remote datasets in this process. It is freed with the last of them."""
-    setting = os.environ.get(LIMIT_VARIABLE, "")
-    if setting and not setting.isdecimal():
-        raise ValueError(f"{LIMIT_VARIABLE} must be a whole number of megabytes, not {setting!r}.")
-    megabytes = int(setting or -1)
+    megabytes = read_setting(LIMIT_VARIABLE, "megabytes")
     cache = _caches.get(megabytes)
     if cache is None:
-        cache = BlockCache(megabytes * 10**6 if setting else _choose_default_limit())
+        cache = BlockCache(_choose_default_limit() if megabytes is None else megabytes * 10**6)
         _caches[megabytes] = cache
     return cache
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol, cast
 
 import pyarrow as pa
+import xxhash
 from typing_extensions import Self
 
 from robowin.errors import DatasetError, Problem, Remedy
@@ -199,6 +200,11 @@ def refuse_lfs_pointers(files: Sequence[SourceFile]) -> None:
                         f"{file.path} is a Git LFS pointer, and not the file itself. "
                         "Run `git lfs install` and `git lfs pull` in the clone that it comes from."
                     )
+
+
+def hash_identity(values: object) -> str:
+    """Hash plain `values`, such as the identities of files, into text that is the same in every process."""
+    return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
 def make_changed_error(path: str, how: str = "changed") -> DatasetError:

@@ -9,8 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from xxhash import xxh3_128_hexdigest
-
+from robowin.io.files import hash_identity
 from robowin.io.shared_memory import JOB_VARIABLES
 from robowin.io.system import after_fork
 
@@ -27,13 +26,13 @@ def agree_among_ranks(subject: str, find: Callable[[], str], folder: Path) -> st
 
     Ranks meet in the store of torchrun or of the process group, if there is one yet, and in a file in `folder`.
     """
-    key = "robowin-" + xxh3_128_hexdigest(ascii(subject).encode())
+    key = "robowin-" + hash_identity(subject)
     store = _find_store()
     if store is not None and store.check([key]):
         return store.get(key).decode()
     if any(os.environ.get(name, "1") not in ("", "1") for name in SIZE_VARIABLES):
-        job = ascii([os.environ.get(name) for name in ("MASTER_ADDR", *JOB_VARIABLES)])
-        path = folder / xxh3_128_hexdigest(f"{key}{job}".encode())
+        job = [os.environ.get(name) for name in ("MASTER_ADDR", *JOB_VARIABLES)]
+        path = folder / hash_identity((key, job))
         value = _agree_by_file(path, None) or _agree_by_file(path, own := find()) or own
     else:
         value = find()

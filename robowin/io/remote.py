@@ -3,7 +3,6 @@
 import errno
 import logging
 import math
-import os
 import re
 import threading
 import time
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from zipfile import BadZipFile
 
 from robowin.errors import DatasetError
-from robowin.io.system import after_fork, explain_descriptor_limit
+from robowin.io.system import after_fork, explain_descriptor_limit, read_setting
 
 T = TypeVar("T")
 
@@ -135,10 +134,8 @@ class Retrier:
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        setting = os.environ.get(PATIENCE_VARIABLE, "")
-        if setting and not setting.isdecimal():
-            raise ValueError(f"{PATIENCE_VARIABLE} must be a whole number of seconds, not {setting!r}.")
-        self._patience_s = int(setting or DEFAULT_PATIENCE_S)
+        setting = read_setting(PATIENCE_VARIABLE, "seconds")
+        self._patience_s = DEFAULT_PATIENCE_S if setting is None else setting
         self._options = options
         self._has_succeeded = False
         self._noticed_at = -math.inf

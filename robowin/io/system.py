@@ -72,6 +72,14 @@ def count_cores() -> int:
     return max(share, min(cores, allotted))
 
 
+def read_setting(variable: str, unit: str) -> int | None:
+    """Read a whole number of `unit` from one of robowin's environment variables, or None if that is not set."""
+    text = os.environ.get(variable, "")
+    if text and not text.isdecimal():
+        raise ValueError(f"{variable} must be a whole number of {unit}, not {text!r}.")
+    return int(text) if text else None
+
+
 def _read_count(variable: str) -> int:
     """Read a number from the environment, or 0 if there is none."""
     value = os.getenv(variable, "")

@@ -19,7 +19,7 @@ from robowin.media.resize import Resize
 from robowin.tables.columns import Column, is_dense, nest_like
 from robowin.tables.table import Table
 from robowin.transforms.base import Batch, BatchStep, Sample, Step
-from robowin.types import Ints, Mask
+from robowin.types import MASK_SUFFIX, Ints, Mask
 
 ITEM_DTYPES = {"f": "float32", "i": "int64", "u": "int64", "b": "bool"}
 
@@ -50,7 +50,7 @@ def make_item_fields(
         offsets = windows.get(name)
         if is_video and offsets is not None and len(offsets) == 1:
             gather = _GatherOneFrame(gather)
-        fields.append(Field(name, offsets, None if offsets is None else f"{name}_is_pad", gather))
+        fields.append(Field(name, offsets, None if offsets is None else name + MASK_SUFFIX, gather))
     return fields
 
 

@@ -20,7 +20,7 @@ from robowin.loading.lookahead import list_datasets, route_indices
 from robowin.loading.sampling import Batching, BatchRequest, make_rng
 from robowin.loading.state import Position
 from robowin.types import Ints
-from robowin.windows import concatenate_ranges, find_runs, plan_windows
+from robowin.windows import ANCHOR_ONLY, concatenate_ranges, find_runs
 
 # Saved states rely on the order, so a change to any of these needs a new version.
 ORDER_VERSION = 1
@@ -205,8 +205,7 @@ def _count_past_keyframe(dataset: AnchoredDataset, indices: Ints) -> Ints:
     """How far each sample's window begins past a keyframe, in the camera with the longest GOPs."""
     episodes, positions = dataset.anchors.locate(indices)
     earliest = min((offsets.min() for offsets in _list_camera_offsets(dataset)), default=0)
-    lengths = dataset.table.episodes.lengths[episodes]
-    rows = plan_windows(positions, lengths, dataset.table.episodes.starts[episodes], np.array([earliest])).rows[:, 0]
+    rows = dataset.table.episodes.plan(episodes, positions, np.array([earliest])).rows[:, 0]
     distances = [rows - camera.source.find_gop_starts(rows) for camera in dataset.cameras.values()]
     return max(distances, key=np.sum, default=0 * rows)
 
@@ -219,7 +218,7 @@ def _measure_gop(dataset: AnchoredDataset) -> float:
 
 def _list_camera_offsets(dataset: AnchoredDataset) -> list[Ints]:
     fields = [field for field in dataset.reader.fields if field.column in dataset.cameras]
-    return [np.zeros(1, np.int64) if field.offsets is None else field.offsets for field in fields]
+    return [ANCHOR_ONLY if field.offsets is None else field.offsets for field in fields]
 
 
 def _intersect_runs(runs: Runs, places: Ints, indices: Ints) -> Runs:

@@ -234,7 +234,7 @@ class ImageSource(FrameSource):
         return replace(self, allows_any_size=True)
 
     def __len__(self) -> int:
-        return int((self.episodes.starts + self.episodes.lengths).max(initial=0))
+        return self.episodes.num_rows
 
     @cached_property
     def layout(self) -> Layout:
@@ -294,9 +294,7 @@ class ImageSource(FrameSource):
                         self._decode_and_check(row)
                         valid_headers.add(header)
             except DatasetError as error:
-                if not error.damage:
-                    raise
-                problems += error.damage
+                problems += error.require_damage()
         return problems
 
     def _read_header(self, row: int) -> tuple[Any, ...] | None:

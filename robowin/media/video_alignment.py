@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from robowin.errors import SKIP_EPISODES, Message, Option, Problem, Remedy
-from robowin.types import Ints, Mask
+from robowin.types import Floats, Ints, Mask
 
 Seconds = NDArray[np.float64]
-Floats = NDArray[np.float64]
 
 # How far from a frame's time, in frames, an offset may be and still count as measured from the video.
 GRID_TOLERANCE = 0.1

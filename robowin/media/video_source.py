@@ -203,9 +203,7 @@ class VideoSource(FrameSource):
             try:
                 problems += self._open(file).damage
             except DatasetError as error:
-                if not error.damage:
-                    raise
-                problems += error.damage
+                problems += error.require_damage()
         return problems
 
     def warnings(self) -> list[Problem]:

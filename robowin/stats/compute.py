@@ -16,10 +16,10 @@ from robowin.checks import check_count
 from robowin.errors import DatasetError, Message, Option, Remedy
 from robowin.media.frames import to_float
 from robowin.parallel.parts import divide, map_parts, stop_if_cancelled
-from robowin.stats.values import ColumnStats, Floats, Statistics, quantile_name
+from robowin.stats.values import ColumnStats, Statistics, quantile_name
 from robowin.tables.columns import is_dense
 from robowin.tables.table import FrameTable, Table, with_named_images
-from robowin.types import Ints, Mask, Names, as_names
+from robowin.types import Floats, Ints, Mask, Names, as_names
 from robowin.windows import Anchors
 
 if TYPE_CHECKING:

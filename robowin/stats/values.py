@@ -10,9 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from robowin.types import MissingKey, Names, as_names
-
-Floats = NDArray[np.float64]
+from robowin.types import Floats, MissingKey, Names, as_names
 
 FORMAT = "robowin-statistics"
 VERSION = 1

@@ -7,11 +7,10 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError, Message, Option, Problem, Remedy
-from robowin.io.files import SourceFile
+from robowin.io.files import SourceFile, hash_identity
 from robowin.media.camera import AdjustedSource, Camera, CameraOptions
 from robowin.media.frames import DecodeJob, FrameSource, Layout, Packing, Planes
 from robowin.tables.columns import NO_ROWS, Column, Kind, copy_into, is_dense, nest_like
@@ -42,7 +41,7 @@ class Part:
 
     @cached_property
     def num_rows(self) -> int:
-        return count_rows(self.table.episodes)
+        return self.table.episodes.num_rows
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:
         """Open those of the merged columns `names` that this part has."""
@@ -65,19 +64,12 @@ class Part:
         try:
             yield
         except DatasetError as error:
-            if not error.damage:
-                raise
-            raise DatasetError(*map(self.renumber, error.damage)) from error.__cause__
+            raise DatasetError(*map(self.renumber, error.require_damage())) from error.__cause__
 
 
 def renumber_problem(problem: Problem, all_ids: NDArray[Any], first_id: int) -> Problem:
     """Restate a part's problem by the merged table's ids."""
     return replace(problem, episodes=tuple((first_id + all_ids.searchsorted(list(problem.episodes))).tolist()))
-
-
-def count_rows(episodes: Episodes) -> int:
-    """Count the rows up to the last episode's end, with those that no episode owns."""
-    return int((episodes.starts + episodes.lengths).max(initial=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +96,7 @@ class MergedStorage:
 
     @cached_property
     def identity(self) -> str:
-        return xxhash.xxh3_128_hexdigest(ascii([part.table.snapshot_id for part in self.parts]).encode())
+        return hash_identity([part.table.snapshot_id for part in self.parts])
 
     @property
     def format_name(self) -> str:
@@ -267,7 +259,7 @@ class MergedFrames(FrameSource):
     @cached_property
     def identity(self) -> str:
         owned = [self.rows.firsts.tolist(), [source.identity for source in self.sources]]
-        return xxhash.xxh3_128_hexdigest(ascii(owned).encode())
+        return hash_identity(owned)
 
     @property
     def packing(self) -> Packing:

@@ -16,12 +16,11 @@ from typing_extensions import Self
 
 from robowin.checks import check_count, check_flag
 from robowin.io.buffers import empty
-from robowin.stats.values import Floats
 from robowin.transforms import opencv_kernels, rng, torch_kernels
 from robowin.transforms.base import fits_numpy, stack_lazily
 from robowin.transforms.opencv_kernels import Edit, Warp
 from robowin.transforms.pictures import PictureStep
-from robowin.types import Names
+from robowin.types import Floats, Names
 
 Range = float | Sequence[float]
 

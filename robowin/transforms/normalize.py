@@ -13,10 +13,10 @@ from typing_extensions import Self
 from robowin.checks import FixedArguments
 from robowin.io.buffers import MIN_POOLED_BYTES, empty
 from robowin.media.frames import to_float
-from robowin.stats.values import ColumnStats, Floats, Statistics, as_statistics
+from robowin.stats.values import ColumnStats, Statistics, as_statistics
 from robowin.transforms.base import apply_numeric
 from robowin.transforms.pictures import cast_to_float
-from robowin.types import MissingKey, Names, as_names, value_at
+from robowin.types import Floats, MissingKey, Names, as_names, value_at
 
 # A spread this small, as a share of the values' size, is what rounding to float32 leaves of a constant.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)

@@ -18,7 +18,7 @@ from robowin.formats.lerobot.metadata import Metadata, get_metadata
 from robowin.formats.lerobot.modality import MODALITY_NAME, get_source_name, is_section, read_modality
 from robowin.io.files import LocalFile, SourceFile
 from robowin.tables.columns import ArrayColumn, Column
-from robowin.tables.merged import Part, count_rows, get_merged, make_merge_error
+from robowin.tables.merged import Part, get_merged, make_merge_error
 from robowin.tables.table import Table
 from robowin.windows import Episodes
 from robowin.writing.features import is_resized
@@ -268,7 +268,7 @@ class MergedCarryover:
 
     def number_annotation(self, column: Column) -> Column:
         joined = {text: number for number, text in self.tasks.items()}
-        values = np.zeros(count_rows(self._episodes), np.asarray(column.take(self._episodes.starts[:1])).dtype)
+        values = np.zeros(self._episodes.num_rows, np.asarray(column.take(self._episodes.starts[:1])).dtype)
         for part in self._parts:
             rows = part.first_row + part.select(self._episodes).rows()
             texts = self._own[part].tasks if part in self._own else {}

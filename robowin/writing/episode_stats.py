@@ -20,10 +20,10 @@ from robowin.media.camera import CameraOptions
 from robowin.media.frames import to_float
 from robowin.parallel.parts import EpisodeRows, divide_episodes, get_camera, list_episode_rows, map_parts, use_workers
 from robowin.stats.compute import QUANTILES, Tally, compute_stats, find_quantile
-from robowin.stats.values import Floats, quantile_name
+from robowin.stats.values import quantile_name
 from robowin.tables.columns import Column
 from robowin.tables.table import Table
-from robowin.types import Ints
+from robowin.types import Floats, Ints
 from robowin.windows import Episodes
 
 STATISTICS = ("min", "max", "mean", "std", *map(quantile_name, QUANTILES))

@@ -94,9 +94,7 @@ def find_recordings(file: SourceFile, group_key: str | None, order_key: str | No
             found = _read_groups(file, root) or _read_flat(file, root, group_key, order_key)
             return [_check_keys(root, recording, group_key, order_key) for recording in found]
     except DatasetError as error:
-        if not error.damage:
-            raise
-        return [Recording(file, "", _get_file_label(file), problem=error.damage[0])]
+        return [Recording(file, "", _get_file_label(file), problem=error.require_damage()[0])]
 
 
 def may_be_frames(array: Array, frames: int) -> bool:

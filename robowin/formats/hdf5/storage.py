@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.base import OpenOptions
 from robowin.formats.hdf5.arrays import Array, Form, Unread, holds_blobs
 from robowin.formats.hdf5.layouts import Recording, may_be_frames
 from robowin.formats.hdf5.reading import FrameRange, Hdf5Frames, open_hdf5
-from robowin.io.files import SourceFile, is_local
+from robowin.io.files import SourceFile, hash_identity, is_local
 from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource
 from robowin.tables.arrow_types import from_numpy
@@ -63,7 +62,7 @@ class Hdf5Storage:
         versions = [(recording.file.identity, _get_location(recording)) for recording in self.recordings]
         # What comes from a JSON file may change while the HDF5 file does not.
         stated = [recording.constants for recording in self.recordings if recording.group.startswith("/traj_")]
-        return xxhash.xxh3_128_hexdigest(ascii((versions, self.swap_red_blue, *stated)).encode())
+        return hash_identity((versions, self.swap_red_blue, *stated))
 
     def verify(self, row: int) -> None:
         self.recordings[int(self.episodes.find_owners(row))].file.verify()

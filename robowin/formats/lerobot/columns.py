@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from robowin.errors import DatasetError, Message, Option, Problem
+from robowin.formats.arrow import PANDAS_LABELS
 from robowin.formats.lerobot.info import Feature, get_declared_dtype, is_inside, pin_present
 from robowin.io.files import Folder, SourceFile
 from robowin.tables.arrow_types import kind_of
@@ -65,7 +66,7 @@ def find_stored_kinds(schemas: Iterable[pa.Schema], features: Mapping[str, Featu
     return {
         name: next((kinds[name] for kinds in files if kinds[name] != "cells"), "cells")
         for name in shared
-        if not name.startswith("__index_level_")
+        if not name.startswith(PANDAS_LABELS)
     }
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy, abridge
+from robowin.formats.base import GROUP_KEY
 from robowin.formats.lerobot.info import (
     CORRECT_REMEDY,
     MAX_PATH_BYTES,
@@ -35,8 +36,7 @@ from robowin.windows import Episodes, find_runs
 # Any other is the file if it has a format, such as `03d`, and else the camera.
 PLACEHOLDER_WORDS = {"chunk": "chunk", "file": "file", "key": "camera", "cam": "camera", "ep": "episode"}
 
-# Which episode a row belongs to, and what may tell its place there, the better first.
-EPISODE_KEY = "episode_index"
+# What may tell a row's place in its episode, the better first.
 ORDER_KEYS = ("frame_index", "index")
 
 # `count` frames of `episode`, numbered from `step`, lie in data file `file` from its row `source`.
@@ -167,16 +167,16 @@ def _read_keys(file: SourceFile) -> tuple[pa.Schema, pa.Table]:
     """Read a data file's schema, and its episode key with the best of its order keys."""
     with open_parquet(file) as parquet:
         schema = parquet.schema_arrow.remove_metadata()
-        if EPISODE_KEY not in schema.names:
-            raise DatasetError(Problem(file.path, (), f"the file has no {EPISODE_KEY} column"))
-        names = [name for name in (EPISODE_KEY, *ORDER_KEYS) if name in schema.names][:2]
+        if GROUP_KEY not in schema.names:
+            raise DatasetError(Problem(file.path, (), f"the file has no {GROUP_KEY} column"))
+        names = [name for name in (GROUP_KEY, *ORDER_KEYS) if name in schema.names][:2]
         prefetch_columns(file, map(parquet.metadata.row_group, range(parquet.num_row_groups)), names)
         return schema, parquet.read(names, use_threads=False).select(names)
 
 
 def _find_key_runs(keys: pa.Table, file: int) -> Runs:
     """Find the runs in one file's keys. Rows whose keys are no whole numbers belong to none."""
-    episodes = get_counts(keys, EPISODE_KEY)
+    episodes = get_counts(keys, GROUP_KEY)
     steps = get_counts(keys, keys.column_names[1]) if keys.num_columns > 1 else np.arange(len(keys))
     heads, lengths = find_runs(episodes, steps - np.arange(len(keys)), steps < 0)
     runs = np.empty(len(heads), RUN)

@@ -20,13 +20,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import pyarrow.parquet as pq
-import xxhash
 
 from robowin.errors import RESTORE_REMEDY, DatasetError, Message, Problem, abridge
 from robowin.formats.lerobot import lance_export
 from robowin.formats.lerobot.info import Feature, is_inside
 from robowin.formats.lerobot.lance_export import FRAMES_TABLE, VIDEOS_TABLE
-from robowin.io.files import FileSlice, FileStream, Folder, LocalFile, SourceFile
+from robowin.io.files import FileSlice, FileStream, Folder, LocalFile, SourceFile, hash_identity
 from robowin.io.shared_memory import SharedFile
 
 # In place of the templates in `meta/info.json`, which still describe the dataset that was converted.
@@ -143,7 +142,7 @@ class ExportedTable:
     @cached_property
     def identity(self) -> str:
         versions = [self.renames, *(file.identity for _, file in self.files)]
-        return f"{self.path}:{xxhash.xxh3_128_hexdigest(ascii(versions).encode())}"
+        return f"{self.path}:{hash_identity(versions)}"
 
     @property
     def faults(self) -> list[str]:

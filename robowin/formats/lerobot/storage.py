@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
-import xxhash
 
 from robowin.errors import DatasetError, Message, Option, Problem, Remedy
 from robowin.formats.lerobot.columns import (
@@ -24,7 +23,7 @@ from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
 from robowin.formats.lerobot.modality import ModalityColumn, slice_column
 from robowin.formats.lerobot.source_columns import load_source_columns
 from robowin.formats.parquet_columns import defer_columns, load_columns
-from robowin.io.files import LocalFolder, SourceFile
+from robowin.io.files import LocalFolder, SourceFile, hash_identity
 from robowin.media.camera import Camera, CameraOptions
 from robowin.media.frames import FrameSource
 from robowin.media.images import ImageSource
@@ -80,7 +79,7 @@ class LeRobotStorage:
         videos = (file for each in self.videos.values() for file in each.files.values())
         files = (meta.info_file, *meta.episode_files, *meta.task_files, *self.file_map.files, *videos)
         versions = [*(file.identity for file in files), *sorted(self.modality.items())]
-        return xxhash.xxh3_128_hexdigest(ascii(versions).encode())
+        return hash_identity(versions)
 
     def verify(self, row: int) -> None:
         self.file_map.verify(row)

@@ -20,7 +20,7 @@ from xxhash import xxh3_128_hexdigest
 
 from robowin.formats.rlds.features import Feature
 from robowin.formats.rlds.records import Example, MalformedRecord, Record, iter_records
-from robowin.io.files import SourceFile
+from robowin.io.files import SourceFile, hash_identity
 
 INDEX_VERSION = 1
 FOLDER_VARIABLE = "ROBOWIN_INDEX_DIR"
@@ -66,12 +66,12 @@ class ShardIndex:
     @cached_property
     def _path(self) -> Path:
         """One file for each shard's path, so that a new version of the shard replaces the old index."""
-        return get_index_folder() / f"{_hash(self.file.path)}.index"
+        return get_index_folder() / f"{hash_identity(self.file.path)}.index"
 
     def _make_header(self, content: pa.Buffer) -> bytes:
         header = {
             "version": INDEX_VERSION,
-            "source": _hash(self.file.identity, self.num_episodes, self.features),
+            "source": hash_identity((self.file.identity, self.num_episodes, self.features)),
             "checksum": xxh3_128_hexdigest(content),
         }
         return json.dumps(header).encode() + b"\n"
@@ -208,7 +208,3 @@ def _read_fields(content: pa.Buffer, fields: Sequence[str]) -> pa.Table:
     schema = pa.ipc.open_file(content).schema
     options = pa.ipc.IpcReadOptions(included_fields=[*map(schema.get_field_index, fields)], use_threads=False)
     return pa.ipc.open_file(content, options=options).read_all()
-
-
-def _hash(*values: object) -> str:
-    return xxh3_128_hexdigest(ascii(values).encode())

@@ -15,12 +15,11 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError, Problem
 from robowin.formats.zarr.codecs import FILTERS, MAX_CHUNK_BYTES, ChunkCodec, Codec, RowReader, Unsupported
-from robowin.io.files import Folder, LocalFile, LocalFolder, SourceFile, make_changed_error
+from robowin.io.files import Folder, LocalFolder, SourceFile, hash_identity, is_local, make_changed_error
 from robowin.io.remote_files import RemoteFolder
 from robowin.io.zip_folder import ZipFolder
 
@@ -48,9 +47,9 @@ class Store:
         self.is_remote = isinstance(folder, RemoteFolder)
         if isinstance(folder, ZipFolder):
             self.version = folder.archive.identity
-            self.is_remote = not isinstance(folder.archive, LocalFile)
+            self.is_remote = not is_local(folder.archive)
         elif isinstance(folder, LocalFolder):
-            self.version = hash_texts(file.identity for file in self.pin(self.names))
+            self.version = hash_identity([file.identity for file in self.pin(self.names)])
 
     @property
     def downloads(self) -> bool:
@@ -275,13 +274,6 @@ def open_array(store: Store, metadata_name: str) -> ZarrArray | None:
         return (_parse_v2 if metadata["zarr_format"] == 2 else _parse_v3)(store, prefix, metadata)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise Unsupported(f"has damaged metadata in {file.path} ({type(error).__name__}: {error})") from None
-
-
-def hash_texts(texts: Iterable[str]) -> str:
-    digest = xxhash.xxh3_128()
-    for text in texts:
-        digest.update(f"{text}\0".encode(errors="surrogateescape"))
-    return digest.hexdigest()
 
 
 def _parse_v2(store: Store, prefix: str, metadata: Mapping[str, Any]) -> ZarrArray:

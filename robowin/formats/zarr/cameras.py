@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError, Problem, Remedy
-from robowin.formats.zarr.arrays import ZarrArray, hash_texts
-from robowin.io.files import SourceFile
+from robowin.formats.zarr.arrays import ZarrArray
+from robowin.io.files import SourceFile, hash_identity
 from robowin.media.frames import DecodeJob, FrameSource, Layout
 from robowin.media.images import GOLDEN_RATIO
 from robowin.media.video_alignment import Clips, Placement, Seconds
@@ -64,7 +64,7 @@ class ChunkSource(FrameSource):
 
     @cached_property
     def identity(self) -> str:
-        rows = hash_texts(str(each.tolist()) for each in (self.stored_starts, self.episodes.lengths))
+        rows = hash_identity((self.stored_starts.tolist(), self.episodes.lengths.tolist()))
         return f"{self.store_identity} {self.array.prefix!r} {rows}"
 
     @property
@@ -94,7 +94,7 @@ class ChunkSource(FrameSource):
         if version := self.array.store.version:
             return f"{version}:{self.array.prefix}", stored
         number, position = divmod(stored, self.array.chunk_rows)
-        files = hash_texts(file.identity for file in self.array.pin_chunks([number]))
+        files = hash_identity([file.identity for file in self.array.pin_chunks([number])])
         return f"{self.store_identity}:{self.array.prefix}:{number}:{files}:{self._range}", position
 
     def path_of(self, row: int) -> str:
@@ -115,9 +115,7 @@ class ChunkSource(FrameSource):
                 for _ in self._run(number, list(self._find_rows(number)), ()):
                     pass
             except DatasetError as error:
-                if not error.damage:
-                    raise
-                problems += error.damage
+                problems += error.require_damage()
         return problems
 
     def list_chunks(self) -> list[int]:
@@ -151,7 +149,7 @@ class ChunkSource(FrameSource):
                     yield picture.copy()
 
     def _to_stored(self, rows: Any) -> Any:
-        owners = self.episodes.starts.searchsorted(rows, "right") - 1
+        owners = self.episodes.find_owners(rows)
         return rows - self.episodes.starts[owners] + self.stored_starts[owners]
 
     def _count_rows_before(self, stored: Ints) -> Ints:

@@ -14,11 +14,11 @@ from robowin.formats.base import GROUP_KEY, ORDER_KEY, Format, OpenOptions
 from robowin.formats.discovery import Source, drop_hidden, numeric_order
 from robowin.formats.episode_storage import StoredEpisode
 from robowin.formats.signatures import ZARR_NAMES
-from robowin.formats.zarr.arrays import ARRAY_METADATA_NAMES, Store, ZarrArray, hash_texts, open_array
+from robowin.formats.zarr.arrays import ARRAY_METADATA_NAMES, Store, ZarrArray, open_array
 from robowin.formats.zarr.cameras import measure_picture
 from robowin.formats.zarr.codecs import Unsupported
 from robowin.formats.zarr.storage import Videos, ZarrStorage, check_stored
-from robowin.io.files import Folder, LocalFolder
+from robowin.io.files import Folder, LocalFolder, hash_identity
 from robowin.io.locations import DATA_SUFFIXES
 from robowin.tables.columns import Kind
 from robowin.tables.damage import CELL_REMEDY
@@ -60,7 +60,7 @@ class ZarrFormat(Format):
         self._version_file = version_files[-1]
         self._videos = _find_videos(folder, names, root, self._arrays)
         versions = (self._store.version or "", self._videos.store.version or "")
-        self._identity = hash_texts([*versions, *(file.identity for file in version_files)])
+        self._identity = hash_identity([*versions, *(file.identity for file in version_files)])
         self._fps = self._measure_fps() if self._videos.names else None
         self._kinds = self._choose_kinds()
         self.ids = np.arange(len(self._ends))
