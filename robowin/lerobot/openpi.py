@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Sampler, S
 
 from robowin.datasets.base import BatchedDataset
 from robowin.flags import find_camera, parse_cache, parse_image_size
-from robowin.loading.lookahead import list_datasets
+from robowin.loading.nesting import list_datasets
 from robowin.loading.sampler import CHUNK_SIZE, IndexFeed
 from robowin.loading.sampling import Batching, BatchRequest, SamplerOrder, chunks
 from robowin.media.resize import Resize

@@ -10,11 +10,11 @@ import torch
 
 from robowin.datasets.base import BatchedDataset
 from robowin.lerobot.trainer_options import ReadingOptions
+from robowin.loading.nesting import select_epoch
 from robowin.loading.pool import PoolOrder
 from robowin.loading.sampler import IndexFeed
 from robowin.loading.sampling import Batching, BatchRequest
 from robowin.loading.state import Position
-from robowin.loading.workers import select_epoch
 from robowin.transforms import rng
 from robowin.types import Ints
 

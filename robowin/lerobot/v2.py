@@ -13,8 +13,8 @@ from typing_extensions import Self
 
 from robowin.formats.lerobot.episode_stats import pool_stats, read_episode_stats
 from robowin.formats.lerobot.format import list_readable_features
-from robowin.formats.lerobot.info import read_json
 from robowin.formats.lerobot.metadata import StoredStats, as_episode_ids
+from robowin.formats.metadata_files import read_json
 from robowin.io.hub import get_lerobot_home
 from robowin.io.locations import Location
 from robowin.lerobot import dataset, metadata, multi

@@ -12,6 +12,7 @@ from robowin.checks import FixedArguments, check_callable, check_count, check_fl
 from robowin.datasets.mixture import Mixture
 from robowin.loading.device import DeviceSteps, Transfer, check_device, open_transfer
 from robowin.loading.lookahead import Epoch, Lookahead, close_at_exit, close_loops
+from robowin.loading.nesting import select_epoch
 from robowin.loading.pool import PoolOrder
 from robowin.loading.processes import ProcessWorkers, WorkerSetup
 from robowin.loading.sampler import Sampler, Shuffle, check_shuffle, make_order
@@ -35,7 +36,6 @@ from robowin.loading.workers import (
     WorkerKind,
     choose_worker_count,
     choose_worker_kind,
-    select_epoch,
 )
 from robowin.tables.table import Table
 from robowin.transforms.base import Step

@@ -10,14 +10,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
 
 from robowin.datasets.base import AnchoredDataset
-from robowin.datasets.mixture import Mixture
 from robowin.errors import DatasetError
 from robowin.io.remote_files import FAR_AHEAD, NEAR_AHEAD, prefetching_ahead
+from robowin.loading.nesting import list_datasets, plan_cameras
 from robowin.loading.sampling import BatchRequest
-from robowin.media.camera import Camera
 from robowin.media.memory_cache import MemoryCache
 from robowin.media.next_use import Schedule
 from robowin.types import Ints
@@ -252,51 +250,6 @@ class _Plan:
         covers_next_epoch = not goes_on and sum(len(requests) for _, requests in epochs) < count
         self._planned_until = None if covers_next_epoch else end
         return reads
-
-
-def list_datasets(data: Any) -> list[Any]:
-    """The datasets inside any nesting of `Mixture`, `Subset` and `ConcatDataset`."""
-    if isinstance(data, Subset):
-        return list_datasets(data.dataset)
-    if isinstance(data, ConcatDataset):
-        return [dataset for part in data.datasets for dataset in list_datasets(part)]
-    if isinstance(data, Mixture):
-        return [dataset for part in data.parts for dataset in list_datasets(part.dataset)]
-    return [data]
-
-
-def route_indices(data: Any, indices: Ints) -> Iterator[tuple[Any, Ints, Ints]]:
-    """For each of `list_datasets(data)` that serves some of `indices [N]`: it, their places, and its own indices."""
-    indices = indices % max(len(data), 1)  # A wrong index is for the read to report.
-    if isinstance(data, Subset):
-        is_few = len(indices) < len(data.indices) // 16
-        own = [data.indices[index] for index in indices.tolist()] if is_few else np.asarray(data.indices)[indices]
-        yield from route_indices(data.dataset, np.asarray(own, np.int64))
-        return
-    if isinstance(data, ConcatDataset):
-        parts = data.datasets
-        starts = np.array([0, *data.cumulative_sizes])
-        numbers = starts.searchsorted(indices, side="right") - 1
-        within = indices - starts[numbers]
-    elif isinstance(data, Mixture):
-        parts = [part.dataset for part in data.parts]
-        numbers, within = data.locate(indices)
-    else:
-        yield data, np.arange(len(indices)), indices
-        return
-    order = numbers.argsort(kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ():
-        for dataset, inner_places, inner_indices in route_indices(parts[numbers[places[0]]], within[places]):
-            yield dataset, places[inner_places], inner_indices
-
-
-def plan_cameras(data: Any, indices: Ints) -> Iterator[tuple[Camera, Ints, Ints]]:
-    """Each camera that the samples at `indices` read, the places `[B]` of those samples, and their rows `[B, T]`."""
-    for dataset, places, own in route_indices(data, indices):
-        if isinstance(dataset, AnchoredDataset):
-            # A subclass may have a length of its own.
-            for camera, rows in dataset.camera_rows(own % min(len(dataset), len(dataset.anchors))):
-                yield camera, places, rows
 
 
 def close_at_exit(loop: Generator[Item, None, None]) -> Generator[Item, None, None]:

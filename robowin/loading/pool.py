@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset
 
 from robowin.datasets.base import AnchoredDataset
 from robowin.datasets.mixture import Mixture
-from robowin.loading.lookahead import list_datasets, route_indices
+from robowin.loading.nesting import list_datasets, route_indices, select_epoch
 from robowin.loading.sampling import Batching, BatchRequest, make_rng
 from robowin.loading.state import Position
 from robowin.types import Ints
@@ -95,7 +95,7 @@ class PoolOrder:
         if not length:
             return
         rng = make_rng(self._seed, start.epoch)
-        data = self._data.at_epoch(start.epoch) if isinstance(self._data, Mixture) else self._data
+        data = select_epoch(self._data, start.epoch)
         runs = _shuffle_runs(self._cut_runs(data, rng), rng)
         offset = batching.count_before(len(self._data))
         pool = _Pool(runs, offset, length, self.pool_size, key=int(rng.randint(2**31)))

@@ -11,10 +11,10 @@ from robowin.checks import FixedArguments, check_count
 from robowin.datasets.base import EpochIndex
 from robowin.datasets.mixture import Mixture
 from robowin.loading.lookahead import Epoch, Lookahead
+from robowin.loading.nesting import select_epoch
 from robowin.loading.pool import PoolOrder
 from robowin.loading.sampling import Batching, BatchRequest, PlainOrder, find_rank
 from robowin.loading.state import Position, check_state, fingerprint
-from robowin.loading.workers import select_epoch
 
 Shuffle = bool | Literal["pool"]
 

@@ -15,10 +15,9 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from robowin.datasets.base import BatchedDataset, reads_batches
-from robowin.datasets.mixture import Mixture
 from robowin.io.system import choose_num_workers
 from robowin.loading.device import map_leaves
-from robowin.loading.lookahead import list_datasets
+from robowin.loading.nesting import list_datasets, select_epoch
 from robowin.loading.sampling import BatchRequest
 from robowin.loading.streams import is_stream
 from robowin.transforms import rng
@@ -81,11 +80,6 @@ class BatchReader:
         except StopIteration as error:  # It would pass for the end of the epoch.
             raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
         return add_extras(batch, request.extras)
-
-
-def select_epoch(data: Any, epoch: int) -> Any:
-    """Return `data` as it is in `epoch`. Only a mixture differs from one epoch to the next."""
-    return data.at_epoch(epoch) if isinstance(data, Mixture) else data
 
 
 def add_extras(batch: Any, extras: Mapping[str, Any] | None) -> Any:

@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robowin.errors import DatasetError, Message, Option, abridge
-from robowin.formats.lerobot.info import Feature, Info, get_feature_info, pin_present, read_json
+from robowin.formats.lerobot.info import Feature, Info, get_feature_info
 from robowin.formats.lerobot.metadata import Metadata, get_metadata
 from robowin.formats.lerobot.modality import MODALITY_NAME, get_source_name, is_section, read_modality
+from robowin.formats.metadata_files import pin_present, read_json
 from robowin.io.files import LocalFile, SourceFile
 from robowin.tables.columns import ArrayColumn, Column
 from robowin.tables.merged import Part, get_merged, make_merge_error

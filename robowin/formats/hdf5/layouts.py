@@ -12,20 +12,14 @@ import numpy as np
 from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy, abridge
 from robowin.formats.base import GROUP_KEY, ORDER_KEY
 from robowin.formats.discovery import numeric_order
-from robowin.formats.hdf5.arrays import (
-    ACTIONS,
-    Array,
-    GroupContents,
+from robowin.formats.hdf5.arrays import ACTIONS, Array, GroupContents, Unread, count_frames, list_arrays, resolve
+from robowin.formats.hdf5.attributes import (
     Sidecar,
-    Unread,
-    count_frames,
     describe_shared,
     find_fps,
     find_task,
-    list_arrays,
     read_attributes,
     read_sidecar,
-    resolve,
     split_constants,
 )
 from robowin.formats.hdf5.reading import open_hdf5

@@ -13,7 +13,8 @@ from typing_extensions import Self
 
 from robowin.errors import DatasetError, Message, Option, Problem
 from robowin.formats.arrow import PANDAS_LABELS
-from robowin.formats.lerobot.info import Feature, get_declared_dtype, is_inside, pin_present
+from robowin.formats.lerobot.info import Feature, get_declared_dtype
+from robowin.formats.metadata_files import is_inside, pin_present
 from robowin.io.files import Folder, SourceFile
 from robowin.tables.arrow_types import kind_of
 from robowin.tables.columns import Column, Kind, copy_into, nest_like, select_names

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from robowin.formats.lerobot.info import make_metadata_error, read_json_lines
 from robowin.formats.lerobot.metadata import Metadata, StoredStats, as_arrays, pool_episodes
+from robowin.formats.metadata_files import make_metadata_error, read_json_lines
 from robowin.formats.parquet_columns import read_small
 from robowin.io.files import SourceFile
 

@@ -14,18 +14,17 @@ from typing_extensions import Self
 
 from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy, abridge
 from robowin.formats.base import GROUP_KEY
-from robowin.formats.lerobot.info import (
+from robowin.formats.lerobot.lance_folder import LANCE_PATHS
+from robowin.formats.lerobot.metadata import Metadata
+from robowin.formats.metadata_files import (
     CORRECT_REMEDY,
     MAX_PATH_BYTES,
     get_counts,
     get_floats,
-    group_by_key,
     is_inside,
     make_metadata_error,
     pin_present,
 )
-from robowin.formats.lerobot.lance_folder import LANCE_PATHS
-from robowin.formats.lerobot.metadata import Metadata
 from robowin.formats.parquet_columns import open_parquet, prefetch_columns
 from robowin.io.files import Folder, SourceFile
 from robowin.media.video_alignment import Clips
@@ -77,7 +76,7 @@ class RowIndex:
         """Yield a problem for each file in use that lacks any of `columns`."""
         absent = [sorted(columns.difference(schema.names)) for schema in self.schemas]
         runs = self.runs[np.array(list(map(bool, absent)), dtype=bool)[self.runs["file"]]]
-        for file, episodes in group_by_key(runs["file"], runs["episode"]).items():
+        for file, episodes in _group_by_key(runs["file"], runs["episode"]).items():
             cause = f"meta/info.json declares the columns {absent[file]}, which the file does not have"
             remedy = Remedy(
                 "restore the file",
@@ -93,7 +92,7 @@ class RowIndex:
         self._scan(list(dict.fromkeys(names)))
         file_numbers = np.array([self._file_numbers.get(name, -1) for name in names], dtype=np.int64)
         lost = ~np.isin(ids, self._select_runs(ids, file_numbers)["episode"]) & (self._episode_list.lengths[chosen] > 0)
-        for name, episodes in group_by_key(names[lost], ids[lost]).items():
+        for name, episodes in _group_by_key(names[lost], ids[lost]).items():
             if name in self._unreadable:
                 self._report(name, episodes, self._unreadable[name])
                 lost[ids.searchsorted(episodes)] = False
@@ -133,7 +132,7 @@ class RowIndex:
         file_numbers[holders] = copies["file"]
         failures = {"no other data file": found == 0, "more than one other data file": found > 1}
         for places, failed in failures.items():
-            for name, episodes in group_by_key(listed_names[failed], ids[failed]).items():
+            for name, episodes in _group_by_key(listed_names[failed], ids[failed]).items():
                 problem = "has no rows of them" if name in self._file_numbers else "is missing"
                 self._report(name, episodes, f"the file {problem}, and {places} holds their rows")
         return np.where(found == 1, file_numbers, -1)
@@ -161,6 +160,14 @@ class RowIndex:
 
     def _report(self, name: str, episodes: list[int], cause: str) -> None:
         self.damage.append(Problem(f"{self._folder.path}/{name}", tuple(episodes), cause))
+
+
+def _group_by_key(keys: NDArray[Any], values: Ints) -> dict[Any, list[int]]:
+    """Collect the `values` that go with each of the distinct `keys`."""
+    groups: dict[Any, list[int]] = {}
+    for key, value in zip(keys.tolist(), values.tolist(), strict=True):
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def _read_keys(file: SourceFile) -> tuple[pa.Schema, pa.Table]:
@@ -222,7 +229,7 @@ class VideoFiles:
         paths = locate_files(self.metadata, self.camera)
         is_usable = np.array([name in self.files and self.files[name].size > 0 for name in paths.names], bool)
         spoiled = chosen[~is_usable[paths.files[chosen]]]
-        for file, episodes in group_by_key(paths.files[spoiled], episode_list.ids[spoiled]).items():
+        for file, episodes in _group_by_key(paths.files[spoiled], episode_list.ids[spoiled]).items():
             name = paths.names[file]
             cause = f"the video of {self.camera} is {'empty' if name in self.files else 'missing'}"
             yield Problem(f"{self.metadata.folder.path}/{name}", tuple(episodes), cause, ABSENT_REMEDY)

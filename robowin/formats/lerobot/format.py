@@ -23,11 +23,11 @@ from robowin.formats.lerobot.columns import (
 )
 from robowin.formats.lerobot.depth import check_unit
 from robowin.formats.lerobot.file_index import RowIndex, VideoFiles
-from robowin.formats.lerobot.info import CORRECT_REMEDY, make_metadata_error
 from robowin.formats.lerobot.lance_folder import LanceFolder
 from robowin.formats.lerobot.metadata import Metadata, as_episode_ids, is_lerobot, read_metadata
 from robowin.formats.lerobot.modality import MODALITY_NAME, check_source, find_unlisted_cameras, list_modality_columns
 from robowin.formats.lerobot.storage import LeRobotStorage
+from robowin.formats.metadata_files import CORRECT_REMEDY, make_metadata_error
 from robowin.io.files import Folder
 from robowin.media.camera import CameraOptions
 from robowin.tables.arrow_types import is_binary

@@ -23,8 +23,9 @@ import pyarrow.parquet as pq
 
 from robowin.errors import RESTORE_REMEDY, DatasetError, Message, Problem, abridge
 from robowin.formats.lerobot import lance_export
-from robowin.formats.lerobot.info import Feature, is_inside
+from robowin.formats.lerobot.info import Feature
 from robowin.formats.lerobot.lance_export import FRAMES_TABLE, VIDEOS_TABLE
+from robowin.formats.metadata_files import is_inside
 from robowin.io.files import FileSlice, FileStream, Folder, LocalFile, SourceFile, hash_identity
 from robowin.io.shared_memory import SharedFile
 

@@ -12,20 +12,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from robowin.errors import RESTORE_REMEDY, DatasetError, Message, Option, abridge
-from robowin.formats.lerobot.info import (
-    LIMITS,
-    Feature,
-    Info,
+from robowin.formats.lerobot.info import LIMITS, Feature, Info, read_info
+from robowin.formats.lerobot.lance_folder import LanceFolder
+from robowin.formats.lerobot.source_columns import SOURCE_COLUMNS_NAME, read_source_kinds
+from robowin.formats.metadata_files import (
     get_counts,
     make_metadata_error,
     pin_present,
     read_entries,
-    read_info,
     read_json,
     read_json_lines,
 )
-from robowin.formats.lerobot.lance_folder import LanceFolder
-from robowin.formats.lerobot.source_columns import SOURCE_COLUMNS_NAME, read_source_kinds
 from robowin.io.files import Folder, SourceFile
 from robowin.io.locations import INFO_NAME
 from robowin.tables.columns import Kind

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robowin.errors import DatasetError
-from robowin.formats.lerobot.info import Feature, make_metadata_error, pin_present, read_json
+from robowin.formats.lerobot.info import Feature
 from robowin.formats.lerobot.metadata import StoredStats
+from robowin.formats.metadata_files import make_metadata_error, pin_present, read_json
 from robowin.io.files import Folder
 from robowin.tables.columns import NO_ROWS, Column, Kind, copy_into, flatten_dimension_names, is_dense
 from robowin.types import Ints

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from robowin.errors import RESTORE_REMEDY
-from robowin.formats.lerobot.info import make_metadata_error
+from robowin.formats.metadata_files import make_metadata_error
 from robowin.formats.parquet_columns import load_columns, open_parquet
 from robowin.io.files import SourceFile
 from robowin.tables.arrow_types import kind_of

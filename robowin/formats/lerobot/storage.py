@@ -18,10 +18,11 @@ from robowin.formats.lerobot.columns import (
 )
 from robowin.formats.lerobot.depth import is_depth, make_depth_adjustments
 from robowin.formats.lerobot.file_index import VideoFiles
-from robowin.formats.lerobot.info import CORRECT_REMEDY, get_declared_dtype
+from robowin.formats.lerobot.info import get_declared_dtype
 from robowin.formats.lerobot.metadata import Metadata, number_first_tasks
 from robowin.formats.lerobot.modality import ModalityColumn, slice_column
 from robowin.formats.lerobot.source_columns import load_source_columns
+from robowin.formats.metadata_files import CORRECT_REMEDY
 from robowin.formats.parquet_columns import defer_columns, load_columns
 from robowin.io.files import LocalFolder, SourceFile, hash_identity
 from robowin.media.camera import Camera, CameraOptions

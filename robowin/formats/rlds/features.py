@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from robowin.errors import DatasetError
 from robowin.formats.base import GROUP_KEY, ORDER_KEY
-from robowin.formats.lerobot.info import make_metadata_error, read_json
+from robowin.formats.metadata_files import make_metadata_error, read_json
 from robowin.formats.rlds.records import (
     FLOAT_LIST,
     INT64_LIST,

@@ -13,7 +13,7 @@ from robowin.errors import SKIP_EPISODES, DatasetError, Message, Option, Problem
 from robowin.formats.base import Format, OpenOptions
 from robowin.formats.discovery import Listing, Source, drop_hidden
 from robowin.formats.episode_storage import StoredEpisode
-from robowin.formats.lerobot.info import make_metadata_error, read_json
+from robowin.formats.metadata_files import make_metadata_error, read_json
 from robowin.formats.rlds.features import Feature, read_features
 from robowin.formats.rlds.index import END_FAULT, FAULT, LENGTH, ShardIndex
 from robowin.formats.rlds.storage import ChosenRecords, RldsStorage
