@@ -28,11 +28,11 @@ class FixedArguments:
         A subclass with a constructor of its own may use the names as it likes.
         """
         if type(self).__init__ is owner.__init__:
-            self._fixed = argument_names(owner.__init__).union(also).difference(but)
+            self._fixed = list_argument_names(owner.__init__).union(also).difference(but)
 
 
 @cache
-def argument_names(function: Callable[..., Any]) -> frozenset[str]:
+def list_argument_names(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 

@@ -18,7 +18,7 @@ WIDTH_SUFFIX = "_dim_is_pad"
 ABSENT_SUFFIX = "_is_absent"
 
 
-def value_at(sample: Mapping[str, Any], key: str, step: object) -> Any:
+def get_value(sample: Mapping[str, Any], key: str, step: object) -> Any:
     """Return `sample[key]`, or raise an error that says which `step` wanted it."""
     name = type(step).__name__
     if not isinstance(sample, Mapping):

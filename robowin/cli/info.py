@@ -13,7 +13,7 @@ from robowin.cli.source import Source, get_cause
 from robowin.cli.text import escape, format_count, format_table, shorten
 from robowin.errors import DatasetError, Message, Spelling, abridge, spell
 from robowin.media.camera import Camera
-from robowin.media.memory_cache import auto_budget
+from robowin.media.memory_cache import get_auto_budget
 from robowin.tables.table import Table
 from robowin.writing.columns import read_task_texts
 
@@ -115,7 +115,7 @@ def summarize(source: Source) -> Summary:
     metadata = source.metadata
     columns = [_describe_column(source, table, name) for name in source.kinds]
     cache_bytes = sum(column.cache_bytes for column in columns)
-    cache_limit_bytes = max(auto_budget().ceiling(), 0)
+    cache_limit_bytes = max(get_auto_budget().ceiling(), 0)
     return Summary(
         path=str(source),
         format=table.storage.format_name,

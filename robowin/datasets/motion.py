@@ -27,7 +27,7 @@ MOVED_SHARE = 0.02
 MAX_MOVED_SHARE = 0.5
 # Below this share of its column's largest travel, a change is no motion, unless it is a gripper's.
 MIN_MOVED_SHARE = 0.002
-# A joint rests if it travels less than this share of its column's busiest, and trembles to and fro so many times.
+# A joint rests if it travels less than this share of its column's busiest, and jitters to and fro so many times.
 RESTING_SHARE = 0.2
 RESTING_CROSSINGS = 4
 # White noise stays within this many times its 95th percentile of jitter.
@@ -41,11 +41,11 @@ PAUSE_SECONDS = 1
 JUMP_STEPS = 4
 JUMP_SHARE = 0.3
 # A step of this many times the usual travel is a jump, however many episodes have one like it.
-WILD_SHARE = 1.5
+EXTREME_SHARE = 1.5
 # A dimension that covers its usual travel in so few steps is not measured by that, but by its column's busiest.
 STEPWISE_STEPS = 3
 MIN_EPISODES = 3
-# So many of an episode's largest steps may belong to jumps. The next is taken for honest motion.
+# So many of an episode's largest steps may belong to jumps. The next is taken for ordinary motion.
 MAX_JUMP_STEPS = 4
 
 
@@ -139,20 +139,20 @@ class Motion:
         """
         if not self.columns:
             return [None] * len(groups)
-        positions, largest, honest = map(np.array, zip(*map(self._rank_steps, self._iter_values()), strict=True))
-        usual = np.maximum(honest, _find_lower_median(largest))
+        positions, largest, ordinary = map(np.array, zip(*map(self._rank_steps, self._iter_values()), strict=True))
+        usual = np.maximum(ordinary, _find_lower_median(largest))
         for group in np.flatnonzero(np.bincount(groups) > 1):
             members = groups == group
             usual[members] = np.maximum(usual[members], _find_lower_median(largest[members]))
         if len(groups) == 1:
-            usual = honest
+            usual = ordinary
         is_stepwise = self._travel <= STEPWISE_STEPS * _find_lower_median(largest)
         floor = np.where(is_stepwise | (_find_lower_median(largest) == 0), RESTING_SHARE, MOVED_SHARE)
         travel = np.maximum(self._travel, floor * self._busiest_travel)
         shares = np.divide(largest, travel, out=np.zeros_like(largest), where=travel > 0)
         shares[self._is_gripper & (largest <= 2 * self._travel)] = 0
         stands_out = (largest > JUMP_STEPS * usual) & (shares > JUMP_SHARE)
-        stands_out |= (largest > JUMP_STEPS * honest) & (shares > WILD_SHARE)
+        stands_out |= (largest > JUMP_STEPS * ordinary) & (shares > EXTREME_SHARE)
         if len(groups) < MIN_EPISODES:  # Columns that stand in for the state may hold anything, such as forces.
             stands_out &= [_is_named(dimension.column) for dimension in self.dimensions]
         jumps: list[Jump | None] = []
@@ -205,8 +205,8 @@ class Motion:
         travel = self._travel
         busiest = self._busiest_travel
         moved = np.clip(MOVED_SHARE * busiest, MOVED_SHARE * travel, MAX_MOVED_SHARE * travel)
-        trembles = _find_lower_median(self._extents.distance) > RESTING_CROSSINGS * travel
-        floor = np.where(trembles & (travel < RESTING_SHARE * busiest), travel, MIN_MOVED_SHARE * busiest)
+        jitters = _find_lower_median(self._extents.distance) > RESTING_CROSSINGS * travel
+        floor = np.where(jitters & (travel < RESTING_SHARE * busiest), travel, MIN_MOVED_SHARE * busiest)
         moved = np.where(self._is_gripper, moved, np.maximum(moved, floor))
         noise = JITTER_MARGIN * np.median(self._extents.jitter, axis=0)
         # Where only one episode has more than noise, it must still count as moving.
@@ -214,13 +214,13 @@ class Motion:
         return np.where(2 * noise < widest, np.maximum(moved, noise), np.inf)
 
     def _rank_steps(self, values: Floats) -> tuple[Ints, Floats, Floats]:
-        """Find for each dimension the frame that its largest step leads to, that step, and the largest honest one."""
+        """Find for each dimension the frame that its largest step leads to, that step, and the largest ordinary one."""
         steps = np.nan_to_num(np.abs(np.diff(values, axis=0, prepend=values[:1])))
         steps = np.minimum(steps, np.abs(steps - self._full_turns))
         # In a short episode, a brief motion takes few steps too. A spike takes two.
         suspects = min(max(len(steps) // 10, 2), MAX_JUMP_STEPS)
-        honest = max(len(steps) - 1 - suspects, len(steps) // 2)
-        return steps.argmax(axis=0), steps.max(axis=0), np.partition(steps, honest, axis=0)[honest]
+        ordinary = max(len(steps) - 1 - suspects, len(steps) // 2)
+        return steps.argmax(axis=0), steps.max(axis=0), np.partition(steps, ordinary, axis=0)[ordinary]
 
     @cached_property
     def _full_turns(self) -> Floats:
@@ -302,5 +302,5 @@ def _measure_jitter(values: Floats) -> Floats:
 
 
 def _find_lower_median(values: Floats) -> Floats:
-    """Find it along the first axis. Of two episodes, one wild, it takes the tame one."""
+    """Find the median along the first axis. Of two values it takes the lower, so that one outlier does not count."""
     return np.sort(values, axis=0)[(len(values) - 1) // 2]

@@ -15,7 +15,7 @@ from robowin.formats.base import Format, OpenOptions
 from robowin.io.files import SourceFile
 from robowin.media.camera import CameraOptions
 from robowin.media.images import ImageSource
-from robowin.tables.arrow_types import cell_layout, holds_pictures, is_binary, kind_of, without_views
+from robowin.tables.arrow_types import classify_type, get_cell_layout, holds_pictures, is_binary, without_views
 from robowin.tables.columns import NO_ROWS, Column, Kind
 from robowin.tables.damage import (
     NULL,
@@ -30,7 +30,7 @@ from robowin.tables.damage import (
 from robowin.tables.deferred import make_image_source
 from robowin.tables.filters import find_filtered_columns, find_matching_rows
 from robowin.tables.keys import WITHOUT_FRAME_NUMBERS, arrange, make_key_columns, number_rows
-from robowin.tables.pictures import as_frame, check_resizes, is_camera, may_be_camera, sized_by_name
+from robowin.tables.pictures import as_frame, check_resizes, is_camera, list_sized_by_name, may_be_camera
 from robowin.tables.table import Table
 from robowin.types import Ints
 from robowin.windows import Episodes, Rows, as_array
@@ -85,7 +85,7 @@ class ArrowFormat(Format):
         keys = index if kept is None else index.select(self._keys).take(kept)
         order, self._episodes, self._gaps = arrange(keys, *self._keys)
         self._order = order if kept is None else kept[as_array(order)]
-        self._choose_columns(fields, {key: kind_of(index[key].type) for key in self._keys})
+        self._choose_columns(fields, {key: classify_type(index[key].type) for key in self._keys})
         if options.sort_by is not None:
             self._gaps = [self._restate_by_time(gap, options.sort_by, index) for gap in self._gaps]
         self.ids = self._episodes.ids
@@ -118,7 +118,7 @@ class ArrowFormat(Format):
         return table.storage.damage()
 
     def _choose_columns(self, fields: Sequence[pa.Field], key_kinds: dict[str, Kind]) -> None:
-        stored = {field.name: kind_of(field.type) for field in fields}
+        stored = {field.name: classify_type(field.type) for field in fields}
         self._pictures = set(self._find_pictures(field for field in fields if stored[field.name] == "numeric"))
         stored.update(dict.fromkeys(self._pictures, "camera"))
         self._kinds = key_kinds | self.options.choose_columns(key_kinds | stored)
@@ -132,8 +132,8 @@ class ArrowFormat(Format):
         camera_options = options.camera_options
         for field in numeric:
             name = field.name
-            shape, value_type = cell_layout(field)
-            is_wanted = options.columns is None or name in options.columns or name in sized_by_name(camera_options)
+            shape, value_type = get_cell_layout(field)
+            is_wanted = options.columns is None or name in options.columns or name in list_sized_by_name(camera_options)
             if holds_pictures(field):
                 yield name
             elif len(shape) > 1 and is_wanted and may_be_camera(name, camera_options, options.cameras):

@@ -15,7 +15,7 @@ from robowin.media.camera import CameraOptions
 from robowin.tables.columns import Kind, select_names
 from robowin.tables.damage import find_undamaged, refuse_damage, warn_of_skipped
 from robowin.tables.filters import apply_filter
-from robowin.tables.pictures import sized_by_name
+from robowin.tables.pictures import list_sized_by_name
 from robowin.tables.table import Table, choose_episodes
 from robowin.windows import DEFAULT_TOLERANCE_S
 
@@ -64,7 +64,7 @@ class OpenOptions:
         names = select_names("columns", stored if self.columns is None else self.columns, stored)
         self.check_cameras(stored)
         self.camera_options.check_names([name for name, kind in stored.items() if kind != "numeric"])
-        named = {*self.cameras, *sized_by_name(self.camera_options)}
+        named = {*self.cameras, *list_sized_by_name(self.camera_options)}
         return {name: "camera" if name in named else stored[name] for name in names}
 
     def check_cameras(self, stored: Mapping[str, Kind]) -> None:

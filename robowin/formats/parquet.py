@@ -16,7 +16,7 @@ from robowin.formats.discovery import Source
 from robowin.formats.parquet_columns import Constants, defer_columns, load_columns, open_parquet, prefetch_columns
 from robowin.formats.signatures import PARQUET, refuse_misnamed
 from robowin.io.files import SourceFile
-from robowin.tables.arrow_types import plain_type
+from robowin.tables.arrow_types import unwrap_type
 from robowin.tables.columns import Column, Kind
 from robowin.tables.file_map import FileMap
 from robowin.windows import Episodes, Rows
@@ -117,7 +117,7 @@ def _index_file(file: SourceFile, constants: Constants, options: OpenOptions) ->
     for name in wanted:
         key = pa.repeat(constants[name], size) if name in constants else stored[name]
         # Files written apart differ in whether they keep text as a dictionary.
-        keys[name] = key.cast(plain_type(key.type)) if pa.types.is_dictionary(key.type) else key
+        keys[name] = key.cast(unwrap_type(key.type)) if pa.types.is_dictionary(key.type) else key
     return _FileIndex(file, size, constants, schema, pa.table(keys))
 
 

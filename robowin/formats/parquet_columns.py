@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from robowin.errors import RESTORE_REMEDY, DatasetError, Problem, is_system_failure
 from robowin.io.files import SourceFile, is_local
 from robowin.io.system import choose_num_workers
-from robowin.tables.arrow_types import get_image_bytes, is_binary, kind_of, plain_type, without_views
+from robowin.tables.arrow_types import classify_type, get_image_bytes, is_binary, unwrap_type, without_views
 from robowin.tables.column_builder import BATCH_BYTES, BATCH_ROWS, Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, name_episodes
@@ -226,8 +226,8 @@ def _name_bytes_leaf(schema: pa.Schema, name: str, kind: Kind) -> str:
     if (position := schema.get_field_index(name)) < 0:
         return ""
     stored = schema.field(position).type
-    if kind == kind_of(stored) == "camera":
-        return f"{name}.bytes" if is_binary(plain_type(stored)["bytes"].type) else ""
+    if kind == classify_type(stored) == "camera":
+        return f"{name}.bytes" if is_binary(unwrap_type(stored)["bytes"].type) else ""
     return name if is_binary(stored) else ""
 
 

@@ -16,7 +16,7 @@ from robowin.errors import Message, Option
 from robowin.io.buffers import empty
 from robowin.media.frame_cache import CacheInfo, CacheOption, DiskCache, FrameCache, parse_cache_option
 from robowin.media.frames import DecodeJob, FrameSource, Layout, Planes, copy_planes
-from robowin.media.memory_cache import Budget, MemoryCache, auto_budget, open_budget
+from robowin.media.memory_cache import Budget, MemoryCache, get_auto_budget, open_budget
 from robowin.media.resize import Resize
 from robowin.types import Ints
 
@@ -230,7 +230,7 @@ class CameraOptions:
         if setting is None or isinstance(setting, Path):
             return setting
         if setting == "auto":
-            return auto_budget()
+            return get_auto_budget()
         if not self._budgets:
             self._budgets.append(open_budget(setting, source))
         return self._budgets[0]

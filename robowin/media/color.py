@@ -38,11 +38,11 @@ class VideoPicture:
     def __iter__(self) -> Iterator[Any]:
         if self.is_depth or self.quarter_turns:
             return iter(np.asarray(self))
-        return iter(rgb_planes(self.frame))
+        return iter(convert_to_rgb(self.frame))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         # Interleaved pixels need no stacking, and resize three times quicker than planes.
-        pixels = depth_codes(self.frame) if self.is_depth else rgb_planes(self.frame, interleaved=True)
+        pixels = convert_to_depth(self.frame) if self.is_depth else convert_to_rgb(self.frame, interleaved=True)
         upright = np.asarray(np.rot90(np.asarray(pixels), self.quarter_turns, (1, 2)), dtype)
         return upright.copy() if copy else upright
 
@@ -88,10 +88,10 @@ class YuvPacking:
         yuv = av.VideoFrame.from_numpy_buffer(slot[:-TAG_BYTES].reshape(-1, self.width), "yuv420p")
         yuv.colorspace = slot.item(-TAG_BYTES)
         yuv.color_range = slot.item(1 - TAG_BYTES)
-        copy_planes(frame, (plane[: self.height] for plane in rgb_planes(yuv)))
+        copy_planes(frame, (plane[: self.height] for plane in convert_to_rgb(yuv)))
 
 
-def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
+def convert_to_rgb(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
     """uint8 `[3, H, W]`, exactly as FFmpeg's conversion to `rgb24` gives it; with `interleaved`, a view of that."""
     kind = _FrameKind(frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
     planar = not interleaved and kind.width * kind.height >= MIN_PLANAR_PIXELS and _is_planar_exact(kind)
@@ -108,7 +108,7 @@ def rgb_planes(frame: av.VideoFrame, interleaved: bool = False) -> Planes:
     return _view_rgb(converted, planar)
 
 
-def depth_codes(frame: av.VideoFrame) -> Planes:
+def convert_to_depth(frame: av.VideoFrame) -> Planes:
     """uint16 `[1, H, W]`: the values of a 16-bit grey frame, or else twelve-bit codes as LeRobot converts them."""
     if frame.format.name in ("gray16le", "gray16be"):
         stored = ">u2" if frame.format.is_big_endian else "<u2"

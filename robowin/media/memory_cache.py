@@ -84,7 +84,7 @@ _shared_budgets: weakref.WeakValueDictionary[str, Budget] = weakref.WeakValueDic
 
 
 @cache
-def auto_budget() -> Budget:
+def get_auto_budget() -> Budget:
     """The one budget of all datasets that have `cache="auto"`, in this process and in this machine's other ranks."""
     return Budget(None, SharedFile.among_ranks("auto") if can_share_among_ranks() else None)
 

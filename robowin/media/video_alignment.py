@@ -163,7 +163,7 @@ class _EndToEnd:
         disputes: dict[int, Problem] = {}
         for first, stop in edges.reshape(-1, 2).tolist():
             if not self._is_settled(first, stop):
-                disputes |= dict.fromkeys(range(first, stop), self._blame(first, stop))
+                disputes |= dict.fromkeys(range(first, stop), self._describe_dispute(first, stop))
         return disputes
 
     def _is_on_another_clock(self) -> bool:
@@ -192,7 +192,7 @@ class _EndToEnd:
         is_drifting = _is_off_grid(self._starts[1:]).mean() > 0.5
         return bool(is_drifting or is_possible[~agrees].mean() <= 0.5)
 
-    def _blame(self, first: int, stop: int) -> Problem:
+    def _describe_dispute(self, first: int, stop: int) -> Problem:
         place = first + int(self._start_agrees[first:stop].argmin())
         cause = (
             f"from_timestamp of episode {self._clips.episodes[place]} is {self._clips.starts_s[place]:.4f} s, but the "
@@ -246,7 +246,7 @@ def _find_stray_offsets(grid: _FrameGrid, clips: Clips) -> dict[int, Problem]:
             is_near = np.abs(ends_s - starts_s[clip]) < 1.5 * grid.period
             if not np.delete(is_near, [clip, clip + len(starts_s)]).any():
                 reasons[clip] = f"is past the end of the video, at {grid.end_s:.4f} s"
-    return {clip: _blame_offset(clips, clip, reason) for clip, reason in reasons.items()}
+    return {clip: _describe_bad_offset(clips, clip, reason) for clip, reason in reasons.items()}
 
 
 def _find_lost_frames(grid: _FrameGrid, clips: Clips, counts: Ints, last_row_s: float, num_rows: int) -> Problem | None:
@@ -295,12 +295,12 @@ def _find_overlaps(grid: _FrameGrid, clips: Clips, counts: Ints) -> dict[int, Pr
     is_cut_short = (counts < clips.lengths)[:-1] & (needs_more_time | is_whole.any())
     overlapping = 1 + np.flatnonzero((counts[:-1] == 0) | (is_cut_short & ~is_whole[1:]))
     return {
-        place: _blame_offset(clips, place, f"lies inside episode {clips.episodes[place - 1]}")
+        place: _describe_bad_offset(clips, place, f"lies inside episode {clips.episodes[place - 1]}")
         for place in overlapping.tolist()
     }
 
 
-def _blame_offset(clips: Clips, clip: int, reason: str) -> Problem:
+def _describe_bad_offset(clips: Clips, clip: int, reason: str) -> Problem:
     return Problem(clips.listed_in, (), f"its from_timestamp of {clips.starts_s[clip]:.4f} s {reason}", OFFSET_REMEDY)
 
 

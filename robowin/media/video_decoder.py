@@ -14,7 +14,7 @@ from robowin.errors import DatasetError
 from robowin.io.files import SourceFile
 from robowin.io.system import after_fork
 from robowin.media import nal
-from robowin.media.video_index import SELF_CONTAINED_KEYFRAMES, VideoFormat, VideoIndex, make_packet, video_error
+from robowin.media.video_index import SELF_CONTAINED_KEYFRAMES, VideoFormat, VideoIndex, make_packet, make_video_error
 
 MAX_IDLE_DECODERS = 32
 MAX_IDLE_BYTES = 512 << 20
@@ -30,7 +30,7 @@ def decode(
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """Yield `(number, frame)` for the `wanted` frames of one GOP, in order, and for those of `extra` that decode.
 
-    `episode_start` is the first frame of their episode. Raises a `video_error` if a wanted frame is damaged.
+    `episode_start` is the first frame of their episode. Raises `DatasetError` if a wanted frame is damaged.
     """
     decoder = _pool.take(file, index.format)
     first = min(chain(wanted, extra))
@@ -63,7 +63,7 @@ def release_decoders(file: SourceFile) -> None:
     _pool.release(file)
 
 
-def byte_range(index: VideoIndex, packets: range) -> tuple[int, int]:
+def find_byte_range(index: VideoIndex, packets: range) -> tuple[int, int]:
     """The `(offset, size)` in the file that spans `packets`."""
     start = index.offsets[packets[0]]
     return start, index.offsets[packets[-1]] + index.sizes[packets[-1]] - start
@@ -113,7 +113,7 @@ class _Decoder:
         while frame := self._decode_next(first):
             number = frame.pts or 0
             if forbids_reordering and frame.pict_type == PictureType.B and self._context.has_b_frames:
-                raise video_error("the video has B-frames but does not state their order, and needs re-encoding")
+                raise make_video_error("the video has B-frames but does not state their order, and needs re-encoding")
             if frame.is_corrupt or number > self._frames_ahead.start:
                 raise _IncompleteFrame
             if not self._frame_bytes:
@@ -125,7 +125,7 @@ class _Decoder:
 
     def describe_failure(self, frame: int, reason: object) -> DatasetError:
         other_cause = "" if self._is_strict else ", or it has intra refresh in place of keyframes and needs re-encoding"
-        return video_error(f"a corrupt packet spoils frame {frame} of the video ({reason}){other_cause}")
+        return make_video_error(f"a corrupt packet spoils frame {frame} of the video ({reason}){other_cause}")
 
     def _seek(self, file: SourceFile, index: VideoIndex, gop: range, episode_start: int) -> None:
         """Flush the codec and queue the packets of `gop`, with the parameter sets that they need."""
@@ -185,7 +185,7 @@ def _create_context(format: VideoFormat, is_strict: bool) -> Any:
 def _read_payloads(file: SourceFile, index: VideoIndex, gop: range) -> Iterator[tuple[int, memoryview]]:
     """Yield the frame number and bytes of each packet of `gop`, reading several packets at a time."""
     packets = index.packets(gop)
-    end = sum(byte_range(index, packets))
+    end = sum(find_byte_range(index, packets))
     start = 0
     data = memoryview(b"")
     for position in packets:

@@ -96,9 +96,9 @@ class VideoIndex:
         order = packets.pts.argsort(kind="stable")
         shown = np.flatnonzero(packets.is_shown[order])
         if not len(shown):
-            raise video_error("the video has no frames")
+            raise make_video_error("the video has no frames")
         if shown[-1] - shown[0] >= len(shown):
-            raise video_error("the video's edit list hides frames in its middle")
+            raise make_video_error("the video's edit list hides frames in its middle")
         self.format = format
         self._hidden = int(shown[0])
         self._tick_s = packets.tick_s
@@ -112,7 +112,7 @@ class VideoIndex:
         self.shown = None if packets.timeline is None else frames[packets.timeline.packets]
         pts = packets.pts[order[shown]] if packets.timeline is None else packets.timeline.pts
         if not len(pts):
-            raise video_error("the video's edit list shows no frames")
+            raise make_video_error("the video's edit list shows no frames")
         self._pts = _compact(pts - pts[0])
         # An MP4 claims this by having no table of keyframes, which is also how a careless writer leaves it.
         self.claims_all_keyframes = bool(packets.is_key.all())
@@ -131,7 +131,7 @@ class VideoIndex:
         """Find the GOP of `frame`: the frames from the keyframe that it needs up to the next one."""
         after = bisect_right(self._keyframes, frame)
         if not after:
-            raise video_error(f"no keyframe comes before frame {frame} of the video")
+            raise make_video_error(f"no keyframe comes before frame {frame} of the video")
         stop = self._keyframes[after] if after < len(self._keyframes) else len(self)
         return range(self._keyframes[after - 1], stop)
 
@@ -170,23 +170,25 @@ def prefetch_index(file: SourceFile) -> None:
 
 
 def read_index(file: SourceFile) -> VideoIndex:
-    """Index `file`. Raises a `video_error` if it is no whole video."""
+    """Index `file`. Raises `DatasetError` if it is no whole video."""
     try:
         format, packets = _read_tables(file)
         if lost := np.count_nonzero((packets.offsets < 0) | (packets.offsets + packets.sizes > file.size)):
-            raise video_error(f"the video is truncated: {lost} of its {len(packets.sizes)} frames lie past its end")
+            raise make_video_error(
+                f"the video is truncated: {lost} of its {len(packets.sizes)} frames lie past its end"
+            )
         packets = _complete_tables(file, format, packets)
     except DatasetError:
         raise
     except (av.FFmpegError, ValueError, LookupError, ArithmeticError, RecursionError, struct.error) as error:
         reason = error.strerror if isinstance(error, av.FFmpegError) else error
-        raise video_error(f"the file is truncated, or is no MP4, Matroska or AVI video ({reason})") from error
+        raise make_video_error(f"the file is truncated, or is no MP4, Matroska or AVI video ({reason})") from error
     finally:
         file.verify()
     return VideoIndex(format, packets)
 
 
-def video_error(cause: str) -> DatasetError:
+def make_video_error(cause: str) -> DatasetError:
     """Make the error for a damaged video. The caller that knows the file and its episodes fills them in."""
     return DatasetError(Problem("", (), cause))
 
@@ -207,7 +209,7 @@ def open_stream(file: SourceFile) -> Iterator[VideoStream]:
         av.open(handle, "r", container_options=CONTAINER_OPTIONS, **LENIENT_TAGS) as container,
     ):
         if not container.streams.video:
-            raise video_error("the file has no video stream")
+            raise make_video_error("the file has no video stream")
         yield container.streams.video[0]
 
 
@@ -217,7 +219,7 @@ _known_formats: dict[bytes, VideoFormat] = {}
 
 def _read_tables(file: SourceFile) -> tuple[VideoFormat, mp4.Packets]:
     if not file.size:
-        raise video_error("the video file is empty")
+        raise make_video_error("the video file is empty")
     track = mp4.read_video_track(file)
     if track is None:
         format = replace(_probe_format(file), quarter_turns=_read_matroska_turns(file))
@@ -250,7 +252,7 @@ def _list_parameter_set_changes(format: VideoFormat, track: mp4.Track) -> tuple[
     if nal.is_length_prefixed(format):
         return tuple((offset, nal.parse_parameter_sets(format.codec, header)) for offset, header in changes)
     if format.codec not in SELF_CONTAINED_KEYFRAMES:
-        raise video_error(f"the video changes its {format.codec} settings midway, and needs re-encoding")
+        raise make_video_error(f"the video changes its {format.codec} settings midway, and needs re-encoding")
     return ()
 
 
@@ -295,11 +297,15 @@ def _restore_order(packets: mp4.Packets, order: Ints) -> mp4.Packets:
     if np.array_equal(order, positions):
         return packets
     if not np.array_equal(np.sort(order), positions):
-        raise video_error("the video has B-frames but does not state their order, and not all of its frames decode")
+        raise make_video_error(
+            "the video has B-frames but does not state their order, and not all of its frames decode"
+        )
     # FFmpeg starts such a file's clock early by the decoder's delay, and its edit list then hides that many packets.
     delay = max(int((order - positions).max()), USUAL_REORDER_DELAY)
     if packets.timeline is not None or not packets.is_shown[delay:].all():
-        raise video_error("the video has B-frames but does not state their order, so its edit list cannot be followed")
+        raise make_video_error(
+            "the video has B-frames but does not state their order, so its edit list cannot be followed"
+        )
     return packets._replace(pts=packets.pts[order.argsort()], is_shown=np.ones_like(packets.is_shown))
 
 
@@ -307,9 +313,11 @@ def _probe_format(file: SourceFile) -> VideoFormat:
     with open_stream(file) as stream:
         context = stream.codec_context
         if context is None:
-            raise video_error("PyAV has no decoder for the video's codec")
+            raise make_video_error("PyAV has no decoder for the video's codec")
         if not 0 < context.width * context.height <= MAX_PIXELS:
-            raise video_error(f"the video is {context.width}x{context.height}, and the limit is {MAX_PIXELS:,} pixels")
+            raise make_video_error(
+                f"the video is {context.width}x{context.height}, and the limit is {MAX_PIXELS:,} pixels"
+            )
         return VideoFormat(
             CODEC_OF_DECODER.get(context.name, context.name),
             context.width,
@@ -338,7 +346,7 @@ def _demux_packets(file: SourceFile, is_mp4: bool) -> mp4.Packets:
     # AVI stores only the order of decoding. In Matroska, the times of decoding are FFmpeg's own.
     times = dts if None in pts else pts
     if None in times:
-        raise video_error("the video's frames have no presentation times")
+        raise make_video_error("the video's frames have no presentation times")
     offsets, sizes, is_key, is_shown = np.array(found, dtype=np.int64).reshape(-1, 4).T
     states_order = is_mp4 and times != dts
     return mp4.Packets(offsets, sizes, np.array(times, np.int64), is_key > 0, is_shown > 0, tick_s, states_order)
@@ -350,7 +358,7 @@ def _find_payload(file: SourceFile, packet: av.Packet) -> int:
     block = file.read(start, min(packet.size + MAX_BLOCK_HEADER_BYTES, file.size - start))
     skipped = block.find(bytes(packet))
     if skipped < 0 or packet.is_corrupt:
-        raise video_error("the video is truncated, or its packets are not stored whole")
+        raise make_video_error("the video is truncated, or its packets are not stored whole")
     return start + skipped
 
 

@@ -21,7 +21,7 @@ from robowin.io.files import SourceFile, is_local
 from robowin.media.color import VideoPicture, YuvPacking
 from robowin.media.frames import RESIZE_REMEDY, DecodeJob, FrameSource, Layout, Packing
 from robowin.media.video_alignment import Clips, Placement, Seconds, align, find_overruled_offsets
-from robowin.media.video_decoder import byte_range, decode, release_decoders
+from robowin.media.video_decoder import decode, find_byte_range, release_decoders
 from robowin.media.video_index import VideoFormat, VideoIndex, prefetch_index, read_index
 from robowin.types import Ints
 
@@ -157,7 +157,7 @@ class VideoSource(FrameSource):
             return
         ranges: dict[int, list[tuple[int, int]]] = {}
         for video, gop in self._sort_into_gops(rows):
-            ranges.setdefault(video.file, []).append(byte_range(video.index, video.index.packets(gop)))
+            ranges.setdefault(video.file, []).append(find_byte_range(video.index, video.index.packets(gop)))
         for file, own in ranges.items():
             self.files[file].prefetch(own)
 
@@ -373,7 +373,7 @@ class VideoSource(FrameSource):
         return replace(problem, file=path)
 
     def _complete_error(self, error: DatasetError, file: int, rows: list[int] | None = None) -> DatasetError:
-        """Give a `video_error` its file and episodes. Any other error is complete already."""
+        """Give an error from `make_video_error` its file and episodes. Any other error is complete already."""
         if error.damage and not error.damage[0].file:
             return self._make_error(file, error.damage[0].cause, rows)
         return error

@@ -18,7 +18,7 @@ from robowin.media.images import ImageSource
 from robowin.media.resize import Resize
 from robowin.tables.columns import Column, Kind, copy_into, nest_like
 from robowin.tables.keys import make_key_columns
-from robowin.tables.pictures import as_frame, channels_first, check_resizes, is_camera, is_picture, sized_by_name
+from robowin.tables.pictures import as_frame, channels_first, check_resizes, is_camera, is_picture, list_sized_by_name
 from robowin.tables.table import Table, with_cameras
 from robowin.types import Ints
 from robowin.windows import Episodes
@@ -250,7 +250,7 @@ class TrackStorage:
 
     def as_table(self, fps: float | None = None) -> Table:
         """Make their table. As in `open_table`, encoded images that `image_size` names are cameras."""
-        named = [name for name in sized_by_name(self.camera_options) if name in self.track_kinds]
+        named = [name for name in list_sized_by_name(self.camera_options) if name in self.track_kinds]
         return with_cameras(Table(self.episodes, self, fps, *self.keys), named)
 
     def open(self, names: Sequence[str]) -> dict[str, Column]:

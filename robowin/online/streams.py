@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from robowin.checks import FixedArguments, argument_names, check_callable, check_count, check_flag
+from robowin.checks import FixedArguments, check_callable, check_count, check_flag, list_argument_names
 from robowin.datasets.fields import Transform, WindowOptions, parse_windows
 from robowin.datasets.reader import as_stored
 from robowin.datasets.window_dataset import WindowDataset
@@ -119,7 +119,7 @@ class WindowStream(FixedArguments):
         self._passes = Passes("frames")
         self.is_one_shot = is_one_shot(frames)
         self._unfinished: Iterator[Any] | None = None
-        self._fix_arguments(WindowStream, also=argument_names(WindowDataset.__init__))
+        self._fix_arguments(WindowStream, also=list_argument_names(WindowDataset.__init__))
 
     def __iter__(self) -> Iterator[Any]:
         return self.iter_seeded(None)

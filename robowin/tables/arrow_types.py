@@ -15,26 +15,26 @@ IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 VIEW_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def kind_of(stored: pa.DataType) -> Kind:
+def classify_type(stored: pa.DataType) -> Kind:
     """Classify a column: numbers and lists of them are numeric, and a struct of `bytes` and `path` is a camera."""
-    stored = plain_type(stored)
+    stored = unwrap_type(stored)
     if pa.types.is_struct(stored) and {field.name for field in stored} == {"bytes", "path"}:
         return "camera"
     while is_list(stored):
-        stored = plain_type(stored.value_type)
+        stored = unwrap_type(stored.value_type)
     is_number = pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_boolean(stored)
     return "numeric" if is_number else "cells"
 
 
 def holds_pictures(field: pa.Field) -> bool:
     """Tell whether the schema alone shows that each cell is a raw frame."""
-    shape, values = cell_layout(field)
+    shape, values = get_cell_layout(field)
     return values == pa.uint8() and None not in shape and is_picture(shape)
 
 
-def cell_layout(field: pa.Field) -> tuple[Sequence[Any], pa.DataType]:
+def get_cell_layout(field: pa.Field) -> tuple[Sequence[Any], pa.DataType]:
     """Return a cell's shape, with None for a side that the schema leaves open, and the type of its values."""
-    stored = plain_type(field.type)
+    stored = unwrap_type(field.type)
     widths = []
     while is_list(stored):
         widths.append(getattr(stored, "list_size", None))
@@ -43,7 +43,7 @@ def cell_layout(field: pa.Field) -> tuple[Sequence[Any], pa.DataType]:
 
 
 def is_binary(stored: pa.DataType) -> bool:
-    stored = plain_type(stored)
+    stored = unwrap_type(stored)
     return stored in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(stored)
 
 
@@ -51,14 +51,14 @@ def is_list(stored: pa.DataType) -> bool:
     return pa.types.is_list(stored) or pa.types.is_large_list(stored) or pa.types.is_fixed_size_list(stored)
 
 
-def plain_type(stored: pa.DataType) -> pa.DataType:
+def unwrap_type(stored: pa.DataType) -> pa.DataType:
     """Return the type of the values behind an extension or a dictionary."""
     if isinstance(stored, pa.BaseExtensionType):
         return stored.storage_type
     return stored.value_type if pa.types.is_dictionary(stored) else stored
 
 
-def plain(array: pa.Array) -> pa.Array:
+def unwrap_array(array: pa.Array) -> pa.Array:
     """Return the values behind an extension or a dictionary. Tensors become nested lists of their shape."""
     if isinstance(array.type, pa.FixedShapeTensorType) and not array.null_count:
         return from_numpy(array.to_numpy_ndarray())
@@ -69,8 +69,10 @@ def plain(array: pa.Array) -> pa.Array:
 
 def get_image_bytes(array: pa.Array) -> pa.Array:
     """Return the encoded images of a camera's cells, which are those themselves or structs of `bytes` and `path`."""
-    array = plain(array)
-    return plain(array.flatten()[array.type.get_field_index("bytes")]) if pa.types.is_struct(array.type) else array
+    array = unwrap_array(array)
+    return (
+        unwrap_array(array.flatten()[array.type.get_field_index("bytes")]) if pa.types.is_struct(array.type) else array
+    )
 
 
 def without_views(frames: pa.Table) -> pa.Table:

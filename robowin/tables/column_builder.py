@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from robowin.errors import Problem
 from robowin.io.shared_memory import SharedFile
 from robowin.tables import columns
-from robowin.tables.arrow_types import get_image_bytes, is_list, kind_of, plain
+from robowin.tables.arrow_types import classify_type, get_image_bytes, is_list, unwrap_array
 from robowin.tables.columns import ArrayColumn, Column, Kind, nest_like
 from robowin.tables.damage import NULL, NULL_IMAGE, RAGGED, describe_cells
 from robowin.types import Ints, Mask
@@ -104,7 +104,7 @@ class CellBuilder:
         self._count = self._bytes = 0
 
     def add(self, rows: Ints, array: pa.Array) -> None:
-        array = get_image_bytes(array) if self._is_camera else plain(array)
+        array = get_image_bytes(array) if self._is_camera else unwrap_array(array)
         if self._is_camera and array.null_count:
             self.complaints.append((rows[array.is_null().to_numpy(zero_copy_only=False)], NULL_IMAGE))
         self._places.values[rows] = np.arange(len(rows)) + (self._count + 1)
@@ -151,13 +151,13 @@ class NumberBuilder:
         self._column: ArrayColumn | None = None
 
     def add(self, rows: Ints, array: pa.Array) -> None:
-        if kind_of(array.type) != "numeric":
+        if classify_type(array.type) != "numeric":
             all_null = array.null_count == len(array)
             self.complaints.append((rows, NULL if all_null else f"holds {array.type}, not numbers"))
             return
         values = view_as_dense(array)
         if values is None or self.shape not in (None, values.shape[1:]):
-            rows, values = self._sift(rows, plain(array))
+            rows, values = self._keep_fitting(rows, unwrap_array(array))
         else:
             self.shape = values.shape[1:]
             self.shapes[self.shape] += len(rows)
@@ -167,7 +167,7 @@ class NumberBuilder:
     def finish(self) -> ArrayColumn:
         return self._column or columns.allocate_column((self._num_rows,), self._dtype or np.float32)
 
-    def _sift(self, rows: Ints, array: pa.Array) -> tuple[Ints, Any]:
+    def _keep_fitting(self, rows: Ints, array: pa.Array) -> tuple[Ints, Any]:
         """Return the rows and values of the cells that fit, and note the rest in `complaints`."""
         shapes, null, uneven = _measure(array)
         self.shapes.update(map(tuple, shapes[:, ~(null | uneven)].T.tolist()))
@@ -192,14 +192,14 @@ class NumberBuilder:
 def view_as_dense(array: pa.Array) -> NDArray[Any] | None:
     """View the cells as one array `[N, ...]`, without a copy where Arrow allows. None if any is null or uneven."""
     shape = [len(array)]
-    array = plain(array)
+    array = unwrap_array(array)
     while is_list(array.type) and not array.null_count:
         fixed = pa.types.is_fixed_size_list(array.type)
         widths = np.array([array.type.list_size]) if fixed else np.diff(array.offsets.to_numpy())
         if (widths != widths[:1]).any():
             return None
         shape.append(int(widths.max(initial=0)))
-        array = plain(array.flatten())
+        array = unwrap_array(array.flatten())
     return None if array.null_count else array.to_numpy(zero_copy_only=False).reshape(shape)
 
 
@@ -231,7 +231,7 @@ def _measure(array: pa.Array) -> tuple[Ints, Mask, Mask]:
         widths[owners] = lengths
         uneven[owners[widths[owners] != lengths]] = True
         shapes.append(widths)
-        array = plain(array.flatten())
+        array = unwrap_array(array.flatten())
         owners = owners.repeat(lengths)
 
 

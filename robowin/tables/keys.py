@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from robowin.errors import SKIP, DatasetError, Message, Option, Problem, Remedy
-from robowin.tables.arrow_types import plain_type
+from robowin.tables.arrow_types import unwrap_type
 from robowin.tables.columns import Column, copy_into
 from robowin.types import Ints, Mask
 from robowin.windows import Episodes, Rows, find_runs
@@ -111,7 +111,7 @@ def number_rows(keys: pa.Table, group_key: str, sort_by: str | None) -> Ints:
 
 def _rank(keys: pa.Table, name: str) -> tuple[Ints, Mask]:
     """Rank the rows by the column `name`, with ties equal, and mark those that have no value."""
-    stored = plain_type(keys[name].type)
+    stored = unwrap_type(keys[name].type)
     if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_temporal(stored)):
         raise DatasetError(
             Message(
@@ -135,9 +135,9 @@ def _describe_gaps(episodes: Episodes, broken: Ints, steps: Ints, order_key: str
 
 def _number_groups(keys: pa.Table, name: str) -> tuple[Ints, NDArray[Any] | None]:
     """Return integers that sort as the groups do, and the text that they stand for, if any."""
-    if plain_type(keys[name].type) not in TEXT_TYPES or keys[name].null_count:
+    if unwrap_type(keys[name].type) not in TEXT_TYPES or keys[name].null_count:
         return _read_integers(keys, name, "group_key", "integers or strings", "Cast it, or name another."), None
-    text = keys[name].cast(plain_type(keys[name].type)).cast(pa.large_string())
+    text = keys[name].cast(unwrap_type(keys[name].type)).cast(pa.large_string())
     labels = pc.unique(text).sort()
     return pc.index_in(text, labels).to_numpy().astype(np.int64), labels.to_numpy(zero_copy_only=False)
 
@@ -148,7 +148,7 @@ def _read_integers(keys: pa.Table, name: str, argument: str, allowed: str, remed
     if column.null_count:
         advice = Remedy(Message("filter them out with ", Option("where")))
         raise DatasetError(Message(key, f" is null in {column.null_count} rows. ", advice))
-    if len(column) and not pa.types.is_integer(plain_type(column.type)):
+    if len(column) and not pa.types.is_integer(unwrap_type(column.type)):
         raise DatasetError(Message(key, f" must hold {allowed}, not {column.type}. ", remedy))
     try:
         return column.cast(pa.int64()).to_numpy()

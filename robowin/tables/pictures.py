@@ -27,7 +27,7 @@ def is_camera(
     A depth map always is, and so is a picture that is `named` or a key of `image_size`. One `image_size` for all
     cameras also takes in every column that looks like pictures, and refuses one with several pictures a frame.
     """
-    if name in named or name in sized_by_name(options):
+    if name in named or name in list_sized_by_name(options):
         return len(shape) == 2 or is_picture(shape)
     if _is_depth_map(name, shape):
         return True
@@ -51,7 +51,7 @@ def is_picture(cell_shape: Sequence[int]) -> bool:
     return len(cell_shape) == 3 and (cell_shape[2] in PICTURE_CHANNELS or cell_shape[0] in PICTURE_CHANNELS)
 
 
-def sized_by_name(options: CameraOptions) -> Collection[str]:
+def list_sized_by_name(options: CameraOptions) -> Collection[str]:
     """Return the columns that `image_size` names, if it is given by camera."""
     return options.image_size if isinstance(options.image_size, Mapping) else ()
 

@@ -16,7 +16,7 @@ from robowin.media.frames import to_float
 from robowin.stats.values import ColumnStats, Statistics, as_statistics
 from robowin.transforms.base import apply_numeric
 from robowin.transforms.pictures import cast_to_float
-from robowin.types import Floats, MissingKey, Names, as_names, value_at
+from robowin.types import Floats, MissingKey, Names, as_names, get_value
 
 # A spread this small, as a share of the values' size, is what rounding to float32 leaves of a constant.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
@@ -98,7 +98,7 @@ class Normalize(FixedArguments):
         scaled = {}
         for key in keys:
             scale = partial(_scale, key, self._scalings[key], direction)
-            scaled[key] = apply_numeric(scale, value_at(sample, key, self))
+            scaled[key] = apply_numeric(scale, get_value(sample, key, self))
         return {**sample, **scaled}
 
 

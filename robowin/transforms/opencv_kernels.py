@@ -275,7 +275,7 @@ def _clip(pixels: Pixels) -> None:
 
 
 def _find_bias(pictures: Pixels, excess: float) -> float:
-    """What to add so as to stay within a level of torchvision, given a sum up to `excess` levels above its own.
+    """Find what to add so as to stay within a level of torchvision, given a sum up to `excess` levels above its own.
 
     We round to the nearest level and it rounds down, which leaves room for half a level. Mild factors need nothing.
     """

@@ -9,7 +9,7 @@ import torch
 
 from robowin.media.frames import to_float
 from robowin.transforms.base import fits_numpy
-from robowin.types import Names, as_names, value_at
+from robowin.types import Names, as_names, get_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class PictureStep(ABC):
     def _find_pictures(self, sample: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if self.cameras is None:
             raise ValueError(f"{type(self).__name__} needs cameras=, to choose among {list(sample)}.")
-        return {key: torch.as_tensor(value_at(sample, key, self)) for key in as_names("cameras", self.cameras)}
+        return {key: torch.as_tensor(get_value(sample, key, self)) for key in as_names("cameras", self.cameras)}
 
 
 @dataclass(frozen=True)

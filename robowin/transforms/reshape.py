@@ -14,7 +14,7 @@ import torch
 from robowin.checks import check_count, check_index
 from robowin.transforms.base import Batch, Sample, apply_numeric
 from robowin.transforms.normalize import widen_half
-from robowin.types import MASK_SUFFIX, SHARED_MASK, Names, as_names, value_at
+from robowin.types import MASK_SUFFIX, SHARED_MASK, Names, as_names, get_value
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Rename:
 
     def __call__(self, sample: Mapping[str, Any]) -> Sample:
         for old in self.names:
-            value_at(sample, old, self)
+            get_value(sample, old, self)
         return _rename_keys(sample, self.names)
 
     apply_batch = __call__
@@ -59,7 +59,7 @@ class DropTime:
     def _drop(self, sample: Mapping[str, Any], axis: int) -> Sample:
         keys = as_names("keys", self.keys)
         masks = [key + MASK_SUFFIX for key in keys if key + MASK_SUFFIX in sample]
-        frames = {key: self._pick_frame(key, value_at(sample, key, self), axis) for key in [*keys, *masks]}
+        frames = {key: self._pick_frame(key, get_value(sample, key, self), axis) for key in [*keys, *masks]}
         return {**sample, **frames}
 
     def _pick_frame(self, key: str, window: Any, axis: int) -> Any:
@@ -111,7 +111,7 @@ class Concatenate:
 
     def _join(self, sample: Mapping[str, Any], batch_axes: int) -> Sample:
         keys = as_names("keys", self.keys)
-        parts = [torch.as_tensor(value_at(sample, key, self)) for key in keys]
+        parts = [torch.as_tensor(get_value(sample, key, self)) for key in keys]
         rest = {key: value for key, value in sample.items() if key not in keys}
         if self.into in rest:
             raise ValueError(f"Concatenate would overwrite {self.into!r}. Choose another name for into.")
@@ -164,8 +164,8 @@ class RelativeActions:
         return self._shift(sample, sign=1)
 
     def _shift(self, sample: Mapping[str, Any], sign: int, is_batch: bool = False) -> Sample:
-        action = value_at(sample, self.action, self)
-        state = value_at(sample, self.state, self)
+        action = get_value(sample, self.action, self)
+        state = get_value(sample, self.state, self)
         shifted = apply_numeric(partial(self._add_state, sign, is_batch), action, state)
         return {**sample, self.action: shifted}
 

@@ -36,13 +36,15 @@ def free_memory(monkeypatch):
 
     def set_free(size):
         monkeypatch.setattr(
-            memory_cache, "measure_memory", lambda: Memory(size - memory_cache.auto_budget().spent, FRAME_BYTES * 10)
+            memory_cache,
+            "measure_memory",
+            lambda: Memory(size - memory_cache.get_auto_budget().spent, FRAME_BYTES * 10),
         )
 
     monkeypatch.setattr(memory_cache, "RECHECK_S", 0)
-    memory_cache.auto_budget.cache_clear()
+    memory_cache.get_auto_budget.cache_clear()
     yield set_free
-    memory_cache.auto_budget.cache_clear()
+    memory_cache.get_auto_budget.cache_clear()
 
 
 def read_all(camera):

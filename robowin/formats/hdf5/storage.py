@@ -25,7 +25,7 @@ from robowin.tables.column_builder import BATCH_BYTES, Piece, build_columns
 from robowin.tables.columns import Column, Kind
 from robowin.tables.damage import CELL_REMEDY, get_rows
 from robowin.tables.keys import make_key_columns
-from robowin.tables.pictures import is_camera, is_picture, sized_by_name
+from robowin.tables.pictures import is_camera, is_picture, list_sized_by_name
 from robowin.windows import Episodes
 
 KINDS: Mapping[Form, Kind] = {"numbers": "numeric", "pixels": "camera", "encoded": "camera"}
@@ -208,7 +208,7 @@ def add_constants(recording: Recording, constants: Mapping[str, Array]) -> Recor
 def choose_kinds(arrays: Mapping[str, Array], keys: Sequence[str], options: OpenOptions) -> dict[str, Kind]:
     """Choose the columns asked for. Pictures that are stored as plain numbers become cameras by `is_camera`."""
     camera_options = options.camera_options
-    named = {*options.cameras, *sized_by_name(camera_options)}
+    named = {*options.cameras, *list_sized_by_name(camera_options)}
     kinds = {name: KINDS.get(array.form, "cells") for name, array in arrays.items()}
     for name, array in arrays.items():
         if name in named and not _can_be_camera(array):

@@ -16,7 +16,7 @@ from robowin.formats.arrow import PANDAS_LABELS
 from robowin.formats.lerobot.info import Feature, get_declared_dtype
 from robowin.formats.metadata_files import is_inside, pin_present
 from robowin.io.files import Folder, SourceFile
-from robowin.tables.arrow_types import kind_of
+from robowin.tables.arrow_types import classify_type
 from robowin.tables.columns import Column, Kind, copy_into, nest_like, select_names
 from robowin.tables.damage import NULL_IMAGE
 from robowin.tables.file_map import FileMap
@@ -74,7 +74,7 @@ def find_stored_kinds(schemas: Iterable[pa.Schema], features: Mapping[str, Featu
 def _find_kind(field: pa.Field, feature: Feature | None) -> Kind:
     """Tell a stored column's kind. Nothing but nulls is no evidence against declared numbers."""
     is_number = feature is not None and get_declared_dtype(feature) is not None
-    return "numeric" if is_number and pa.types.is_null(field.type) else kind_of(field.type)
+    return "numeric" if is_number and pa.types.is_null(field.type) else classify_type(field.type)
 
 
 def is_known_type(feature: Feature) -> bool:

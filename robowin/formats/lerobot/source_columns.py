@@ -12,7 +12,7 @@ from robowin.errors import RESTORE_REMEDY
 from robowin.formats.metadata_files import make_metadata_error
 from robowin.formats.parquet_columns import load_columns, open_parquet
 from robowin.io.files import SourceFile
-from robowin.tables.arrow_types import kind_of
+from robowin.tables.arrow_types import classify_type
 from robowin.tables.columns import Column, Kind
 from robowin.tables.file_map import FileMap
 from robowin.types import Ints
@@ -28,7 +28,7 @@ def read_source_kinds(file: SourceFile, num_frames: int) -> dict[str, Kind]:
         is_current = parquet.metadata.num_rows == num_frames
     if not FILE_VERSION.items() <= (schema.metadata or {}).items():
         raise make_metadata_error(file.path, "its version is unknown", "Upgrade robowin, or delete the file.")
-    return {field.name: kind_of(field.type) for field in schema} if is_current else {}
+    return {field.name: classify_type(field.type) for field in schema} if is_current else {}
 
 
 def load_source_columns(file: SourceFile, kinds: Mapping[str, Kind], firsts: Ints, lengths: Ints) -> dict[str, Column]:

@@ -112,7 +112,7 @@ class ShardIndex:
 
     @contextmanager
     def _lock(self, timeout_s: float) -> Iterator[None]:
-        """Keep other processes from repeating a scan. The checksum keeps an index sound where no lock can be had."""
+        """Keep other processes from repeating a scan. Without locks, the checksum still catches a torn index."""
         from filelock import FileLock, Timeout
 
         with ExitStack() as stack:
