@@ -66,7 +66,7 @@ class BatchedDataset(Dataset[Any], ABC):
 
     def get_batch(self, indices: Iterable[int]) -> Any:
         """Read the samples at `indices`, collated: tensors gain a first axis, and anything else is a list."""
-        return run_as_batch(self.steps, self.read(check_indices(indices, len(self))))
+        return run_as_batch(self.steps, self._read_indices(indices))
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         return self._read_samples(indices)
@@ -77,7 +77,10 @@ class BatchedDataset(Dataset[Any], ABC):
         return self._read_samples([index if isinstance(index, EpochIndex) else operator.index(index)])[0]
 
     def _read_samples(self, indices: Iterable[int]) -> list[Any]:
-        return _wrap_for_transfer(run_as_samples(self.steps, self.read(check_indices(indices, len(self)))))
+        return _wrap_for_transfer(run_as_samples(self.steps, self._read_indices(indices)))
+
+    def _read_indices(self, indices: Iterable[int]) -> Batch:
+        return self.read(check_indices(indices, len(self)))
 
 
 @lru_cache

@@ -12,7 +12,7 @@ import numpy as np
 from typing_extensions import Self
 
 from robowin.checks import check_count
-from robowin.datasets.base import AnchoredDataset, BatchedDataset, EpochIndex
+from robowin.datasets.base import AnchoredDataset, BatchedDataset, EpochIndex, check_indices
 from robowin.datasets.dimension_names import find_orders, name_dimensions, restore_order
 from robowin.datasets.mixture_batch import BatchLayout
 from robowin.transforms import rng
@@ -195,10 +195,10 @@ class Mixture(BatchedDataset):
         own = Rename(part.rename).inverse(trimmed)
         return part.normalize.inverse(own) if part.normalize else own
 
-    def _read_samples(self, indices: Iterable[int]) -> list[Any]:
-        first = indices[0] if isinstance(indices, list) and indices else None
+    def _read_indices(self, indices: Iterable[int]) -> Batch:
+        first = indices[0] if isinstance(indices, list | tuple) and indices else None
         mixture = self.at_epoch(first.epoch) if isinstance(first, EpochIndex) else self
-        return super(Mixture, mixture)._read_samples(indices)
+        return mixture.read(check_indices(indices, len(self)))
 
     def _read_examples(self) -> list[Batch]:
         return [part.read(np.zeros(1, np.int64)) for part in self.parts]

@@ -23,6 +23,7 @@ from robowin.stats.compute import MAX_PIXELS, QUANTILES, split_chunks
 from robowin.stats.values import quantile_name
 from robowin.tables.columns import is_dense
 from robowin.types import Ints
+from robowin.windows import ANCHOR_ONLY
 
 if TYPE_CHECKING:
     import datasets
@@ -32,6 +33,8 @@ EPISODE_COLUMNS = ("episode_index", "tasks", "length", "dataset_from_index", "da
 # How many frames of a camera are measured over all datasets, and how many are decoded at once.
 CAMERA_FRAMES = 300
 FRAMES_AT_ONCE = 16
+# How many steps of action windows are measured over all datasets, at most.
+MAX_WINDOW_STEPS = 4_000_000
 
 
 class _Share(NamedTuple):
@@ -109,6 +112,27 @@ class MixtureMetadata(FeatureViews):
         width = self._mixture.get_width
         return {key: _summarize(shares, width(key)) for key, shares in measured.items() if shares}
 
+    def measure_relative_stats(self, action: str, state: str, is_relative: Sequence[bool]) -> dict[str, NDArray[Any]]:
+        """Measure the windows of `action` without their padding, less the anchor's `state` where `is_relative`.
+
+        Every dataset must have both, under these names. Of very many samples, an even spread is measured.
+        """
+        shares = []
+        dimensions = np.flatnonzero(is_relative)
+        for number in np.flatnonzero(self._mixture.counts).tolist():
+            dataset = self._datasets[number]
+            weight = float(self._mixture.counts[number] / len(self._mixture))
+            window = next(field.offsets for field in dataset.reader.fields if field.column == action)
+            offsets = ANCHOR_ONLY if window is None else window
+            indices = _spread_indices(dataset, weight * MAX_WINDOW_STEPS / len(offsets))
+            rows, is_pad = dataset.table.episodes.plan(*dataset.anchors.locate(indices), offsets)
+            anchor_rows = find_anchor_rows(dataset, indices).repeat((~is_pad).sum(axis=1))
+            actions = self._read_numbers(number, action, rows[~is_pad]).reshape(len(anchor_rows), -1)
+            states = self._read_numbers(number, state, anchor_rows).reshape(len(anchor_rows), -1)
+            actions[:, dimensions] -= states[:, dimensions]
+            shares.append(_Share(actions, weight, len(actions)))
+        return _summarize(shares, None)
+
     def _describe_feature(self, key: str) -> Feature:
         number, name = next(iter(self._sources[key].items()))
         dataset = self._datasets[number]
@@ -133,13 +157,22 @@ class MixtureMetadata(FeatureViews):
                 continue
             weight = float(counts[number] / total)
             if name in dataset.cameras:
-                frames = min(math.ceil(weight * CAMERA_FRAMES), len(dataset))
-                middles = ((np.arange(frames) + 0.5) * len(dataset) / frames).astype(np.int64)
-                pixels = _sample_pixels(column, find_anchor_rows(dataset, middles), MAX_PIXELS // CAMERA_FRAMES)
-                yield _Share(self._transform(number, name, pixels), weight, frames)
+                rows = find_anchor_rows(dataset, _spread_indices(dataset, weight * CAMERA_FRAMES))
+                pixels = _sample_pixels(column, rows, MAX_PIXELS // CAMERA_FRAMES)
+                yield _Share(self._transform(number, name, pixels), weight, len(rows))
             elif dataset.table.kinds[name] == "numeric" and is_dense(column):
-                values = _read_numbers(dataset, name)
-                yield _Share(self._transform(number, name, values), weight, len(values))
+                yield _Share(self._read_numbers(number, name, find_anchor_rows(dataset)), weight, len(dataset))
+
+    def _read_numbers(self, number: int, name: str, rows: Ints) -> NDArray[Any]:
+        """Read `rows` of one dataset's column as float32 `[N, ...]`, and as the mixture serves them to a policy."""
+        dataset = self._datasets[number]
+        values = np.array(dataset.reader.columns[name].take(rows), np.float32)
+        if len(spoiled := np.argwhere(~np.isfinite(values))):
+            place = f"{dataset.table.episodes.describe(rows[spoiled[0, 0]])} of {dataset.repo_id}"
+            cause = f"{name!r} is {values[tuple(spoiled[0])]} at {place}, so it has no statistics. "
+            remedy = Remedy("repair the value", Message("leave that episode out with ", Option("episodes")))
+            raise DatasetError(Message(cause, remedy))
+        return self._transform(number, name, values)
 
     def _transform(self, number: int, name: str, values: NDArray[Any]) -> NDArray[Any]:
         """Do to the `values` of one dataset's feature what the mixture does to them."""
@@ -166,16 +199,10 @@ def find_anchor_rows(dataset: AnchoredDataset, indices: Ints | None = None) -> I
     return dataset.table.episodes.starts[episodes] + positions
 
 
-def _read_numbers(dataset: Any, name: str) -> NDArray[np.float32]:
-    """Read a column at every anchor, as float32 `[N, ...]`, which is what a policy gets."""
-    rows = find_anchor_rows(dataset)
-    values = np.array(dataset.reader.columns[name].take(rows), np.float32)
-    if len(spoiled := np.argwhere(~np.isfinite(values))):
-        place = dataset.table.episodes.describe(rows[spoiled[0, 0]])
-        cause = f"{name!r} is {values[tuple(spoiled[0])]} at {place} of {dataset.repo_id}, so it has no statistics. "
-        remedy = Remedy("repair the value", Message("leave that episode out with ", Option("episodes")))
-        raise DatasetError(Message(cause, remedy))
-    return values
+def _spread_indices(dataset: AnchoredDataset, wanted: float) -> Ints:
+    """Choose `wanted` evenly spaced samples, rounded up, or all if there are fewer."""
+    count = min(math.ceil(wanted), len(dataset))
+    return ((np.arange(count) + 0.5) * len(dataset) / count).astype(np.int64)
 
 
 def _sample_pixels(camera: Camera, rows: Ints, count: int) -> NDArray[np.float32]:

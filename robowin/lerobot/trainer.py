@@ -131,7 +131,7 @@ class _Hook:
             source = TrainingSource(config, options, self._storage.values)
             source.open(options.cache_option)
             train, held_out = self._split_dataset(source)
-            complete_stats(train, config.trainable_config)
+            complete_stats(train, config)
         self._config = config
         self._meta = train.meta
         return train, held_out

@@ -12,10 +12,13 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import torch
+from lerobot.processor import RelativeActionsProcessorStep
+from lerobot.utils.constants import ACTION, OBS_STATE
 from lerobot.utils.feature_utils import dataset_to_policy_features
 from typing_extensions import Self
 
 from robowin.datasets.base import AnchoredDataset
+from robowin.datasets.mixture import Mixture
 from robowin.datasets.motion import mark_moving
 from robowin.datasets.reader import Field
 from robowin.errors import abridge
@@ -24,7 +27,7 @@ from robowin.formats.lerobot.format import list_readable_features
 from robowin.lerobot.dataset import ImageTransform, LeRobotDataset, RelativeIndices
 from robowin.lerobot.items import add_image_transforms, list_ragged_names, make_item_fields
 from robowin.lerobot.metadata import LeRobotDatasetMetadata
-from robowin.lerobot.mixture_metadata import describe_camera, find_anchor_rows
+from robowin.lerobot.mixture_metadata import MixtureMetadata, describe_camera, find_anchor_rows
 from robowin.lerobot.trainer_options import ReadingOptions
 from robowin.media.frame_cache import CacheOption
 from robowin.stats.compute import compute_stats
@@ -290,20 +293,53 @@ def _renumber_metadata(meta: LeRobotDatasetMetadata, rows: pa.Table, numbering: 
     meta.info.total_frames = int(numbering.lengths.sum())
 
 
-def complete_stats(train: TrainerDataset, policy_config: Any) -> None:
+def complete_stats(train: TrainerDataset, config: Any) -> None:
     """Add what is lacking to `train.meta.stats`, from the training episodes alone.
 
     Without statistics for a feature, LeRobot leaves it unnormalized and says nothing.
     """
     stats = train.meta.stats
     assert stats is not None
-    lacking = find_lacking_stats(train, stats, policy_config)
+    lacking = find_lacking_stats(train, stats, config.trainable_config)
     if not lacking:
         return
     logging.info("Measuring %s on the training episodes, as the dataset has no usable statistics for them", lacking)
     for name, measured in compute_stats(train.table, columns=lacking).to_lerobot().items():
         arrays = {statistic: np.array(values) for statistic, values in measured.items()}
         stats[name] = arrays | _keep_usable(stats.get(name, {}), arrays["mean"].size)
+    if find_relative_action(train.meta, config) in lacking:
+        stats.update(measure_relative_action(Mixture([train]).meta, config))
+
+
+def find_relative_action(meta: Any, config: Any) -> str | None:
+    """Find the action's name in the dataset, if the policy subtracts the state from it before it normalizes."""
+    if getattr(config.trainable_config, "use_relative_actions", False) and _find_feature(meta, config, OBS_STATE):
+        return _find_feature(meta, config, ACTION)
+    return None
+
+
+def measure_relative_action(meta: MixtureMetadata, config: Any) -> dict[str, Any]:
+    """Measure the action as a policy with `use_relative_actions` normalizes it. For any other, the result is empty."""
+    action = find_relative_action(meta, config)
+    state = _find_feature(meta, config, OBS_STATE)
+    if action is None or state is None:
+        return {}
+    names = meta.names[action]
+    if isinstance(names, Mapping):  # As LeRobot reads them.
+        is_grouped = all(isinstance(group, list | tuple) for group in names.values())
+        names = [name for group in names.values() for name in group] if is_grouped else list(names)
+    excluded = getattr(config.trainable_config, "relative_exclude_joints", [])
+    width = meta.shapes[action][-1]
+    is_relative = RelativeActionsProcessorStep(exclude_joints=excluded, action_names=names)._build_mask(width)
+    if any(is_relative[meta.shapes[state][-1] :]):
+        raise ValueError(f"--policy.use_relative_actions needs a value in {state!r} for each one in {action!r}.")
+    logging.info("Measuring %r relative to %r, as --policy.use_relative_actions asks", action, state)
+    return {action: meta.measure_relative_stats(action, state, is_relative)}
+
+
+def _find_feature(meta: Any, config: Any, key: str) -> str | None:
+    """Find the feature that the policy sees as `key`."""
+    return next((name for name in meta.features if config.rename_map.get(name, name) == key), None)
 
 
 def find_lacking_stats(train: TrainerDataset, stats: Mapping[str, Any], policy_config: Any) -> list[str]:

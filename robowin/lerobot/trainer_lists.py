@@ -125,7 +125,7 @@ def _parse_list(field: str, text: str) -> Any:
     if not text.startswith(("[", "{")) or (field == "root" and os.path.exists(text)):
         return None
     given = _load(field, text)
-    if field in EPISODE_FIELDS and isinstance(given, list) and not any(isinstance(each, list) for each in given):
+    if field in EPISODE_FIELDS and isinstance(given, list) and all(map(_is_episode, given)):
         return None
     try:
         if isinstance(given, dict):
@@ -133,6 +133,11 @@ def _parse_list(field: str, text: str) -> Any:
         return [_parse_entry(field, entry) for entry in given]
     except (TypeError, ValueError):
         raise _make_form_error(field) from None
+
+
+def _is_episode(entry: Any) -> bool:
+    """Whether `entry` is one episode of a plain list, and not one dataset's choice of them."""
+    return isinstance(entry, str) and entry not in NULLS
 
 
 def _parse_entry(field: str, entry: Any) -> Any:

@@ -18,7 +18,7 @@ from robowin.formats.merge import RATE_TOLERANCE, get_dimension_names
 from robowin.lerobot.dataset import LeRobotDataset
 from robowin.lerobot.metadata import LANGUAGE_COLUMNS
 from robowin.lerobot.mixture_metadata import MixtureMetadata
-from robowin.lerobot.trainer_dataset import TrainerDataset, find_lacking_stats
+from robowin.lerobot.trainer_dataset import TrainerDataset, find_lacking_stats, measure_relative_action
 
 # An epoch holds every frame, unless uneven weights would make it longer than this many times all the frames.
 MAX_EPOCH_GROWTH = 4
@@ -63,6 +63,7 @@ class TrainerMixture(Mixture):
         learnt = _list_policy_features(meta.features, config)
         logging.info("Measuring the statistics of the mixture on the training episodes")
         stats = meta.measure_stats(name for name in learnt if name not in meta.camera_keys)
+        stats |= measure_relative_action(meta, config)
         if config.dataset.use_imagenet_stats:
             own = self.members[0].meta.stats or {}
             for name in meta.camera_keys:

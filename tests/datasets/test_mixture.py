@@ -220,6 +220,11 @@ class Wrapper:
         return self.inner[index]
 
 
+class BatchWrapper(Wrapper):
+    def __getitems__(self, indices):
+        return self.inner.get_batch(indices)
+
+
 class OwnMixture(Mixture):
     def __getitem__(self, index):
         return super().__getitem__(index)
@@ -237,3 +242,10 @@ def test_a_sampler_moves_the_mixture_through_the_epochs_of_a_loader(shuffle, way
     epochs = [plain(list(stock)) for _ in range(3)]
     assert epochs == [plain(list(loader)) for _ in range(3)]
     assert mixture.epoch == 0
+
+
+def test_get_batch_follows_the_epoch_of_a_sampler_too():
+    mixture = Mixture([numbered_windows((30, 30)), numbered_windows((7,))], [1, 1], length=20)
+    stock = DataLoader(BatchWrapper(mixture), 8, sampler=Sampler(mixture), collate_fn=dict)
+    loader = Loader(mixture, 8, shuffle=True)
+    assert [plain(list(stock)) for _ in range(3)] == [plain(list(loader)) for _ in range(3)]

@@ -111,6 +111,42 @@ def test_a_run_has_the_mixtures_statistics_and_resumes_exactly(train, home):  # 
         resume(checkpoint, start=run_stock)
 
 
+RELATIVE = flags(
+    "policy.type=pi0 policy.use_relative_actions=true policy.relative_exclude_joints=[y] policy.chunk_size=3 "
+    "policy.n_action_steps=3"
+)
+
+
+def read_relative_actions(loader):
+    """What LeRobot's own step makes of an epoch's actions, without the padding."""
+    from lerobot.processor.relative_action_processor import to_relative_actions
+
+    chunks = [to_relative_actions(each[ACTION], each[STATE], [True, False])[~each["action_is_pad"]] for each in loader]
+    return np.concatenate(chunks, dtype=np.float64)
+
+
+def test_relative_actions_get_the_statistics_of_what_is_normalized(home):
+    mixture, loader, _ = build(home, *RELATIVE)
+    actions = read_relative_actions(loader)
+    assert set(actions[:, 0]) == {0.5, 1.5, 2.5}
+    for name in ("min", "max", "mean", "std"):
+        # A dataset's weight is its share of the samples, and the short episodes have more padding.
+        np.testing.assert_allclose(mixture.meta.stats[ACTION][name], getattr(actions, name)(axis=0), rtol=0.03)
+
+
+def test_relative_actions_of_one_dataset_without_statistics(home):
+    (home / "large/meta/stats.json").unlink()
+    dataset, loader, _ = build(home, *RELATIVE, "--dataset.repo_id=large", f"--dataset.root={home / 'large'}")
+    actions = read_relative_actions(loader)
+    stats = dataset.meta.stats[ACTION]
+    np.testing.assert_allclose([stats["mean"], stats["std"]], [actions.mean(axis=0), actions.std(axis=0)])
+    np.testing.assert_allclose(stats["q90"], np.quantile(actions, 0.9, axis=0))
+
+
+def test_a_list_of_episodes_may_leave_every_dataset_whole(home):
+    assert len(build(home, *ACT, "--dataset.episodes=[null, null]")[0]) == sum(LARGE + SMALL)
+
+
 def test_a_list_of_one_is_that_dataset(home):
     dataset, _, _ = build(home, *ACT, "--dataset.repo_id=[small]", f"--dataset.root=[{home / 'small'}]")
     assert (dataset.repo_id, len(dataset)) == ("small", 22)
