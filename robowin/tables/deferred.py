@@ -4,7 +4,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from robowin.errors import DatasetError
 from robowin.io.shared_memory import SharedCounters, SharedFile
 from robowin.io.system import after_fork
 from robowin.media.frames import DecodeJob
@@ -26,12 +27,6 @@ CAN_DEFER = hasattr(os, "pwrite")
 # A reader takes on about this much at a time, so that small remote parts are fetched together.
 CLAIM_BYTES = 16 << 20
 POLL_S = 0.002
-# Writing a local part takes several times as long as reading it, so its first reads keep only the rows that they want.
-PARTIAL_COPIES = 2
-MAX_PARTIAL_BYTES = 256 << 20
-# What stands in the index in place of one more than a cell's size.
-ABSENT = 0
-NULL = -1
 
 # The reader in this process that has claimed each part, by the descriptor of the copy and the part's number.
 _claims: dict[tuple[int, int], int] = {}
@@ -66,8 +61,10 @@ class DeferredCells:
             self._owners.values[as_array(part.table_rows)] = number
         self._file = SharedFile.on_disk()
         self._num_rows = num_rows
-        # Each row's offset in the file, then each row's size plus 1, each part's count of copies, and the file's size.
+        # Each row's offset in the file, each row's size plus 1 (0 is a null), each part's flag, and the file's size.
         self._index = SharedCounters(2 * num_rows + len(parts) + 1)
+        # Why a part could not be read. Another try would take as long, and add as much to the file.
+        self._failures: dict[int, tuple[Any, ...]] = {}
 
     def take(self, rows: Ints, out: NDArray[Any] | None = None) -> list[Any]:
         return nest_like(rows, self.cells(rows.ravel()))
@@ -77,53 +74,46 @@ class DeferredCells:
         self.load(wanted)
         index = self._index.values
         spans = ((index[row], index[self._num_rows + row]) for row in wanted)
-        return [None if size == NULL else os.pread(self._file.descriptor, size - 1, offset) for offset, size in spans]
+        return [os.pread(self._file.descriptor, size - 1, offset) if size else None for offset, size in spans]
 
     def load(self, rows: list[int]) -> None:
-        """Copy `rows` from their parts, or wait for the readers that are doing so."""
-        while rows := self._list_absent(rows):
-            by_part: dict[int, list[int]] = {}
-            for row in rows:
-                by_part.setdefault(self._owners.values.item(row), []).append(row)
-            if not self._copy_some(by_part):
+        """Copy the parts that hold `rows`, or wait for the readers that are doing so."""
+        numbers = list(dict.fromkeys(map(self._owners.values.item, rows)))
+        while numbers := [number for number in numbers if not self._is_copied(number)]:
+            if not self._copy_some(numbers):
                 time.sleep(POLL_S)
 
-    def _list_absent(self, rows: list[int]) -> list[int]:
-        return [row for row in rows if self._index.values[self._num_rows + row] == ABSENT]
+    def _is_copied(self, number: int) -> bool:
+        return bool(self._index.values[2 * self._num_rows + number])
 
-    def _copy_some(self, by_part: Mapping[int, list[int]]) -> bool:
-        """Copy from the first few of these parts that no other reader has claimed, and tell whether there were any."""
+    def _copy_some(self, numbers: list[int]) -> bool:
+        """Copy the first few of these parts that no other reader has claimed, and tell whether there were any."""
         claimed = []
         room = CLAIM_BYTES if self.is_remote else 1
         with ExitStack() as stack:
-            for number, rows in by_part.items():
-                if room > 0 and stack.enter_context(self._claim(number)) and self._list_absent(rows):
+            for number in numbers:
+                if room > 0 and stack.enter_context(self._claim(number)) and not self._is_copied(number):
+                    if number in self._failures:
+                        raise DatasetError(*self._failures[number])
                     claimed.append(number)
                     room -= self._parts[number].nbytes
                     self._parts[number].prefetch()
             for number in claimed:
-                self._copy(number, by_part[number])
+                self._copy(number)
         return bool(claimed)
 
-    def _copy(self, number: int, wanted: list[int]) -> None:
-        """Copy a claimed part, or only its `wanted` rows. None is served until all were read without an error."""
-        part = self._parts[number]
+    def _copy(self, number: int) -> None:
+        """Copy a claimed part. None of its cells is served until all were read without an error."""
         index = np.asarray(self._index.values)
-        copies = 2 * self._num_rows + number
-        is_partial = not self.is_remote and index[copies] < PARTIAL_COPIES and part.nbytes <= MAX_PARTIAL_BYTES
-        written = []
-        for rows, cells in part.read():
-            cells = cells.cast(pa.large_binary())
-            if not is_partial:
-                written.append((rows, *self._append(cells)))
-            elif (kept := np.isin(rows, wanted)).any():
-                written.append((rows[kept], *self._append(cells.filter(kept))))
-        for rows, offsets, sizes in written:
-            index[rows] = offsets
-            index[self._num_rows + rows] = sizes
-        # A part that ends early has no cells for its last rows.
-        index[self._num_rows + np.array(self._list_absent(wanted), np.int64)] = NULL
-        index[copies] += 1
+        try:
+            for rows, cells in self._parts[number].read():
+                offsets, sizes = self._append(cells.cast(pa.large_binary()))
+                index[rows] = offsets
+                index[self._num_rows + rows] = sizes
+        except DatasetError as error:
+            self._failures[number] = error.args
+            raise
+        index[2 * self._num_rows + number] = 1
 
     @contextmanager
     def _claim(self, number: int) -> Iterator[bool]:
@@ -158,7 +148,7 @@ class DeferredCells:
         with explain_full_disk():
             while unwritten:
                 unwritten = unwritten[os.pwrite(self._file.descriptor, unwritten, end - len(unwritten)) :]
-        return bounds[:-1] + (start - bounds[0]), np.where(cells.is_valid(), np.diff(bounds) + 1, NULL)
+        return bounds[:-1] + (start - bounds[0]), np.where(cells.is_valid(), np.diff(bounds) + 1, 0)
 
 
 @dataclass(frozen=True, eq=False)

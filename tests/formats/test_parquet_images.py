@@ -1,7 +1,10 @@
 """Images inside Parquet, which are loaded by row group as they are first read."""
 
+import errno
+import multiprocessing
 import os
 import pickle
+import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +18,7 @@ from torch.utils.data import DataLoader
 from robowin import DatasetError, LeRobotDataset, Loader, WindowDataset, images_to_tensor, open_table
 from robowin.errors import SkippedDamageWarning
 from robowin.formats import parquet_columns
-from robowin.tables import deferred
+from tests.support.commands import run
 from tests.support.lerobot_folders import CAMERA, data_name, with_column, write_folder
 from tests.support.video_files import encode_frame
 
@@ -75,7 +78,7 @@ def test_opening_reads_no_row_group_and_threads_share_what_they_read(root, opene
     with ThreadPoolExecutor(6) as pool:
         assert sum(map(check_pixels, pool.map(dataset.get_batch, batches))) == len(FRAMES)
     assert sorted(reads) == list(range(0, len(FRAMES), LENGTH))
-    assert max(reads.values()) == deferred.PARTIAL_COPIES + 1
+    assert max(reads.values()) == 1
 
 
 def test_the_shape_of_a_camera_takes_three_row_groups(root, reads):
@@ -111,14 +114,69 @@ def test_a_null_image_is_still_refused_when_a_lerobot_dataset_is_opened(tmp_path
     assert caught.value.damage[0].episodes == (3,)
 
 
+def spoil_images(path, number):
+    """Overwrite some bytes in the last page of a row group's images."""
+    group = pq.read_metadata(path).row_group(number)
+    chunk = max(map(group.column, range(group.num_columns)), key=lambda chunk: chunk.total_compressed_size)
+    with path.open("r+b") as file:
+        file.seek((chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size - 2000)
+        file.write(bytes(100))
+
+
+def test_one_large_broken_row_group_is_copied_only_once(tmp_path, reads):
+    path = tmp_path / "a.parquet"
+    rows = np.arange(len(ENCODED))
+    table = pa.table({"episode_index": rows // LENGTH, "frame_index": rows % LENGTH, "image": ENCODED})
+    pq.write_table(table, path, write_page_checksum=True, use_dictionary=False, write_batch_size=LENGTH)
+    spoil_images(path, 0)
+    camera = open_table(path, cameras=["image"]).open(["image"])["image"]
+    for row in range(3):
+        with pytest.raises(DatasetError, match="cannot be read as Parquet"):
+            camera.take(np.array([row]))
+    assert reads == {0: 1}
+
+
+def test_a_full_temporary_disk_is_explained_and_spoils_nothing(root, monkeypatch):
+    dataset = LeRobotDataset(root, cache=False)
+    write_at = os.pwrite
+
+    def write_a_little(descriptor, data, offset):
+        if len(data) < 100_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_at(descriptor, data[:50_000], offset)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Point TMPDIR at a larger disk"):
+        patch.setattr(os, "pwrite", write_a_little)
+        dataset.get_batch(range(len(dataset)))
+    assert check_pixels(dataset.get_batch(range(len(dataset)))) == len(FRAMES)
+
+
+def die_in_a_copy(dataset):
+    os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    dataset.get_batch(range(len(dataset)))
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_killed_in_a_copy_holds_up_no_one(root):
+    dataset = LeRobotDataset(root, cache=False)
+    worker = multiprocessing.get_context("fork").Process(target=die_in_a_copy, args=[dataset])
+    worker.start()
+    worker.join()
+    assert worker.exitcode == -signal.SIGKILL
+    assert check_pixels(dataset.get_batch(range(len(dataset)))) == len(FRAMES)
+
+
+@pytest.mark.parametrize("folder", ["", "data"], ids=OPENERS)
+def test_check_finds_a_broken_row_group(tmp_path, folder):
+    spoil_images(write(tmp_path, write_page_checksum=True) / data_name("v3.0", 1), 2)
+    report = run("check", str(tmp_path / folder))
+    assert report.status == 1 and "cannot be read as Parquet" in " ".join(report.out.split())
+
+
 @either_way
 def test_a_broken_row_group_is_refused_when_read_and_can_be_skipped(tmp_path, opener):
     path = write(tmp_path, write_page_checksum=True) / data_name("v3.0", 1)
-    group = pq.read_metadata(path).row_group(2)
-    chunk = max(map(group.column, range(group.num_columns)), key=lambda chunk: chunk.total_compressed_size)
-    with path.open("r+b") as file:
-        file.seek(chunk.dictionary_page_offset + 1000)
-        file.write(bytes(100))
+    spoil_images(path, 2)
     dataset = opener(tmp_path)
     for _ in range(2):
         with pytest.raises(DatasetError, match="cannot be read as Parquet") as caught:
