@@ -274,6 +274,8 @@ def _refuse_unused_flags(config: Any, options: ReadingOptions, given: dict[str, 
         raise ValueError("--pool-size applies only with --shuffle=pool.")
     if "match_joints" in given and num_datasets == 1:
         raise ValueError("--match-joints applies only to several datasets.")
+    if given.get("per_dataset", {}).get("weights") and num_datasets == 1:
+        raise ValueError("--dataset.weights applies only to several datasets.")
     transforms = config.dataset.image_transforms
     if "augment" in given and not (transforms.enable and transforms.backend == "dataloader"):
         raise ValueError(

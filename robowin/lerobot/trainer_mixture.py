@@ -128,7 +128,17 @@ def _list_policy_features(features: dict[str, Any], config: Any) -> list[str]:
 def _is_shared(name: str, opened: Sequence[LeRobotDataset]) -> bool:
     if any(name not in dataset.features for dataset in opened):
         return False
-    return len({(dataset.table.kinds[name], dataset.features[name]["shape"]) for dataset in opened}) == 1
+    if len({(dataset.table.kinds[name], dataset.features[name]["shape"]) for dataset in opened}) > 1:
+        return False
+    return len({frozenset(names) for _, names in _list_joint_names(name, opened)}) <= 1
+
+
+def _list_joint_names(name: str, opened: Sequence[LeRobotDataset]) -> list[tuple[str, Sequence[str]]]:
+    """List the datasets that name the values of a vector, each with its names."""
+    shape = opened[0].features[name]["shape"]
+    if len(shape) != 1 or shape[0] == 1:
+        return []
+    return [(each.repo_id, names) for each in opened if (names := get_dimension_names(each.table, name, shape[0]))]
 
 
 def _check_distinct(opened: Sequence[LeRobotDataset]) -> None:
@@ -156,9 +166,7 @@ def _check_alike(name: str, opened: Sequence[LeRobotDataset], match_joints: str)
             can_resize = is_camera and own[-1] == shape[-1]
             remedy = "Give the cameras one size with --image-size." if can_resize else "A policy takes one shape."
             raise _make_error(cause, remedy)
-    if is_camera or match_joints == "position" or len(shape) != 1 or shape[0] == 1:
-        return
-    named = [(each.repo_id, names) for each in opened if (names := get_dimension_names(each.table, name, shape[0]))]
+    named = [] if match_joints == "position" else _list_joint_names(name, opened)
     for label, names in named[1:]:
         if sorted(names) != sorted(named[0][1]):
             cause = f"the joints of {name!r} are {list(named[0][1])} in {named[0][0]}, and {list(names)} in {label}"

@@ -17,6 +17,8 @@ from robowin.media.frame_cache import CacheOption, parse_size
 FILE_NAME = "robowin.json"
 # Version 1 had only cache, cameras, columns, image_size and on_damage.
 VERSION = 2
+PREPROCESSOR_NAME = "policy_preprocessor.json"
+RESIZE_STEP = "lawam_resize_images"
 
 SKIP_IDLE = "start no sample at a frame in which the robot stands still"
 SEVERAL_DATASETS = (
@@ -157,24 +159,35 @@ def _load_options(config: Any, given: dict[str, Any]) -> ReadingOptions:
     folder = _find_config_folder(config)
     if config.checkpoint_path or (folder and (folder / FILE_NAME).is_file()):
         return ReadingOptions.load_from(folder)
-    saved = ReadingOptions.load_from(_find_pretrained_folder(config.trainable_config))
+    policy = config.trainable_config
+    if (path := _find_pretrained_file(policy, FILE_NAME)) is None:
+        return ReadingOptions(image_size=_find_saved_resize(policy))
+    saved = ReadingOptions.load_from(path.parent)
     # The saved names are those of the earlier dataset, and --columns makes its own choice of cameras.
     if config.rename_map or "columns" in given:
         return ReadingOptions(image_size=saved.image_size)
     return ReadingOptions(cameras=saved.cameras, columns=saved.columns, image_size=saved.image_size)
 
 
-def _find_pretrained_folder(policy: Any) -> Path | None:
-    """Where the options of the policy that is loaded would be. Those of one on the Hub are downloaded."""
+def _find_saved_resize(policy: Any) -> list[int] | None:
+    """Find the size of an earlier `--image-size`. `lerobot-train` hands on its resize, but not robowin's options."""
+    if policy.type == "lawam" or (path := _find_pretrained_file(policy, PREPROCESSOR_NAME)) is None:
+        return None
+    steps = json.loads(path.read_bytes())["steps"]
+    return next((step["config"]["image_hw"] for step in steps if step.get("registry_name") == RESIZE_STEP), None)
+
+
+def _find_pretrained_file(policy: Any, name: str) -> Path | None:
+    """Find a file of the policy that is loaded, if it has one. That of a policy on the Hub is downloaded."""
     from huggingface_hub import errors, hf_hub_download
 
     if not policy.pretrained_path:
         return None
     path = Path(policy.pretrained_path)
     if path.exists() or not is_hub_id(path.as_posix()):
-        return path
+        return path / name if (path / name).is_file() else None
     try:
-        return Path(hf_hub_download(path.as_posix(), FILE_NAME, revision=policy.pretrained_revision)).parent
+        return Path(hf_hub_download(path.as_posix(), name, revision=policy.pretrained_revision))
     except errors.EntryNotFoundError:
         return None
 

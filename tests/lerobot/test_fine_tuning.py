@@ -36,7 +36,12 @@ def test_fine_tuning_trains_on_what_its_config_states(train, tmp_path):  # noqa:
 
     assert fine_tune() == {CAMERA: [3, 40, 56]}
     assert fine_tune("--cameras=wrist", "--image-size=64") == {WRIST: [3, 64, 64]}
+    # Fine-tuning with lerobot-train hands on the resize, and not the options.
     (parent / FILE_NAME).unlink()
+    assert fine_tune("--cameras=top") == {CAMERA: [3, 40, 56]}
+    preprocessor = json.loads((parent / "policy_preprocessor.json").read_bytes())
+    preprocessor["steps"] = [step for step in preprocessor["steps"] if "image_hw" not in step["config"]]
+    (parent / "policy_preprocessor.json").write_text(json.dumps(preprocessor))
     with pytest.warns(UserWarning, match=r"states the shape \[3, 40, 56\]"):
         assert fine_tune("--cameras=top") == {CAMERA: [3, 32, 48]}
 

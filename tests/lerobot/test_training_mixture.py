@@ -178,6 +178,7 @@ def rename_joints(root):
         ({}, None, ["--dataset.episodes={othr: [0]}"], r"--dataset.episodes names \['othr'\]"),
         ({}, None, ["--dataset.episodes=[null,[3]]"], r"other: --dataset.episodes names unknown episodes \[3\]"),
         ({}, None, ["--dataset.repo_id=large,large"], "are listed twice"),
+        ({}, None, ["--dataset.repo_id=large", "--dataset.weights=3"], "only to several"),
     ],
 )
 def test_what_cannot_be_mixed_is_refused_with_its_cause(home, options, change, more, message):
@@ -191,6 +192,14 @@ def test_what_cannot_be_mixed_is_refused_with_its_cause(home, options, change, m
 def test_a_reward_that_the_policy_learns_from_is_not_left_out(home):
     with pytest.raises(ValueError, match=r"small has \['next.reward'\], which large lacks"):
         build(home, "--policy.type=tdmpc")
+
+
+def test_a_vector_that_the_policy_does_not_take_may_have_other_names(home):
+    for root, names in ((home / "large", ["a", "b"]), (home / "small", ["b", "c"])):
+        edit_data(root, lambda table: with_column(table, "effort", table[STATE]))
+        with edited_info(root) as info:
+            info["features"]["effort"] = {"dtype": "float32", "shape": [2], "names": names}
+    assert "effort" not in build(home, *ACT)[0][0]
 
 
 def test_the_remedies_work(home):
