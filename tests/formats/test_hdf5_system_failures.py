@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import traceback
 
 import h5py
 import numpy as np
@@ -31,6 +32,12 @@ def test_a_failure_at_any_read_is_raised_as_it_is(tmp_path, monkeypatch, failure
             item = WindowDataset(open_table(tmp_path, on_damage="skip"))[2]
         except OSError as error:
             assert error is failure
+            held = [
+                value
+                for frame, _ in traceback.walk_tb(error.__traceback__.tb_next)
+                for value in frame.f_locals.values()
+            ]
+            assert not any(isinstance(value, h5py.h5p.PropFAID) for value in held), "These crash the process at exit."
             continue
         assert (item["action"].tolist(), item["task"]) == ([[4, 5]], ["lift"])
         if next(calls) <= failing:

@@ -5,6 +5,7 @@ import gc
 import math
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -46,6 +47,8 @@ def report_damage(file: SourceFile) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, KeyError) as error:
+        # An error that is kept until exit would keep h5py's objects, which HDF5 then frees after Python has ended.
+        traceback.clear_frames(error.__traceback__)
         if is_system_failure(error):
             raise
         file.verify()
