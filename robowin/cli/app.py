@@ -6,7 +6,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if argv is None else argv
     command = next((argument for argument in arguments if not argument.startswith("-")), "")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda warning, *_: _complain("Warning", warning, command)
+        # Every worker that opens a column repeats its warnings.
+        warn_once = lru_cache(lambda message: _complain("Warning", message, command))
+        warnings.showwarning = lambda warning, *_: warn_once(errors.get_message(warning))
         try:
             app(argv, prog_name="robowin")
         except (ValueError, OSError, ImportError) as error:
@@ -105,9 +107,9 @@ def _format_json(report: Any) -> str:
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
-        from importlib.metadata import version
+        from robowin.io.system import find_version
 
-        print(f"robowin {version('robowin')}")
+        print(f"robowin {find_version()}")
         raise typer.Exit
 
 

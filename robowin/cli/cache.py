@@ -97,5 +97,8 @@ def _fill_part(marker: Path, table: Table, part: _Part) -> int:
     camera = get_camera(table, part.camera)
     count = sum(camera.fill_cache(rows) for run in part.runs for rows in run.iter_chunks(camera.layout.nbytes))
     if not camera.cache.takes_frames():
-        raise OSError(f"{marker.parent} is full. What was written is usable; for a smaller cache, give --image-size.")
+        raise OSError(
+            f"{marker.parent} is full, or {socket.gethostname()} cannot write to it. "
+            "What was written is usable; for a smaller cache, give --image-size."
+        )
     return count

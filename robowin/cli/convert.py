@@ -49,7 +49,8 @@ def convert(
     # A LeRobot table has its timestamps and numbering whether or not they were chosen.
     kept = [name for name in table.kinds if name not in without]
     selection = select_frames(table, (), trim_idle)
-    opened_by = repr((source.location, source.options))
+    # The table tells its files by itself, however their path was typed.
+    opened_by = repr((source.options, source.location.rename if source.is_merged else {}))
     num_reused = write_selection(selection, place, WriteOptions(columns=kept, **options), True, opened_by)
     num_frames = len(selection.table)
     written = f"{format_count(len(table.episodes), 'episode')} and {format_count(num_frames, 'frame')}"

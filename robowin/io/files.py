@@ -18,6 +18,7 @@ from robowin.errors import DatasetError, Problem, Remedy
 from robowin.io.system import after_fork, explain_descriptor_limit
 
 MAX_OPEN_FILES = 64
+REOPEN_REMEDY = Remedy("open it again")
 # A Git LFS pointer holds a version line and a SHA-256, and by its specification is under 1,024 bytes.
 LFS_POINTER_SIZES = range(100, 1024)
 LFS_SIGNATURES = (b"version https://git-lfs.github.com/spec/", b"version https://hawser.github.com/spec/")
@@ -209,7 +210,7 @@ def hash_identity(values: object) -> str:
 
 def make_changed_error(path: str, how: str = "changed") -> DatasetError:
     """Make the error for a file that is no longer the pinned version."""
-    return DatasetError(Problem(path, (), f"the file was {how} after the dataset was opened", Remedy("open it again")))
+    return DatasetError(Problem(path, (), f"the file was {how} after the dataset was opened", REOPEN_REMEDY))
 
 
 def _raise_if_out_of_descriptors(error: OSError) -> None:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.metadata import PackageNotFoundError, version
 from itertools import starmap
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -19,6 +20,14 @@ MAX_DEFAULT_WORKERS = 8
 
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def find_version() -> str:
+    """Find robowin's version. A checkout that is on the path, and not installed, has none."""
+    try:
+        return version("robowin")
+    except PackageNotFoundError:
+        return "(not installed)"
 
 
 def after_fork(reset: Callable[[], object]) -> None:

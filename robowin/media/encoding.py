@@ -34,7 +34,8 @@ _AOM_AV1 = _Encoder("libaom-av1", {"usage": "realtime", "cpu-used": "8", "lag-in
 _X265_PARAMETERS = "bframes=0:open-gop=0:cutree=0:log-level=none:frame-threads=1:pools=none"
 _ENCODERS = {
     "av1": _SVT_AV1 if _SVT_AV1.name in av.codecs_available else _AOM_AV1,
-    "h264": _Encoder("libx264", {"bf": "0"}, 23, 51),
+    # Otherwise its bytes depend on the processor, and at some sizes on memory that it never set.
+    "h264": _Encoder("libx264", {"bf": "0", "x264-params": "cpu-independent=1"}, 23, 51),
     "hevc": _Encoder("libx265", {"x265-params": _X265_PARAMETERS}, 23, 51),
 }
 CODECS = tuple(_ENCODERS)

@@ -82,8 +82,25 @@ class Segment:
         format = self.index.format
         return format == other.index.format and nal.is_closed_keyframe(format.codec, self.read_packet(self.packets[0]))
 
+    @cached_property
+    def has_own_settings(self) -> bool:
+        """Whether it starts with other parameter sets than its file's header, as after a join of unlike videos."""
+        format = self.index.format
+        sets = self._read_parameter_sets(self.packets[0])
+        return bool(sets) and sets not in nal.parse_parameter_sets(format.codec, format.extradata or b"")
+
+    @property
+    def repeats_settings(self) -> bool:
+        """Whether its last keyframe states parameter sets, which is taken to mean that every one does."""
+        return bool(self._read_parameter_sets(self.packets[self._is_key][-1]))
+
     def read_packet(self, position: int) -> bytes:
         return self.file.read(self.index.offsets[position], self.index.sizes[position])
+
+    def _read_parameter_sets(self, position: int) -> bytes:
+        if not nal.is_length_prefixed(self.index.format):
+            return b""
+        return nal.parse_keyframe(self.index.format.codec, memoryview(self.read_packet(position)))[0]
 
     @cached_property
     def _frame_numbers(self) -> Ints:

@@ -186,6 +186,10 @@ class VideoSource(FrameSource):
         first_row = first_rows.item(first_rows.searchsorted(row, "right") - 1)
         return video.file, video.frames[first_row][row - first_row : row - first_row + length]
 
+    def find_episode_start(self, file: int, frame: int) -> int:
+        """Return the first frame of the episode that shows `frame` of `file`."""
+        return self._open(file).find_episode_start(frame)
+
     def index(self, file: int) -> VideoIndex:
         """Return the file's index, with keyframes that a copy of its packets can rely on."""
         index = self._open(file).index

@@ -10,17 +10,18 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from typing import Any
 from unittest.mock import patch
 
 from robowin.errors import DatasetError
-from robowin.io.system import count_cores
+from robowin.io.system import count_cores, find_version
 from robowin.parallel.parts import MAX_RETRIES, install_task, run_task, use_workers
 from robowin.tables.table import Table
 
 LOOPBACK_ADDRESS = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):\d+")
-ADDRESS = re.compile(r"local|auto|(ray://)?[^/\s]+:\d+")
+ADDRESS = re.compile(r"local|auto|[^/\s]+:\d+")
+# The version with which `keep_to_loopback` was checked.
+TESTED_VERSION = (2, 61)
 # With these given, Ray looks for neither. It would ask the cloud's metadata server about a TPU.
 NO_ACCELERATORS: dict[str, Any] = {"num_gpus": 0, "resources": {"TPU": 0}}
 # Frames never pass through Ray's object store, which would otherwise claim a third of the memory.
@@ -68,17 +69,23 @@ def import_ray() -> Any:
 def keep_to_loopback() -> Iterator[None]:
     """Have the Ray nodes that start in this block listen on loopback only, and contact no other host.
 
-    If a later Ray lacks what is patched here, that is an error, and no node starts.
+    If Ray is too old to be sure of, or lacks what is patched here, that is an error, and no node starts.
     """
-    import_ray()
-    with (
+    found = import_ray().__version__
+    tested = ".".join(map(str, TESTED_VERSION))
+    refusal = ImportError(f"robowin cannot keep Ray {found} to this machine: pip install 'ray=={tested}.*'")
+    if tuple(map(int, found.split(".")[:2])) < TESTED_VERSION:
+        raise refusal
+    with ExitStack() as stack:
         # Despite its name, this decides on every system whether Ray looks for a route to 8.8.8.8 to find its address.
-        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage reports off, this server asks three clouds' metadata addresses where it
-        # runs. No option prevents that, and tasks do not need the server.
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+        stack.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"))
+        try:
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            # Even with the dashboard and usage reports off, this server asks three clouds' metadata addresses where it
+            # runs. No option prevents that, and tasks do not need the server.
+            stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+        except (AttributeError, ImportError) as error:
+            raise refusal from error
         yield
 
 
@@ -89,7 +96,7 @@ def _open_tasks(function: Callable[[Table, Any], Any], table: Table) -> Iterator
     # In a list, the reference is fetched only by a worker that does not hold the table yet.
     shared = [ray.put(pickle.dumps((function, table)))]
     call = uuid.uuid4().hex
-    own_version = version("robowin")
+    own_version = find_version()
     submitted = []
 
     def submit(part: Any) -> Future[Any]:
@@ -115,7 +122,7 @@ def _run_in_worker(wanted_version: str, call: str, shared: list[Any], part: byte
     global _installed_call
     if call != _installed_call:
         node = f"The node {socket.gethostname()}"
-        if (own_version := version("robowin")) != wanted_version:
+        if (own_version := find_version()) != wanted_version:
             raise ImportError(f"{node} has robowin {own_version}. Install {wanted_version} there, as it is here.")
         function, table = pickle.loads(import_ray().get(shared[0]))
         try:

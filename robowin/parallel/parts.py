@@ -5,9 +5,9 @@ import multiprocessing
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -58,6 +58,13 @@ class EpisodeRows(NamedTuple):
         for first in range(self.start, stop, step):
             stop_if_cancelled()
             yield np.arange(first, min(first + step, stop))
+
+
+class _Warned(NamedTuple):
+    """The result of a part in another process, with the warnings that it gave."""
+
+    result: Any
+    warnings: list[Warning]
 
 
 def list_episode_rows(episodes: Episodes) -> list[EpisodeRows]:
@@ -131,10 +138,10 @@ def map_parts(
         try:
             with pool(function, table) as submit:
                 for part, future in [(part, submit(part)) for part in remaining]:
-                    results.append(future.result())
+                    results.append(_pass_on_warnings(future.result()))
                     on_done(part)
                     losses = 0
-        except BrokenProcessPool:  # Ray retries by itself.
+        except BrokenExecutor:  # Ray retries by itself.
             losses += 1
             if losses > MAX_RETRIES:
                 cause = f"A worker process died {losses} times in a row. It may have run out of memory."
@@ -159,9 +166,19 @@ def install_task(function: Callable[[Table, Any], Any], table: Table) -> None:
     _task = partial(function, table)
 
 
-def run_task(part: Any) -> Any:
+def run_task(part: Any) -> _Warned:
     assert _task is not None
-    return _task(part)
+    with warnings.catch_warnings(record=True) as caught:
+        result = _task(part)
+    return _Warned(result, [each.message for each in caught if isinstance(each.message, UserWarning)])
+
+
+def _pass_on_warnings(outcome: Any) -> Any:
+    if not isinstance(outcome, _Warned):
+        return outcome
+    for warning in outcome.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return outcome.result
 
 
 def _choose_pool(num_parts: int, decoded_bytes: int, is_thread_safe: bool) -> Pool:
@@ -182,8 +199,18 @@ def _choose_pool(num_parts: int, decoded_bytes: int, is_thread_safe: bool) -> Po
 def _open_threads(count: int, function: Callable[[Table, Any], Any], table: Table) -> Iterator[Any]:
     is_cancelled = ctypes.c_bool()
     executor = ThreadPoolExecutor(count, initializer=_is_cancelled.set, initargs=(is_cancelled,))
+
+    def submit(part: Any) -> Future[Any]:
+        try:
+            return executor.submit(function, table, part)
+        except RuntimeError:  # No pool takes work once the main thread has ended, as in an `atexit` handler.
+            executor.shutdown()
+        done: Future[Any] = Future()
+        done.set_result(function(table, part))
+        return done
+
     try:
-        yield lambda part: executor.submit(function, table, part)
+        yield submit
     finally:
         is_cancelled.value = True
         executor.shutdown(cancel_futures=True)
@@ -191,6 +218,8 @@ def _open_threads(count: int, function: Callable[[Table, Any], Any], table: Tabl
 
 @contextmanager
 def _open_processes(count: int, function: Callable[[Table, Any], Any], table: Table) -> Iterator[Any]:
+    from concurrent.futures import ProcessPoolExecutor  # This fails once the main thread has ended.
+
     # This process has threads, so it must not fork. A server that has done the imports forks in its place.
     has_server = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if has_server else "spawn")

@@ -275,9 +275,11 @@ def _split_into_files(segments: list[Segment], max_bytes: float) -> Iterator[lis
     runs = [_EpisodeRun([segments[0]])]
     size = segments[0].size_bytes
     for episode in segments[1:]:
-        if size < max_bytes and runs[-1].is_continued_by(episode):
+        # A decoder that has met other parameter sets never goes back to those of the header.
+        fits = size < max_bytes and episode.has_own_settings == runs[-1].episodes[-1].has_own_settings
+        if fits and runs[-1].is_continued_by(episode):
             runs[-1].episodes.append(episode)
-        elif size < max_bytes and episode.can_follow(runs[-1].episodes[-1]):
+        elif fits and episode.can_follow(runs[-1].episodes[-1]):
             runs.append(_EpisodeRun([episode]))
         else:
             yield runs

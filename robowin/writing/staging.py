@@ -5,6 +5,7 @@ A stage that is kept for a later run is a folder named after its job, with:
     job.json    {"version": 1, "job": the fingerprint of the sources and options}
     content/    the dataset's files, each of which appears only once it is whole
     pieces/     encoded videos, which are joined into the dataset's
+    placing     on S3, an empty file, from when the content is being copied to the target
     receipts/   on a disk, an empty file for each of the above, named after it and its size
 """
 
@@ -25,12 +26,14 @@ from typing import Any, BinaryIO, Protocol
 
 import xxhash
 
-from robowin.io.files import LocalFolder
+from robowin.errors import DatasetError
+from robowin.io.files import REOPEN_REMEDY, LocalFolder
 from robowin.io.locations import INFO_NAME, check_target, open_folder
 from robowin.io.remote import describe_error, get_request_pool
 
 STAGE_VERSION = 1
 JOB_NAME = "job.json"
+PLACING_NAME = "placing"
 CONTENT = "content"
 PIECES = "pieces"
 PARTIAL_PREFIX = ".robowin-partial-"
@@ -75,8 +78,8 @@ def resolve_target(target: str | os.PathLike[str]) -> Path | str:
 def stage_dataset(target: Path | str, job: str | None) -> Iterator[Stage]:
     """Yield a stage whose content becomes `target` if the block succeeds.
 
-    With the fingerprint of a `job`, an interruption leaves the finished files for the next run of the same job. A
-    `ValueError` never does, as only other sources or options can cure it. S3 needs a `job`.
+    With the fingerprint of a `job`, an interruption leaves the finished files for the next run of the same job. An
+    error that only other sources or options can cure does not. S3 needs a `job`.
     """
     if isinstance(target, str):
         assert job is not None
@@ -194,11 +197,16 @@ def _stage_on_s3(target: str, job: str) -> Iterator[Stage]:
     name = f"{UNFINISHED_PREFIX}files"
     hidden = f"{target}/{name}"
     stage = S3Stage(f"{hidden}/{job}")
-    present = open_folder(target).names("")
-    staged = [each.removeprefix(f"{name}/") for each in present if each.startswith(f"{name}/")]
-    placed = {each for each in present if not each.startswith(f"{name}/")}
-    # Those of a run that stopped while it copied are still on its stage too.
-    if INFO_NAME in placed or placed - {each.partition(f"/{CONTENT}/")[2] for each in staged}:
+
+    def list_placed() -> set[str]:
+        return {each for each in open_folder(target).names("") if not each.startswith(f"{name}/")}
+
+    staged = set(open_folder(hidden).names(""))
+    placed = list_placed()
+    # Only the files of a run that stopped while it copied are ours. They are still on its stage too.
+    marks = [each for each in staged if each.partition("/")[2] == PLACING_NAME]
+    copied = {each for each in placed for mark in marks if f"{mark.partition('/')[0]}/{CONTENT}/{each}" in staged}
+    if INFO_NAME in placed or placed - copied:
         raise _make_exists_error(target)
 
     def remove(folder: str, names: Iterable[str]) -> None:
@@ -216,16 +224,20 @@ def _stage_on_s3(target: str, job: str) -> Iterator[Stage]:
 
     with _explain_s3_errors(target):
         remove(target, placed)
+        remove(hidden, marks)
         is_resumed = is_ours()
-        if stale := [each for each in staged if not (is_resumed and each.startswith(f"{job}/"))]:
+        if stale := [each for each in staged.difference(marks) if not (is_resumed and each.startswith(f"{job}/"))]:
             _warn_of_fresh_start(target)
             remove(hidden, stale)
         client.pipe_file(f"{stage.root}/{JOB_NAME}", _describe_job(job))
     with _keep_if_interrupted(stage, hidden, discard):
         yield stage
         with _explain_s3_errors(target):
-            if not is_ours() or client.isfile(f"{target}/{INFO_NAME}"):
+            if not is_ours():
                 raise FileExistsError(f"Another robowin is writing {target}. Choose another target.")
+            if list_placed():
+                raise _make_exists_error(target)
+            client.pipe_file(f"{stage.root}/{PLACING_NAME}", b"")
             list(get_request_pool().map(copy, stage.list_finished(CONTENT) - {INFO_NAME}))
             copy(INFO_NAME)
 
@@ -237,12 +249,18 @@ def _keep_if_interrupted(stage: Stage, place: str, discard: Callable[[], object]
         yield
     except BaseException as error:
         with suppress(OSError):  # S3 may be out of reach, which the first error tells.
-            if isinstance(error, ValueError) or not (stage.list_finished(CONTENT) or stage.list_finished(PIECES)):
+            if _is_final(error) or not (stage.list_finished(CONTENT) or stage.list_finished(PIECES)):
                 discard()
             else:
                 warnings.warn(f"The finished parts are kept in {place}. Run the same command to go on.", stacklevel=2)
         raise
     discard()
+
+
+def _is_final(error: BaseException) -> bool:
+    """Whether the same command would fail again. A file that went missing may be on a disk that comes back."""
+    is_missing = isinstance(error, DatasetError) and any(each.remedy == REOPEN_REMEDY for each in error.damage)
+    return isinstance(error, ValueError) and not is_missing
 
 
 def _describe_job(job: str) -> bytes:

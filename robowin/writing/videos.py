@@ -134,8 +134,8 @@ class CameraPlanner:
             return None
         if (segments := _find_copyable_segments(source, self.episodes)) is None:
             cause = (
-                f"The video of {name!r} is encoded again: its rows skip or repeat frames, or it is rotated or in a "
-                "codec that MP4 lacks. "
+                f"The video of {name!r} is encoded again: its rows skip or repeat frames, or it is rotated, changes "
+                "its settings midway, or is in a codec that MP4 lacks. "
             )
             warnings.warn(Message(cause, Option("cameras", "image"), " keeps every pixel."), stacklevel=2)
             return None
@@ -207,6 +207,11 @@ def _find_copyable_segments(source: VideoSource, episodes: Episodes) -> list[Seg
         if not can_copy(segment.index.format):
             return None
         if frames != segment.frames and list(frames) != list(segment.frames):
+            return None
+        # Settings that only the episode's first keyframe states may be cut off, and a reader that seeks misses them.
+        frames = range(source.find_episode_start(file, first), first + length)
+        whole = segment if frames == segment.frames else replace(segment, frames=frames)
+        if whole.has_own_settings and not whole.repeats_settings:
             return None
         segments.append(segment)
     return segments

@@ -157,7 +157,7 @@ def write_selection(
 ) -> int:
     """Write `selection` to a `target` from `resolve_target`, and count the files that an earlier run had finished.
 
-    An interrupted run can be resumed only with `opened_by`, which describes all the arguments that opened the table.
+    An interrupted run can be resumed only with `opened_by`, which describes the options that opened the table.
     """
     table = selection.table
     unread = list(table.storage.unread)

@@ -9,9 +9,8 @@ import pytest
 
 from robowin import DatasetError
 from robowin.media import video_decoder
-from robowin.media.remux import add_stream_like
 from tests.support.cameras import video_camera, video_source
-from tests.support.video_files import X265, numbered_frame, play, shown_numbers, write_video
+from tests.support.video_files import X265, blank_parameter_sets, join, numbered_frame, play, shown_numbers, write_video
 
 FRAMES = 60
 CODECS = {
@@ -76,32 +75,6 @@ def test_threads_share_a_camera(numbered_video, cache):
 def test_other_containers(tmp_path, suffix, codec):
     path = write_video(tmp_path / f"video{suffix}", range(20), codec=codec, gop=6)
     assert shown_numbers(video_camera(path, 20).take(np.array([19, 3, 8, 0]))) == [19, 3, 8, 0]
-
-
-def join(path, parts):
-    """Copy the packets of equally long videos into one file, which keeps only the first one's header."""
-    with av.open(str(path), "w") as target:
-        for place, part in enumerate(parts):
-            with av.open(str(part)) as source:
-                video = source.streams.video[0]
-                stream = target.streams.video[0] if place else add_stream_like(target, video)
-                for packet in (packet for packet in source.demux() if packet.size):
-                    packet.pts += place * video.duration
-                    packet.dts += place * video.duration
-                    packet.stream = stream
-                    target.mux(packet)
-    return path
-
-
-def blank_parameter_sets(path, keyframes):
-    """Turn the two NAL units that open each of those H.264 keyframes into filler."""
-    data = bytearray(path.read_bytes())
-    with av.open(str(path)) as container:
-        for first in [packet.pos for packet in container.demux() if packet.is_keyframe][keyframes]:
-            second = first + 4 + int.from_bytes(data[first : first + 4], "big")
-            assert (data[first + 4] & 31, data[second + 4] & 31) == (7, 8)
-            data[first + 4] = data[second + 4] = 12
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +67,18 @@ def test_a_library_call_starts_no_process_and_keeps_unsafe_work_to_one_thread(ta
     assert process == os.getpid()
 
 
+@pytest.mark.slow
+def test_a_script_may_write_as_it_exits(tmp_path):
+    source = write_folder(tmp_path / "source")
+    script = """
+import atexit, sys, robowin
+table = robowin.open_table(sys.argv[1])
+atexit.register(lambda: robowin.write_lerobot(table, sys.argv[2], encoding=robowin.Encoding("h264")))
+"""
+    subprocess.run([sys.executable, "-", source, tmp_path / "out"], input=script, text=True, check=True)
+    assert len(open_table(tmp_path / "out")) == 16
+
+
 def die_once(table, marker):
     if marker and not Path(marker).exists():
         Path(marker).touch()
@@ -83,6 +98,18 @@ def test_the_part_of_a_lost_process_is_done_again_but_not_for_ever(table, tmp_pa
         with pytest.raises(ChildProcessError, match="died 4 times"):
             map_parts(die, table, range(2), **hints)
     assert (tmp_path / "died").exists()
+
+
+def warn(_, part):
+    warnings.warn(f"part {part}", stacklevel=1)
+    return part
+
+
+@pytest.mark.slow
+def test_the_warnings_of_a_process_are_given_here(table, two_cores):
+    with use_workers("cores"), pytest.warns(UserWarning) as caught:
+        assert map_parts(warn, table, range(2), decoded_bytes=1 << 50, is_thread_safe=False) == [0, 1]
+    assert [str(each.message) for each in caught] == ["part 0", "part 1"]
 
 
 @pytest.mark.slow

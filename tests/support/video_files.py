@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from robowin.io.system import keep_priority
+from robowin.media.remux import add_stream_like
 from robowin.media.video_index import PYAV_VERSION
 
 BITS = 12
@@ -80,3 +81,29 @@ def play(path):
     """Decode every frame from start to end with PyAV alone, as uint8 `[N, 3, H, W]`."""
     with av.open(str(path)) as container:
         return np.stack([frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in container.decode(video=0)])
+
+
+def join(path, parts):
+    """Copy the packets of equally long videos into one file, which keeps only the first one's header."""
+    with av.open(str(path), "w") as target:
+        for place, part in enumerate(parts):
+            with av.open(str(part)) as source:
+                video = source.streams.video[0]
+                stream = target.streams.video[0] if place else add_stream_like(target, video)
+                for packet in (packet for packet in source.demux() if packet.size):
+                    packet.pts += place * video.duration
+                    packet.dts += place * video.duration
+                    packet.stream = stream
+                    target.mux(packet)
+    return path
+
+
+def blank_parameter_sets(path, keyframes):
+    """Turn the two NAL units that open each of those H.264 keyframes into filler."""
+    data = bytearray(path.read_bytes())
+    with av.open(str(path)) as container:
+        for first in [packet.pos for packet in container.demux() if packet.is_keyframe][keyframes]:
+            second = first + 4 + int.from_bytes(data[first : first + 4], "big")
+            assert (data[first + 4] & 31, data[second + 4] & 31) == (7, 8)
+            data[first + 4] = data[second + 4] = 12
+    path.write_bytes(data)

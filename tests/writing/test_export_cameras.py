@@ -1,9 +1,12 @@
 """`write_lerobot`: what becomes of cameras, as we and as stock LeRobot read them."""
 
+import ctypes
 import io
 import os
+import platform
 import subprocess
 import sys
+from functools import partial
 
 import av
 import h5py
@@ -14,11 +17,20 @@ import pytest
 import torch
 from PIL import Image
 
-from robowin import Encoding, LeRobotDataset, open_table, write_lerobot
+from robowin import Encoding, LeRobotDataset, WindowDataset, open_table, write_lerobot
 from robowin.cli.simulation import simulate
 from tests.support.frame_tables import every
 from tests.support.lerobot_folders import CAMERA, edit_data, edited_info, video_name, with_column, write_folder
-from tests.support.video_files import X265, encode_frame, numbered_frame, shown_numbers, write_video
+from tests.support.video_files import (
+    X265,
+    blank_parameter_sets,
+    encode_frame,
+    join,
+    numbered_frame,
+    play,
+    shown_numbers,
+    write_video,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*open GOPs")
 
@@ -124,6 +136,34 @@ def test_ffmpeg_finds_the_same_video_in_our_mp4_as_in_its_own(tmp_path, monkeypa
     assert describe(write_lerobot(source, tmp_path / "ours")) == describe(theirs)
 
 
+def write_unlike_episodes(root):
+    """Two episodes in one file. The keyframes of the second state other settings than the header does."""
+    plain = {"crf": "10", "x264-params": "scenecut=0"}
+    other = {"crf": "30", "x264-params": "scenecut=0:repeat-headers=1"}
+    write_folder(root, lengths=(20, 20), gop=5, options=plain)
+    first = write_video(root.with_name("a.mp4"), range(20), gop=5, options=plain)
+    second = write_video(root.with_name("b.mp4"), range(20, 40), gop=5, options=other)
+    return join(root / video_name("v3.0", 0), [first, second]), plain
+
+
+def test_an_episode_with_its_own_settings_does_not_spoil_the_next(tmp_path, target):
+    _, plain = write_unlike_episodes(tmp_path / "unlike")
+    write_folder(tmp_path / "plain", lengths=[20], gop=5, options=plain)
+    merged = open_table([tmp_path / "unlike", tmp_path / "plain"])
+    played = np.concatenate([play(path) for path in sorted(write_lerobot(merged, target).rglob("*.mp4"))])
+    assert np.array_equal(played, merged.open([CAMERA])[CAMERA].take(merged.episodes.rows()))
+
+
+@pytest.mark.parametrize("first_frame", [0, 7])
+def test_settings_that_only_an_episodes_first_keyframe_states_are_not_lost(tmp_path, target, first_frame):
+    video, _ = write_unlike_episodes(tmp_path / "unlike")
+    blank_parameter_sets(video, slice(-3, None))
+    dataset = WindowDataset(open_table(tmp_path / "unlike", episodes=[1]))
+    with pytest.warns(UserWarning, match="changes its settings"):
+        write_lerobot(dataset.filter_anchors(skip_first=first_frame), target)
+    assert shown_numbers(every(open_table(target), CAMERA)) == [*range(20 + first_frame, 40)]
+
+
 def test_open_groups_are_copied_with_a_warning(tmp_path, target):
     root = write_folder(tmp_path / "source", lengths=[20], **FOOTAGE["h264 open"])
     with pytest.warns(UserWarning, match="reads more slowly"):
@@ -166,6 +206,20 @@ def test_odd_and_tiny_sizes(target, size):
     pixels = every(open_table(write_lerobot(source, target)), CAMERA, return_uint8=True).numpy()
     assert pixels.shape == (4, 3, *size)
     assert np.abs(pixels - greys[:, None, None, None].astype(int)).max() <= 4
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's mallopt")
+def test_h264_does_not_depend_on_what_memory_held_before(tmp_path):
+    fill_new_memory = partial(ctypes.CDLL(None).mallopt, -6)  # M_PERTURB
+    videos = set()
+    try:
+        for byte in (0x01, 0x55, 0x80, 0xFF):
+            fill_new_memory(byte)
+            root = write_lerobot(filmed(numbered(6, 224, 224)), tmp_path / str(byte), encoding=Encoding("h264"))
+            videos.add(next(root.rglob("*.mp4")).read_bytes())
+    finally:
+        fill_new_memory(0)
+    assert len(videos) == 1
 
 
 def test_a_rate_past_the_limit_of_av1(target):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -140,6 +141,30 @@ def test_a_changed_image_file_counts_as_a_changed_source():
     assert "is discarded" in run("convert", root, "out", *ENCODE).err
 
 
+def test_the_source_may_be_typed_in_another_way(source):
+    interrupt("source", "out", *ENCODE)
+    assert "Reused 3 parts" in run("convert", f"{source}/", "out", *ENCODE).out
+
+
+def test_a_source_whose_disk_is_away_for_a_while_loses_no_part(source, monkeypatch):
+    write = files._Piece.write
+
+    def unplug(piece, table, path):
+        write(piece, table, path)
+        source.rename("away")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files._Piece, "write", unplug)
+        assert "was removed" in run("convert", "source", "out", *ENCODE).err
+    Path("away").rename(source)
+    assert "Reused 2 parts" in run("convert", "source", "out", *ENCODE).out
+
+
+def test_a_checkout_that_is_not_installed_converts(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
+    assert run("convert", "source", "out").status == 0
+
+
 def test_a_part_that_a_power_cut_left_short_is_made_again():
     interrupt("source", "out", *ENCODE)
     os.truncate(next(Path().glob(".robowin*/*/pieces/*/*.mp4")), 100)
@@ -196,12 +221,50 @@ def test_nothing_on_s3_is_overwritten(s3, source):
     assert s3_contents(s3, f"s3://{BUCKET}/taken") == before
 
 
+def test_a_file_on_s3_is_not_ours_for_having_the_name_of_a_finished_one(s3):
+    target = f"s3://{BUCKET}/named"
+    interrupt("source", target, *ENCODE)
+    s3.client.pipe_file(f"{target}/data/chunk-000/file-000.parquet", b"mine")
+    assert "overwrites nothing" in run("convert", "source", target, *ENCODE).err
+    assert s3_contents(s3, target)["data/chunk-000/file-000.parquet"] == b"mine"
+
+
+def test_a_file_that_reaches_s3_during_the_conversion_is_not_overwritten(s3):
+    target = f"s3://{BUCKET}/meanwhile"
+    with pytest.raises(FileExistsError), pytest.warns(UserWarning), stage_dataset(target, "0" * 32) as stage:
+        with stage.add_files("content") as folder:
+            (folder / "README.md").write_text("ours")
+        s3.client.pipe_file(f"{target}/README.md", b"mine")
+    assert s3_contents(s3, target)["README.md"] == b"mine"
+
+
+def test_a_changed_chunk_of_a_remote_zarr_store_counts_as_a_changed_source(s3):
+    from tests.support.zarr_stores import write_buffer
+
+    uri = s3.upload(write_buffer(Path("buffer.zarr")), "buffer.zarr")
+    interrupt(uri, "out", "--fps", 10, *ENCODE)
+    s3.client.copy(f"{uri}/data/action/1.0", f"{uri}/data/action/0.0")
+    assert "is discarded" in run("convert", uri, "out", "--fps", 10, *ENCODE).err
+
+
+@pytest.mark.parametrize(("version", "node"), [("2.40.0", SimpleNamespace(start_api_server=None)), ("9.0.0", None)])
+def test_a_ray_that_cannot_be_kept_to_this_machine_is_not_started(monkeypatch, version, node):
+    """This stand-in has no `init`. One is too old, and the other lacks a private name."""
+    for name in [name for name in sys.modules if name.startswith("ray.")]:
+        monkeypatch.delitem(sys.modules, name)
+    private = SimpleNamespace(ray_constants=SimpleNamespace(ENABLE_RAY_CLUSTER=True), node=SimpleNamespace(Node=node))
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__=version, _private=private))
+    outcome = run("stats", "source", "--ray", "local")
+    assert outcome.status == 1 and f"cannot keep Ray {version} to this machine" in outcome.err
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("check source --ray local", "only to --deep"),
         ("stats source --openpi --ray local", "does not go with --openpi"),
         ("stats source --ray somewhere", "HOST:PORT"),
+        ("stats source --ray ray://localhost:10001", "HOST:PORT"),
         ("convert source out --ray local", "pip install 'robowin[ray]'"),
     ],
 )
