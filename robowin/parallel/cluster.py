@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import secrets
+import signal
 import socket
 import uuid
 from collections.abc import Callable, Iterator
@@ -47,10 +48,12 @@ def use_ray(address: str) -> Iterator[None]:
         if address == "local" or LOOPBACK_ADDRESS.fullmatch(address):
             stack.enter_context(keep_to_loopback())
         stack.callback(ray.shutdown)
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             ray.init(address, **options)
         except (RuntimeError, ConnectionError, ray.exceptions.RayError) as error:
             raise ConnectionError(f"The Ray cluster {address} cannot be used: {error}") from None
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a stack, as after a crash.
         with use_workers(_open_tasks):
             yield
 

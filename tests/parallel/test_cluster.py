@@ -131,6 +131,14 @@ def test_a_node_that_lacks_a_file_says_so_and_reports_no_damage(cluster, tmp_pat
         assert "a disk that all nodes have" in outcome.stderr and "Traceback" not in outcome.stderr
 
 
+def test_sigterm_ends_a_command_as_it_does_without_ray(cluster, tmp_path):
+    stop = "import os, robowin.writing.writer as writer; writer.measure_dataset = lambda *_: os.kill(os.getpid(), 15)"
+    arguments = ["convert", write_folder(tmp_path / "source"), tmp_path / "out", "--ray", cluster.address]
+    command = [sys.executable, "-c", f"{stop}; from robowin.cli import main; main()", *arguments]
+    outcome = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert outcome.returncode == 143 and outcome.stderr.startswith("Warning: The finished parts are kept")
+
+
 def test_the_part_of_a_killed_node_is_done_again(cluster, s3, tmp_path):
     source = write_folder(tmp_path / "source", lengths=[4] * 4, size=(720, 1280))
     (node,) = cluster.worker_nodes
