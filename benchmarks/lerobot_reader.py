@@ -1,12 +1,11 @@
 """robowin beside LeRobot with torchcodec at its best worker count, in one run, with equal output.
 
-    python benchmarks/lerobot_reader.py DATASET SCRATCH [--only NAME...] [--json FILE]
+    python benchmarks/lerobot_reader.py DATASET SCRATCH [--only NAME...]
 
 DATASET is a LeRobot v3.0 dataset with one AV1 camera. Its footage is written again into SCRATCH in other forms.
 """
 
 import argparse
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,12 +29,10 @@ WORK = {
     "two frames": ("source", 2, 16, None, [*UNCACHED, LOADER]),
     "96x96": ("small", 2, 16, None, [*UNCACHED, LOADER]),
     "no camera": ("blind", 1, 100, None, [LOADER, replace(DATALOADER, workers=0), DATALOADER, ITEMS]),
-    "long groups": ("long-groups", 1, 16, None, [UNCACHED[0], LOADER]),
+    "long GOPs": ("long-gops", 1, 16, None, [UNCACHED[0], LOADER]),
     "PNG": ("png", 1, 16, None, [UNCACHED[0], LOADER]),
     "resized": ("source", 1, 100, (224, 224), [LOADER]),
-    "tenth cached": ("source", 1, 100, None, [UNCACHED[0], replace(LOADER, cache="166MB")]),
     "float32": ("source", 1, 100, None, [UNCACHED[0], LOADER]),
-    "eight frames": ("source", 8, 16, None, [UNCACHED[0], LOADER]),
     "HEVC 424x240": ("hevc", 1, 16, None, [UNCACHED[0], UNCACHED[2], LOADER]),
     "four cameras": ("four", 1, 50, None, [UNCACHED[0], UNCACHED[2], LOADER]),
 }
@@ -43,7 +40,7 @@ WORK = {
 FORMS = {
     "small": ((96, 96), 1, {}),
     "blind": (None, 0, {}),
-    "long-groups": ((360, 640), 1, {"encoding": Encoding("h264", keyframe_every=250)}),
+    "long-gops": ((360, 640), 1, {"encoding": Encoding("h264", keyframe_every=250)}),
     "png": ((256, 256), 1, {"cameras": "image"}),
     "hevc": ((240, 424), 1, {"encoding": Encoding("hevc", keyframe_every=10)}),
     "four": ((240, 320), 4, {}),
@@ -92,8 +89,6 @@ def compare(name, source, scratch):
             f"  first batch {ours.first_batch_s:.2f} s against {peer.first_batch_s:.2f}",
             flush=True,
         )
-        rates = {"peer": peer_rate, "first": ours.first_rate, "later": ours.later_rate}
-        yield {"work": name, "interface": reader.interface, "workers": reader.workers, "cache": reader.cache, **rates}
 
 
 if __name__ == "__main__":
@@ -101,8 +96,6 @@ if __name__ == "__main__":
     parser.add_argument("dataset", type=Path)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
-    results = [row for name in arguments.only for row in compare(name, arguments.dataset, arguments.scratch)]
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
+    for name in arguments.only:
+        compare(name, arguments.dataset, arguments.scratch)

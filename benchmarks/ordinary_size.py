@@ -110,7 +110,7 @@ def time_lerobot(work: Work, path: Path, windows: dict, workers: int, seconds: f
     # Workers deliver in rounds, so only whole rounds are counted.
     read(batches, seconds / 4, workers)
     rate, cpu_ms, _ = read(batches, seconds, workers)
-    return Result(rate, cpu_ms, 0, [], hash_samples(dataset))
+    return Result(rate, cpu_ms, 0, [], hash_samples(work, dataset))
 
 
 def time_robowin(work: Work, path: Path, windows: dict, reader: str, cache: int, seconds: float) -> Result:
@@ -137,7 +137,7 @@ def time_robowin(work: Work, path: Path, windows: dict, reader: str, cache: int,
     rate, cpu_ms, memory_gb = read(batches, seconds)
     after = dataset.cache_info()
     hit_rate = (after.hits - before.hits) / (after.hits + after.misses - before.hits - before.misses)
-    return Result(rate, cpu_ms, hit_rate, memory_gb, hash_samples(dataset))
+    return Result(rate, cpu_ms, hit_rate, memory_gb, hash_samples(work, dataset))
 
 
 def read_epochs(loader):
@@ -192,10 +192,11 @@ def measure_cpu_s() -> float:
     return sum(sum(process.cpu_times()[:4]) for process in [own, *own.children()])
 
 
-def hash_samples(dataset) -> str:
+def hash_samples(work: Work, dataset) -> str:
     """A digest of the tensors of some samples, of which ours come partly from the cache."""
     # The draws differ, so the pictures are compared without them. The tests compare each transform's pixels.
-    dataset.set_image_transforms(None)
+    if work.transform:
+        dataset.set_image_transforms(None)
     digest = xxhash.xxh3_64()
     for index in range(0, len(dataset), len(dataset) // 12):
         for _, value in sorted(dataset[index].items()):

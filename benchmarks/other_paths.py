@@ -121,7 +121,6 @@ def main(source, scratch):
     depth(scratch / "depth")
     raw_hdf5(scratch / "hdf5")
     many_files(scratch / "many")
-    report("one dataset", *pair(source))
     mixture(source)
     for run in ("first", "second"):
         report(f"disk cache, {run} run", *pair(source, cache=scratch / "cache"))
