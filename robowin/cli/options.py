@@ -18,7 +18,7 @@ MAX_EPISODES = 10_000_000
 Value = TypeVar("Value")
 
 DataPath = Annotated[
-    str, Argument(metavar="PATH", help="A LeRobot folder, or a file, folder or glob of Parquet or HDF5.")
+    str, Argument(metavar="PATH", help="A LeRobot, RLDS or Zarr dataset, or files of Parquet or HDF5.")
 ]
 Columns = Annotated[list[str] | None, Option("--columns", metavar="NAMES", help="Only these columns, as a,b,c.")]
 Episodes = Annotated[list[str] | None, Option("--episodes", metavar="IDS", help="Only these episodes, as 0,2,5-9.")]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import get_args
 
-from robowin.cli.check.frames import Motion, check_every_frame, check_sampled_frames
+from robowin.cli.check.frames import JointMotion, check_every_frame, check_sampled_frames
 from robowin.cli.check.metadata import check_camera_metadata, check_row_metadata
 from robowin.cli.check.report import Report, make_warning
 from robowin.cli.check.values import check_values
@@ -47,7 +47,7 @@ def _check_parts(source: Source, deep: bool) -> Iterator[Problem]:
     else:
         yield from _catch_errors(source, _check_rows(source, table, deep))
         with suppress(DatasetError):  # The check of the rows has told of it.
-            motion = Motion(table) if deep and cameras else None
+            motion = JointMotion(table) if deep and cameras else None
     for name in cameras:
         yield from _catch_errors(source, _check_camera(source, name, deep, motion))
 
@@ -64,7 +64,7 @@ def _check_rows(source: Source, table: Table, deep: bool) -> Iterator[Problem]:
         yield from check_row_metadata(table, metadata, measured)
 
 
-def _check_camera(source: Source, name: str, deep: bool, motion: Motion | None) -> Iterator[Problem]:
+def _check_camera(source: Source, name: str, deep: bool, motion: JointMotion | None) -> Iterator[Problem]:
     table = source.open_undamaged([name])
     yield from table.damage
     camera = table.open([name])[name]

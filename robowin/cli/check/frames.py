@@ -50,12 +50,12 @@ def check_sampled_frames(table: Table, name: str) -> Iterator[Problem]:
     return _check_episodes(table, name, _inspect_middle, len(table.episodes), None)
 
 
-def check_every_frame(table: Table, name: str, motion: "Motion | None") -> Iterator[Problem]:
+def check_every_frame(table: Table, name: str, motion: "JointMotion | None") -> Iterator[Problem]:
     """Decode every frame of the camera `name`. With `motion`, a still picture of a resting robot is not frozen."""
     return _check_episodes(table, name, partial(_inspect_all, table.fps), len(table), motion)
 
 
-class Motion:
+class JointMotion:
     """Tells when the robot moves, by the table's state columns, or else by its actions."""
 
     def __init__(self, table: Table) -> None:
@@ -106,7 +106,7 @@ Inspect = Callable[[Camera, EpisodeRows], list[_BadRun]]
 
 
 def _check_episodes(
-    table: Table, name: str, inspect: Inspect, num_decoded: int, motion: Motion | None
+    table: Table, name: str, inspect: Inspect, num_decoded: int, motion: JointMotion | None
 ) -> Iterator[Problem]:
     """Run `inspect` on every episode, and report what it finds or fails to decode."""
     frame_bytes = get_camera(table, name).layout.nbytes
@@ -161,7 +161,7 @@ def _inspect_all(fps: float | None, camera: Camera, span: EpisodeRows) -> list[_
     return runs
 
 
-def _choose_frozen(table: Table, still: list[_BadRun], motion: Motion | None) -> list[_BadRun]:
+def _choose_frozen(table: Table, still: list[_BadRun], motion: JointMotion | None) -> list[_BadRun]:
     """Keep each episode's first run in which the robot moves, or if that is unknown, that lasts for half of it."""
     episodes = table.episodes
     frozen: dict[int, _BadRun] = {}
