@@ -55,9 +55,9 @@ def open_table(
     """Index a table of frames, pinned at its present version. No image is read.
 
     Args:
-        source: A LeRobot folder; a file, folder, glob or list of Parquet or HDF5 files; a `pyarrow.Table`, data
-            frame or Hugging Face dataset; or a dict of arrays. A list of datasets of any formats, or of open tables,
-            is merged, with its episodes numbered from 0.
+        source: A LeRobot, RLDS or Zarr dataset; a file, folder, glob or list of Parquet or HDF5 files; a
+            `pyarrow.Table`, data frame or Hugging Face dataset; or a dict of arrays. A list of datasets of any formats,
+            or of open tables, is merged, with its episodes numbered from 0.
         group_key: The column of episode ids, integers or strings. With None, each file is an episode.
         order_key: The column of frame numbers, which must rise by one. With None, rows keep their order.
         episodes: The ids of the episodes to keep.

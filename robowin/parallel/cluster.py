@@ -64,7 +64,7 @@ def import_ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise ImportError("--ray needs Ray: pip install 'robowin[ray]'") from error
+        raise ImportError("--ray needs Ray, on Python 3.11 or newer: pip install 'robowin[ray]'") from error
     return ray
 
 
