@@ -15,11 +15,19 @@ COMMANDS = [
     "info {}",
     "check {}",
     "check {} --deep",
+    "episodes {}",
     "show {}",
+    "cache {} --to cached --image-size 224x224",
+    "bench {} --seconds 2",
     "stats {}",
     "convert {} copied",
     "convert {} encoded --codec av1 --episodes 0",
 ]
+TRAINERS = {"robowin train": ["robowin", "train"], "lerobot-train": ["lerobot.scripts.lerobot_train"]}
+TRAINING = (
+    "--dataset.repo_id=a/b --policy.type=act --policy.pretrained_backbone_weights=null --policy.push_to_hub=false "
+    "--trackio.enable=false --save_checkpoint=false --steps=3 --batch_size=2 --num_workers=2"
+)
 SCRIPT = "import sys; from {} import LeRobotDataset; LeRobotDataset('a/b', sys.argv[1])[0]"
 
 
@@ -34,6 +42,9 @@ def main(dataset):
         for command in COMMANDS:
             arguments = [word.format(dataset) for word in command.split()]
             report(command.format(dataset.name), ["-m", "robowin", *arguments], folder)
+        for name, trainer in TRAINERS.items():
+            places = [f"--dataset.root={dataset}", f"--output_dir={trainer[0]}"]
+            report(f"{name}, three steps of ACT", ["-m", *trainer, *TRAINING.split(), *places], folder)
         for library in ("robowin", "lerobot.datasets") * 2:
             report(f"import {library}, open, and read a sample", ["-c", SCRIPT.format(library), dataset], folder)
 

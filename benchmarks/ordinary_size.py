@@ -69,7 +69,8 @@ WORK = {
 }
 HEADLINE_WORK = ["two-cameras", "eight-frames", "long-gops", "augmented", "fits", "fits-augmented"]
 HEADLINE_READERS = ["lerobot", "loader-true", "loader-pool"]
-READERS = ["uncached", "loader-true", "loader-pool", "stock-true", "stock-pool", "train-true", "train-pool"]
+INTERFACES = ("loader", "processes", "stock", "train")
+READERS = ["uncached", *(f"{interface}-{shuffle}" for interface in INTERFACES for shuffle in ("true", "pool"))]
 
 
 class Result(NamedTuple):
@@ -154,7 +155,8 @@ def open_loader(work: Work, path: Path, windows: dict, reader: str, cache: int, 
         sampler = robowin.Sampler(dataset, shuffle=shuffle)
         sampler.load_state_dict(sampler.state_dict() | {"index": int(start * len(dataset))})
         return dataset, DataLoader(dataset, BATCH_SIZE, sampler=sampler, num_workers=WORKERS, persistent_workers=True)
-    loader = robowin.Loader(dataset, BATCH_SIZE, shuffle=shuffle)
+    workers = "process" if reader.startswith("processes") else None
+    loader = robowin.Loader(dataset, BATCH_SIZE, shuffle=shuffle, workers=workers)
     loader.load_state_dict(loader.state_dict() | {"step": int(start * len(loader))})
     return dataset, loader
 
@@ -232,7 +234,7 @@ def compare(name: str, source: Path, scratch: Path, readers: list[str], seconds:
         ratio = f"{ours.rate / peer.rate:5.1f}x" if peer else ""
         memory = " ".join(f"{each:.2f}" for each in ours.memory_gb)
         line = f"{ours.rate:6.0f}/s {ratio} {ours.cpu_ms:5.2f} ms of CPU, {ours.hit_rate:4.0%} hits; GB: {memory}"
-        print(f"  {reader:12}{line}", flush=True)
+        print(f"  {reader:16}{line}", flush=True)
 
 
 if __name__ == "__main__":
