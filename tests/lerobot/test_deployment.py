@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("lerobot")  # Before the imports from test modules that skip without it.
+
 from robowin import LeRobotDataset, open_table, write_lerobot
 from tests.cli.test_curate import FPS, as_columns, demonstrate
 from tests.lerobot.test_training import ACT, COMMON, DIFFUSION, flags, no_help_texts, resume, train  # noqa: F401

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+pytest.importorskip("lerobot")  # Before the imports from test modules that skip without it.
+
 from robowin.lerobot.trainer_options import FILE_NAME, ReadingOptions, _load_options
 from tests.lerobot.test_training import no_help_texts, train  # noqa: F401
 from tests.support.lerobot_folders import CAMERA, EPISODES_FILE, edited_info, edited_rows, write_folder

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+pytest.importorskip("lerobot")  # Before the imports from test modules that skip without it.
+
 from robowin import open_table, write_lerobot
 from tests.cli.test_curate import as_columns, demonstrate
 from tests.formats.test_merge import swap_joints
