@@ -12,8 +12,8 @@ from tqdm import tqdm
 from robowin.cli.source import Source, get_cause
 from robowin.cli.text import escape, format_count, format_table, shorten
 from robowin.errors import DatasetError, Message, Spelling, abridge, spell
-from robowin.media.camera import Camera
 from robowin.media.memory_cache import get_auto_budget
+from robowin.parallel.parts import get_camera
 from robowin.tables.table import Table
 from robowin.writing.columns import read_task_texts
 
@@ -150,8 +150,7 @@ def _describe_column(source: Source, table: Table, name: str) -> ColumnInfo:
 def _describe_camera(source: Source, table: Table, name: str) -> ColumnInfo:
     """Describe a camera by the first episode of `table`, which has only the other columns."""
     first = source.open(columns=[name], episodes=table.episodes.ids[:1], cache="auto")
-    camera = first.open([name])[name]
-    assert isinstance(camera, Camera)
+    camera = get_camera(first, name)
     shape, dtype = camera.layout
     cache_bytes = len(table) * camera.cache.packing.nbytes
     depth = "depth " if camera.is_depth else ""

@@ -72,7 +72,7 @@ def list_episode_rows(episodes: Episodes) -> list[EpisodeRows]:
 
 
 def get_camera(table: Table, name: str) -> Camera:
-    """Return the camera `name`, which a worker opens with its first part."""
+    """Return the camera `name` of `table`, and open it if this process has not yet."""
     camera = table.open([name])[name]
     assert isinstance(camera, Camera)
     return camera

@@ -13,7 +13,7 @@ from robowin.cli.check.values import check_values
 from robowin.cli.source import Source
 from robowin.errors import DatasetError, Message, Problem, Severity, get_message
 from robowin.formats.lerobot.metadata import Metadata
-from robowin.media.camera import Camera
+from robowin.parallel.parts import get_camera
 from robowin.tables.table import Table
 
 WARNING_REMEDY = "robowin reads the rest as it is. Correct the source if this is not what you meant."
@@ -67,8 +67,7 @@ def _check_rows(source: Source, table: Table, deep: bool) -> Iterator[Problem]:
 def _check_camera(source: Source, name: str, deep: bool, motion: JointMotion | None) -> Iterator[Problem]:
     table = source.open_undamaged([name])
     yield from table.damage
-    camera = table.open([name])[name]
-    assert isinstance(camera, Camera)
+    camera = get_camera(table, name)
     yield from camera.source.warnings()
     problems = list(check_every_frame(table, name, motion) if deep else check_sampled_frames(table, name))
     yield from problems

@@ -10,7 +10,7 @@ from robowin.cli.check.report import describe_dimensions, make_warning
 from robowin.errors import Problem
 from robowin.formats.lerobot.file_index import resolve_paths
 from robowin.formats.lerobot.metadata import Metadata
-from robowin.media.camera import Camera
+from robowin.parallel.parts import get_camera
 from robowin.stats.compute import compute_stats
 from robowin.stats.values import ColumnStats, Statistics
 from robowin.tables.table import Table
@@ -37,8 +37,7 @@ def check_row_metadata(table: Table, metadata: Metadata, measured: Statistics) -
 
 def check_camera_metadata(table: Table, name: str, metadata: Metadata) -> Iterator[Problem]:
     """Check the videos and the statistics of a camera. `table` has all the episodes, with no damage found."""
-    camera = table.open([name])[name]
-    assert isinstance(camera, Camera)
+    camera = get_camera(table, name)
     if camera.source.paths:
         videos = [file for file in metadata.folder.names("videos") if file.endswith(VIDEO_SUFFIXES)]
         own = [file for file in videos if f"/{name}/" in file]
